@@ -1,0 +1,9 @@
+"""JIT-compiled selection operators for LLM inference, on CUDA and CPU."""
+
+from aiter_lite import compat
+from aiter_lite.errors import BuildError
+from aiter_lite.ops.aiter_names import topk_sigmoid, topk_softmax
+from aiter_lite.ops.routing import Router, route
+
+__version__ = "0.1.0"
+__all__ = ["BuildError", "Router", "compat", "route", "topk_sigmoid", "topk_softmax"]

@@ -1,0 +1,1 @@
+"""The measurements behind `aiter-lite bench` and the op_tests sweeps."""

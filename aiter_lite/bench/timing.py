@@ -1,0 +1,65 @@
+"""Timers. Each returns the median microseconds a call."""
+
+import statistics
+import time
+from collections.abc import Callable, Sequence
+
+import torch
+from torch import Tensor
+
+GRAPH_CALLS = 40
+REPEATS = 15
+HOST_CALLS = 500
+CPU_SECONDS = 0.5  # a slow CPU call is repeated only while it fits in this
+
+
+def device_us(call: Callable[[Tensor], object], inputs: Sequence[Tensor]) -> float:
+    """Time on the inputs' device, for calls that cycle through them."""
+    for logits in inputs[:3]:
+        call(logits)
+    if not inputs[0].is_cuda:
+        return _wall_us(call, inputs)
+    with torch.cuda.device(inputs[0].device):
+        return _graph_us(call, inputs)
+
+
+def host_us(calls: Sequence[Callable[[], object]], device: torch.device) -> list[float]:
+    """Time for Python to issue each of the calls. They take turns, so that a busy host slows all alike."""
+    samples: list[list[float]] = [[] for _ in calls]
+    for _ in range(REPEATS):
+        for call, times in zip(calls, samples, strict=True):
+            if device.type == "cuda":
+                torch.cuda.synchronize(device)
+            started = time.perf_counter()
+            for _ in range(HOST_CALLS):
+                call()
+            times.append((time.perf_counter() - started) * 1e6 / HOST_CALLS)
+    return [statistics.median(times) for times in samples]
+
+
+def _graph_us(call: Callable[[Tensor], object], inputs: Sequence[Tensor]) -> float:
+    torch.cuda.synchronize()
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph, stream=torch.cuda.Stream()):
+        for i in range(GRAPH_CALLS):
+            call(inputs[i % len(inputs)])
+    times = []
+    for _ in range(REPEATS):
+        start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
+        graph.replay()  # keeps the GPU busy while the timed replay is launched
+        start.record()
+        graph.replay()
+        end.record()
+        end.synchronize()
+        times.append(start.elapsed_time(end) * 1e3 / GRAPH_CALLS)
+    return float(statistics.median(times))
+
+
+def _wall_us(call: Callable[[Tensor], object], inputs: Sequence[Tensor]) -> float:
+    times: list[float] = []
+    while len(times) < REPEATS * len(inputs) and (len(times) < 5 or sum(times) < CPU_SECONDS):
+        logits = inputs[len(times) % len(inputs)]
+        started = time.perf_counter()
+        call(logits)
+        times.append(time.perf_counter() - started)
+    return statistics.median(times) * 1e6

@@ -1,0 +1,61 @@
+"""The capability table, configs/capabilities.toml: which kernels a shape gets on a target."""
+
+import functools
+import tomllib
+from dataclasses import dataclass
+
+from aiter_lite import settings
+from aiter_lite.target import Target
+
+__all__: list[str] = []
+
+
+@dataclass(frozen=True)
+class Row:
+    """One row of the table. A condition that is left out always holds; ranges include both ends."""
+
+    backend: str
+    kernel: str
+    archs: list[str] | None = None
+    dtypes: list[str] | None = None
+    experts: list[int] | None = None
+    k: list[int] | None = None
+    most_rows: int | None = None
+    lanes: int | None = None
+    threads: int | None = None
+    pdl: str = "off"
+
+    @property
+    def symbol(self) -> str:
+        """The kernel's name in a profile. Rows with the same one share its code."""
+        return f"{self.kernel}_{self.lanes or self.threads}_of_{self.threads}"
+
+    def matches(self, target: Target, dtype: str, num_experts: int, k: int) -> bool:
+        return (
+            self.backend == target.backend
+            and (self.archs is None or target.arch in self.archs)
+            and (self.dtypes is None or dtype in self.dtypes)
+            and (self.experts is None or self.experts[0] <= num_experts <= self.experts[1])
+            and (self.k is None or self.k[0] <= k <= self.k[1])
+        )
+
+
+@functools.cache
+def table() -> dict[str, list[Row]]:
+    text = (settings.CONFIGS / "capabilities.toml").read_text(encoding="utf-8")
+    return {module: [Row(**row) for row in rows] for module, rows in tomllib.loads(text).items()}
+
+
+def variants(module: str, target: Target, dtype: str, num_experts: int, k: int) -> list[Row]:
+    """The rows that are the first match for some row count, by ascending `most_rows`. The last has no limit."""
+    chosen: list[Row] = []
+    covered = 0
+    for row in table()[module]:
+        if not row.matches(target, dtype, num_experts, k):
+            continue
+        if row.most_rows is None:
+            return [*chosen, row]
+        if row.most_rows > covered:
+            chosen.append(row)
+            covered = row.most_rows
+    raise ValueError(f"the capability table has no {module} kernel for {dtype}, E={num_experts}, k={k} on {target.arch}")

@@ -1,0 +1,85 @@
+"""Checks of Python arguments, and the wording of the errors that native code raises about tensors."""
+
+import numbers
+import operator
+from collections.abc import Collection, Hashable, Mapping
+from types import SimpleNamespace
+from typing import Any
+
+import torch
+
+FLOAT_DTYPES = (torch.float32, torch.float16, torch.bfloat16)
+INDEX_DTYPES = (torch.int32, torch.uint32, torch.int64)
+LARGEST_FLOAT32 = torch.finfo(torch.float32).max
+
+
+def tensor(name: str, value: object) -> torch.Tensor:
+    if not isinstance(value, torch.Tensor):
+        raise TypeError(f"{name} must be a torch.Tensor, got {type(value).__name__}")
+    if value.layout != torch.strided or value.is_nested:
+        raise TypeError(f"{name} must be a dense tensor, got {'a nested one' if value.is_nested else value.layout}")
+    return value
+
+
+def float_tensor(name: str, value: object) -> torch.Tensor:
+    checked = tensor(name, value)
+    if checked.dtype not in FLOAT_DTYPES:
+        raise TypeError(f"{name} must have dtype {_either(FLOAT_DTYPES)}, got {checked.dtype}")
+    return checked
+
+
+def columns(name: str, value: object) -> int:
+    shape = tensor(name, value).shape
+    if not shape:
+        raise ValueError(f"{name} must have at least one dimension, got shape []")
+    return shape[-1]
+
+
+def integer(name: str, value: Any, least: int, most: int, limit: str = "") -> int:
+    # A tensor would convert, but by waiting for its device.
+    if isinstance(value, bool) or not isinstance(value, (int, numbers.Integral)):
+        raise TypeError(f"{name} must be an integer, got {type(value).__name__}")
+    if not least <= (number := operator.index(value)) <= most:
+        raise ValueError(f"{name} must be from {least} to {most}{limit}, got {number}")
+    return number
+
+
+def finite(name: str, value: Any) -> float:
+    # float and int come first because checks against the `numbers` classes are slow.
+    if isinstance(value, bool) or not isinstance(value, (float, int, numbers.Real)):
+        raise TypeError(f"{name} must be a number, got {type(value).__name__}")
+    if not abs(value) <= LARGEST_FLOAT32:
+        raise ValueError(f"{name} must be finite in float32, got {value}")
+    return float(value)
+
+
+def flag(name: str, value: object) -> bool:
+    if isinstance(value, torch.Tensor) or not isinstance(value, Hashable) or value not in (False, True):
+        raise TypeError(f"{name} must be True or False, got {value!r}")
+    return bool(value)
+
+
+def one_of(name: str, value: object, allowed: Collection[object]) -> None:
+    if not any(isinstance(value, type(choice)) and value == choice for choice in allowed):
+        raise ValueError(f"{name} must be {_either(allowed)}, got {value!r}")
+
+
+def reword(error: Exception, names: Mapping[str, str], tensors: Mapping[str, torch.Tensor]) -> Exception:
+    """Fills in a native message, which speaks of tensors by role: see Tensor in kernels/common/ffi.h."""
+    described = {
+        role: SimpleNamespace(
+            name=names[role],
+            type=type(value).__name__,
+            dtype=value.dtype,
+            device=value.device,
+            shape=list(value.shape),
+            strides=f"strides {value.stride()}",
+        )
+        for role, value in tensors.items()
+    }
+    return type(error)(str(error).format_map(described))
+
+
+def _either(choices: Collection[object]) -> str:
+    *others, last = map(repr, choices)
+    return f"{', '.join(others)} or {last}"

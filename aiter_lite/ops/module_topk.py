@@ -1,0 +1,95 @@
+"""The one path from every routing entry point into module_topk: a dict lookup, then a native call."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from torch import Tensor
+
+from aiter_lite import jit
+from aiter_lite.dispatch import Routing
+from aiter_lite.ops import arguments
+from aiter_lite.target import target_of
+
+MOST_EXPERTS = 65536
+SCORES = ("softmax", "sigmoid")
+
+_loaded: dict[tuple[object, ...], Callable[..., None]] = {}
+
+
+def run(
+    names: Mapping[str, str],
+    score: str,
+    logits: Tensor,
+    weights: Tensor,
+    ids: Tensor,
+    k: int | None = None,
+    renormalize: bool = False,
+    sources: Tensor | None = None,
+    bias: Tensor | None = None,
+    padding: Tensor | None = None,
+    scale: float = 1.0,
+    zero_padded_weights: bool = False,
+    num_shared: int = 0,
+) -> None:
+    """Routes into the outputs. `names` holds the caller's name for each argument, for errors.
+
+    k defaults to the width of `ids`, and `sources` is token_expert_indices. The caller has checked `scale`,
+    `num_shared` and that `k` is a positive int. What selects a module is checked on its first use, and the tensors by the module on every call.
+    """
+    try:
+        # Other arrays with DLPack would pass the native checks.
+        if not (
+            isinstance(weights, Tensor)
+            and isinstance(ids, Tensor)
+            and (sources is None or isinstance(sources, Tensor))
+            and (padding is None or isinstance(padding, Tensor))
+        ):
+            raise TypeError
+        bias_dtype = None if bias is None else bias.dtype
+        key = (logits.device, logits.dtype, logits.shape[-1], k or ids.shape[-1], score, renormalize, bias_dtype, num_shared)
+        return _loaded[key](logits, weights, ids, sources, padding, bias, scale, zero_padded_weights)
+    except Exception:
+        pass  # a first use or a bad argument, and nothing is written yet: the careful path tells which
+
+    given = {"logits": logits, "weights": weights, "ids": ids}
+    optional = {"sources": sources, "padding": padding, "bias": bias}
+    tensors = given | {role: value for role, value in optional.items() if value is not None}
+    routing = _check(names, tensors, score, k, renormalize, num_shared)
+    if key not in _loaded:
+        _loaded[key] = jit.load(routing.spec(target_of(logits.device, names["logits"])))
+    try:
+        _loaded[key](logits, weights, ids, sources, padding, bias, scale, zero_padded_weights)
+    except (TypeError, ValueError) as error:
+        raise arguments.reword(error, names, tensors) from None
+
+
+def count_experts(name: str, logits: Any, num_shared: int = 0) -> int:
+    count = arguments.columns(name, arguments.float_tensor(name, logits)) - num_shared
+    if not 1 <= count <= MOST_EXPERTS:
+        shared = f", besides {num_shared} shared" if num_shared else ""
+        raise ValueError(
+            f"{name} must have 1 to {MOST_EXPERTS} experts in its last dimension{shared}, got shape {list(logits.shape)}"
+        )
+    return count
+
+
+def check_k(name: str, k: object, num_experts: int) -> int:
+    return arguments.integer(name, k, 1, num_experts, " (the number of experts)")
+
+
+def _check(
+    names: Mapping[str, str], tensors: Mapping[str, Tensor], score: str, k: int | None, renormalize: bool, num_shared: int
+) -> Routing:
+    logits, bias = tensors["logits"], tensors.get("bias")
+    num_experts = count_experts(names["logits"], logits, num_shared)
+    for role, value in tensors.items():
+        if arguments.tensor(names[role], value).device != logits.device:
+            raise ValueError(f"{names[role]} must be on the device of {names['logits']}, {logits.device}, got {value.device}")
+    if k is None:
+        k = check_k(f"k, the last dimension of {names['ids']},", arguments.columns(names["ids"], tensors["ids"]), num_experts)
+    else:
+        check_k(names.get("k", "k"), k, num_experts)
+    arguments.one_of("score", score, SCORES)
+    renormalize = arguments.flag(names.get("renormalize", "renormalize"), renormalize)
+    bias_dtype = None if bias is None else arguments.float_tensor(names["bias"], bias).dtype
+    return Routing(logits.dtype, num_experts, k, SCORES[SCORES.index(score)], renormalize, bias_dtype, num_shared)

@@ -1,0 +1,50 @@
+"""What a module is compiled for: a backend and one of its archs."""
+
+import functools
+import platform
+from pathlib import Path
+from typing import NamedTuple
+
+import torch
+
+__all__: list[str] = []
+
+OLDEST_CUDA_ARCH = 75
+
+# What each level of the x86-64 psABI adds, as /proc/cpuinfo spells it.
+X86_LEVELS = {
+    "x86-64-v2": {"cx16", "lahf_lm", "popcnt", "pni", "sse4_1", "sse4_2", "ssse3"},
+    "x86-64-v3": {"abm", "avx", "avx2", "bmi1", "bmi2", "f16c", "fma", "movbe", "xsave"},
+    "x86-64-v4": {"avx512bw", "avx512cd", "avx512dq", "avx512f", "avx512vl"},
+}
+
+
+class Target(NamedTuple):
+    backend: str  # "cuda" or "cpu"
+    arch: str  # such as "sm_90" or "x86-64-v3"
+
+
+@functools.cache
+def cpu_archs() -> tuple[str, ...]:
+    """The levels that this CPU runs, the best last."""
+    if platform.machine() == "aarch64":
+        return ("armv8-a",)
+    flags = set(Path("/proc/cpuinfo").read_text().split())
+    archs = ["x86-64"]
+    for level, additions in X86_LEVELS.items():
+        if not additions <= flags:
+            break
+        archs.append(level)
+    return tuple(archs)
+
+
+def target_of(device: torch.device, argument: str = "device") -> Target:
+    if device.type == "cpu":
+        return Target("cpu", cpu_archs()[-1])
+    if device.type != "cuda" or torch.version.hip:
+        found = f"{device} (ROCm)" if device.type == "cuda" else device
+        raise ValueError(f"{argument} must be on the CPU or an NVIDIA GPU, got {found}")
+    major, minor = torch.cuda.get_device_capability(device)
+    if major * 10 + minor < OLDEST_CUDA_ARCH:
+        raise ValueError(f"{argument} must be on a GPU of sm_{OLDEST_CUDA_ARCH} or later, got sm_{major}{minor}")
+    return Target("cuda", f"sm_{major}{minor}")

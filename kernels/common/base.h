@@ -1,0 +1,41 @@
+// Types and helpers for every backend. Device code has no standard library, so none is used here.
+#pragma once
+
+#ifdef __CUDACC__
+#define INLINE __device__ __forceinline__
+#define UNROLL _Pragma("unroll")
+#define NO_UNROLL _Pragma("unroll 1")
+#else
+#define INLINE inline __attribute__((always_inline))
+#define UNROLL _Pragma("GCC unroll 128")
+#endif
+
+using u16 = unsigned short;
+using u32 = unsigned;
+using i64 = long long;
+using u64 = unsigned long long;
+
+enum class Dtype { none, float32, float16, bfloat16 };
+
+constexpr float LARGEST_FLOAT = 0x1.fffffep127f;
+constexpr float SMALLEST_NORMAL_FLOAT = 0x1p-126f;
+constexpr int LOWEST_INT = -0x7fffffff - 1;
+constexpr int NEGATIVE_INFINITY_BITS = -0x800000;
+
+INLINE constexpr int size_of(Dtype dtype) { return dtype == Dtype::float32 ? 4 : 2; }
+INLINE constexpr int at_most(int limit, int n) { return n < limit ? n : limit; }
+INLINE constexpr int ceil_div(int n, int divisor) { return (n + divisor - 1) / divisor; }
+INLINE constexpr int ceil_log2(int n) {
+  int bits = 0;
+  while (1 << bits < n) bits++;
+  return bits;
+}
+INLINE constexpr int ceil_power_of_two(int n) { return 1 << ceil_log2(n); }
+
+// An array that is passed by value. It stays in registers while every index is a constant.
+template <class T, int N>
+struct Array {
+  T items[N > 0 ? N : 1];
+  INLINE T& operator[](int i) { return items[i]; }
+  INLINE const T& operator[](int i) const { return items[i]; }
+};

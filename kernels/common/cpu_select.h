@@ -1,0 +1,56 @@
+// Top-k of WIDTH rows at once: keys[e] holds column e's key for each row, and ids[r] receives each row's rank r.
+#pragma once
+#include <algorithm>
+
+#include "common/cpu_simd.h"
+#include "common/keys.h"
+#include "common/network.h"
+
+// The K largest of key(0) to key(E - 1), descending: each run of keys is sorted, then merged into the best so far.
+template <int E, int K, class Key>
+INLINE auto running_largest(Key key) {
+  constexpr int RUN = K <= 8 ? 8 : 16, FIRST = E - (E - K) / RUN * RUN;
+  Array<decltype(key(0)), FIRST> first;
+  UNROLL for (int i = 0; i < FIRST; i++) first[i] = key(i);
+  auto best = largest<K>(first);
+  for (int start = FIRST; start < E; start += RUN) {
+    Array<decltype(key(0)), RUN> run;
+    UNROLL for (int i = 0; i < RUN; i++) run[i] = key(start + i);
+    best = merge<K>(best, largest<K>(run));
+  }
+  return best;
+}
+
+// For small k. SHORT says that the keys are widened 16-bit floats, whose low bits are spare.
+template <int E, int K, bool SHORT>
+INLINE void select_by_network(const Ints* keys, Ints* ids) {
+  constexpr int SPARE_BITS = 13;
+  if constexpr (SHORT && E <= 1 << SPARE_BITS) {
+    using Tag = Tagged<SPARE_BITS>;
+    const auto best = running_largest<E, K>([&](int expert) { return Tag::make(keys[expert], Ints{} + expert); });
+    for (int rank = 0; rank < K; rank++) ids[rank] = Tag::id(best[rank]);
+  } else {
+    // The id becomes the fraction of a double, since only AVX-512 has a maximum of 64-bit integers.
+    constexpr double ID_UNIT = 0x1p-16, ALIGNER = 0x1.8p52 * ID_UNIT;  // adding ALIGNER puts it in the low bits
+    using Longs = i64 __attribute__((vector_size(sizeof(Doubles))));
+    for (int half = 0; half < 2; half++) {
+      const auto best = running_largest<E, K>([&](int expert) {
+        return __builtin_convertvector(reinterpret_cast<const HalfInts*>(keys + expert)[half], Doubles) - expert * ID_UNIT;
+      });
+      for (int rank = 0; rank < K; rank++)
+        reinterpret_cast<HalfInts*>(ids + rank)[half] = __builtin_convertvector((Longs)(ALIGNER - best[rank]), HalfInts) & 0xffff;
+    }
+  }
+}
+
+// For any k, a row at a time. `scratch` has room for E values.
+template <int E, int K>
+void select_by_sorting(const Ints* keys, Ints* ids, int rows, i64* scratch) {
+  for (int rank = 0; rank < K; rank++) ids[rank] = Ints{};
+  for (int row = 0; row < rows; row++) {
+    for (int expert = 0; expert < E; expert++) scratch[expert] = ~keys[expert][row] * (1ll << 32) + expert;
+    std::nth_element(scratch, scratch + K - 1, scratch + E);
+    std::sort(scratch, scratch + K);
+    for (int rank = 0; rank < K; rank++) ids[rank][row] = scratch[rank] & 0xffff;
+  }
+}

@@ -1,0 +1,83 @@
+// Vectors as wide as the CPU level's registers, in the compilers' portable notation. <immintrin.h> is slow to compile.
+#pragma once
+#include <utility>
+
+#include "common/base.h"
+
+#if defined(__AVX512F__)
+constexpr int WIDTH = 16;
+#elif defined(__AVX2__)
+constexpr int WIDTH = 8;
+#else
+constexpr int WIDTH = 4;
+#endif
+
+using Floats = float __attribute__((vector_size(4 * WIDTH)));
+using Ints = int __attribute__((vector_size(4 * WIDTH)));
+using Words = u32 __attribute__((vector_size(4 * WIDTH)));
+using Doubles = double __attribute__((vector_size(4 * WIDTH)));
+using HalfInts = int __attribute__((vector_size(2 * WIDTH)));
+
+INLINE Ints bits_of(Floats x) { return (Ints)x; }
+INLINE Floats float_from(Ints bits) { return (Floats)bits; }
+INLINE Floats splat(float x) { return x - Floats{}; }
+INLINE Ints blend_bits(int mask, Ints a, Ints b) { return (a & mask) | (b & ~mask); }
+INLINE Floats reciprocal(Floats x) { return 1.0f / x; }
+
+template <class Vector>
+INLINE Vector larger(Vector a, Vector b) { return a > b ? a : b; }  // b if a is NaN
+template <class Vector>
+INLINE Vector smaller(Vector a, Vector b) { return a < b ? a : b; }
+template <class Vector>
+INLINE Vector other_than(Vector, Vector a, Vector b) { return smaller(a, b); }
+
+// e^x = 2^n * e^r with |r| <= ln(2) / 2. The ends of the clamp give 2^n the bits of 0 and of infinity.
+INLINE Floats exponential(Floats x) {
+  constexpr float ROUNDER = 0x1.8p23f, LN2_HIGH = 0x1.62e4p-1f, LN2_LOW = 0x1.7f7d1cp-20f;
+  x = smaller(larger(x, splat(-88.0f)), splat(89.0f));
+  const Floats rounded = x * 1.44269504f + ROUNDER, n = rounded - ROUNDER;
+  const Floats r = x - n * LN2_HIGH - n * LN2_LOW;
+  Floats series = splat(1.0f / 5040);
+  series = series * r + 1.0f / 720;
+  series = series * r + 1.0f / 120;
+  series = series * r + 1.0f / 24;
+  series = series * r + 1.0f / 6;
+  series = series * r + 0.5f;
+  return (series * (r * r) + r + 1.0f) * (Floats)(((Words)rounded + 127) << 23);
+}
+
+// The values in the words, or in their lower (0) or upper (1) halves.
+template <Dtype DTYPE>
+INLINE Floats decode(Words words, int half) {
+  if constexpr (DTYPE == Dtype::float32) return (Floats)words;
+  const Words high = half ? words & 0xffff0000u : words << 16;
+  if constexpr (DTYPE == Dtype::bfloat16) return (Floats)high;
+  constexpr int REBIAS = (127 - 15) << 23, ONE_BINADE = 1 << 23;
+  const Ints shifted = (Ints)((high & 0x7fffffffu) >> 3);
+  const Ints subnormal = bits_of(float_from(shifted + (REBIAS + ONE_BINADE)) - 0x1p-14f);
+  const Ints finite = shifted < ONE_BINADE ? subnormal : shifted + REBIAS;
+  const Ints magnitude = shifted >= 31 * ONE_BINADE ? shifted + 2 * REBIAS : finite;
+  return (Floats)((Words)magnitude | (high & 0x80000000u));
+}
+
+// One half (0 or 1) of what results when a and b swap the off-diagonal blocks of BLOCK words.
+template <int BLOCK, int HALF, int... I>
+INLINE Words swap_blocks(Words a, Words b, std::integer_sequence<int, I...>) {
+#ifdef __clang__
+  return __builtin_shufflevector(a, b, ((I & BLOCK ? WIDTH + I - BLOCK : I) + HALF * BLOCK)...);
+#else
+  return __builtin_shuffle(a, b, Words{((I & BLOCK ? WIDTH + I - BLOCK : I) + HALF * BLOCK)...});
+#endif
+}
+
+template <int BLOCK = WIDTH / 2>
+INLINE void transpose(Array<Words, WIDTH>& square) {
+  constexpr std::make_integer_sequence<int, WIDTH> positions;
+  UNROLL for (int i = 0; i < WIDTH; i++) {
+    if (i & BLOCK) continue;
+    const Words a = square[i], b = square[i + BLOCK];
+    square[i] = swap_blocks<BLOCK, 0>(a, b, positions);
+    square[i + BLOCK] = swap_blocks<BLOCK, 1>(a, b, positions);
+  }
+  if constexpr (BLOCK > 1) transpose<BLOCK / 2>(square);
+}

@@ -1,0 +1,134 @@
+// All that GPU kernels use of CUDA itself: arithmetic, cross-lane instructions and launch ordering.
+#pragma once
+#include "common/base.h"
+
+using Floats = float;  // code shared with the CPU works on vectors there
+using Ints = int;
+
+INLINE int bits_of(float x) { return __float_as_int(x); }
+INLINE float float_from(int bits) { return __int_as_float(bits); }
+INLINE float splat(float x) { return x; }
+INLINE int larger(int a, int b) { return max(a, b); }
+INLINE float larger(float a, float b) { return fmaxf(a, b); }  // b if a is NaN
+INLINE float smaller(float a, float b) { return fminf(a, b); }
+INLINE int lowest_set_bit(u64 bits) { return __ffsll(bits) - 1; }
+
+// The smaller of a and b, given the larger. Sorting saturates the pipe that min and max share, so this takes two
+// multiply-adds on another. Their factor is a 1 that the compiler cannot see through: grids have one dimension.
+INLINE int other_than(int larger, int a, int b) {
+  asm("mad.lo.s32 %0, %0, %1, %2;" : "+r"(a) : "r"(gridDim.y), "r"(b));
+  asm("mad.lo.s32 %0, %1, %2, %0;" : "+r"(a) : "r"(larger), "r"(-gridDim.y));
+  return a;
+}
+
+INLINE float exponential(float x) {
+  asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(x) : "f"(x * 1.44269504f));
+  return x;
+}
+
+INLINE float reciprocal(float x) {
+  asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(x));
+  return x;
+}
+
+INLINE float from_float16(u16 bits) {
+  float x;
+  asm("cvt.f32.f16 %0, %1;" : "=f"(x) : "h"(bits));
+  return x;
+}
+
+// (a & mask) | (b & ~mask) in one instruction; the compiler makes two of it when both are constants.
+INLINE int blend_bits(int mask, int a, int b) {
+  asm("lop3.b32 %0, %1, %2, %3, 0xca;" : "=r"(a) : "r"(mask), "r"(a), "r"(b));
+  return a;
+}
+
+// Two 16-bit floats in a word, with NaN turned into -inf and -0.0 into 0.0.
+template <Dtype DTYPE>
+INLINE u32 canonical_pair(u32 pair) {
+  constexpr bool BFLOAT = DTYPE == Dtype::bfloat16;
+  constexpr u32 BOTH = 0x10001, INF = BFLOAT ? 0x7f80 : 0x7c00, SIGN = 0x8000;
+#if __CUDA_ARCH__ >= 800
+  constexpr u32 LOWEST = (SIGN | INF) * BOTH, ONE = (BFLOAT ? 0x3f80 : 0x3c00) * BOTH;
+  if (BFLOAT) asm("max.bf16x2 %0, %0, %1; fma.rn.bf16x2 %0, %0, %2, %3;" : "+r"(pair) : "r"(LOWEST), "r"(ONE), "r"(0));
+  else asm("max.f16x2 %0, %0, %1; fma.rn.f16x2 %0, %0, %2, %3;" : "+r"(pair) : "r"(LOWEST), "r"(ONE), "r"(0));
+  return pair;
+#else
+  const auto canonical = [](u32 half) { return (half & ~SIGN) > INF ? SIGN | INF : half == SIGN ? 0 : half; };
+  return canonical(pair >> 16) << 16 | canonical(pair & 0xffff);
+#endif
+}
+
+// Each half of the word filled with its sign bit.
+INLINE u32 pair_signs(u32 pair) {
+  asm("prmt.b32 %0, %0, 0, 0xbb99;" : "+r"(pair));
+  return pair;
+}
+
+// With programmatic dependent launch a kernel starts while its predecessor still runs. It may touch no global
+// memory before this call, and whatever it computes before it is free. Left alone, the compiler would move the wait
+// to the top; so the wait is made to depend on the values to have `ready`, which must not all be zero.
+template <class... Values>
+INLINE void await_previous_kernel(Values... ready) {
+#if __CUDA_ARCH__ >= 900
+  if ((u64(ready) | ...) != 0) asm volatile("griddepcontrol.wait;" ::: "memory");
+#endif
+}
+
+// Lets the next kernel on the stream start, if it was launched that way; it still waits for this one's results.
+// The compiler moves this as early as the condition is known.
+INLINE void release_next_kernel_if(bool condition) {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("{ .reg .pred p; setp.ne.s32 p, %0, 0; @p griddepcontrol.launch_dependents; }" : : "r"(int(condition)));
+#endif
+}
+
+// Makes the compiler read memory again, rather than keep earlier loads in registers.
+INLINE void forget_loads() { asm volatile("" ::: "memory"); }
+
+// A team is LANES neighbouring lanes, a power of two. All lanes of the wave must make these calls together.
+namespace wave {
+
+constexpr int SIZE = 32;
+
+INLINE bool any(bool condition) { return __any_sync(~0u, condition); }
+
+template <class T>
+INLINE T exchange(T value, int distance) { return __shfl_xor_sync(~0u, value, distance); }
+
+template <int LANES, class T>
+INLINE T team_read(T value, int lane) { return LANES == 1 ? value : __shfl_sync(~0u, value, lane, LANES); }
+
+// Bit i is the condition of the team's lane i.
+template <int LANES>
+INLINE u32 team_ballot(bool condition) {
+  return __ballot_sync(~0u, condition) >> (threadIdx.x % SIZE & -LANES) & ~0u >> (SIZE - LANES);
+}
+
+template <int LANES>
+INLINE int team_max(int value) {
+#if __CUDA_ARCH__ >= 800
+  if constexpr (LANES == SIZE) return __reduce_max_sync(~0u, value);
+  if constexpr (LANES == SIZE / 2) {  // two whole-wave reductions overlap, where four shuffles would not
+    const bool upper = threadIdx.x & LANES;
+    const int lower_max = __reduce_max_sync(~0u, upper ? LOWEST_INT : value);
+    const int upper_max = __reduce_max_sync(~0u, upper ? value : LOWEST_INT);
+    return upper ? upper_max : lower_max;
+  }
+#endif
+  UNROLL for (int distance = LANES / 2; distance > 0; distance /= 2) value = max(value, exchange(value, distance));
+  return value;
+}
+
+template <int LANES, class T>
+INLINE T team_sum(T value) {
+  UNROLL for (int distance = LANES / 2; distance > 0; distance /= 2) value += exchange(value, distance);
+  return value;
+}
+
+#if __CUDA_ARCH__ >= 800
+template <>
+INLINE u32 team_sum<SIZE, u32>(u32 value) { return __reduce_add_sync(~0u, value); }
+#endif
+
+}  // namespace wave

@@ -1,0 +1,124 @@
+// Launches the kernels of the embedded cubin. The driver is opened at run time, so building needs nothing of CUDA.
+#pragma once
+#include <dlfcn.h>
+#include <pthread.h>
+#include <tvm/ffi/extra/c_env_api.h>
+
+#include "common/ffi.h"
+
+__asm__(".pushsection .rodata\n.balign 64\ndevice_binary: .incbin \"device.cubin\"\n.popsection");
+extern "C" __attribute__((visibility("hidden"))) const char device_binary[];
+
+namespace gpu {
+
+constexpr DLDeviceType DEVICE_TYPE = kDLCUDA;
+
+// CUlaunchAttribute and CUlaunchConfig.
+struct Attribute {
+  int id;
+  alignas(8) int value[16];
+};
+struct LaunchConfig {
+  unsigned grid[3], block[3], shared_bytes;
+  void* stream;
+  const Attribute* attributes;
+  unsigned attribute_count;
+};
+constexpr Attribute DEPENDENT_LAUNCH = {6, {1}};  // CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
+
+class Driver {
+  void* library = dlopen("libcuda.so.1", RTLD_NOW);
+  template <class... Args>
+  using Call = int (*)(Args...);
+
+ public:
+  const char* missing = library ? nullptr : "libcuda.so.1";
+
+  template <class... Args>
+  struct Function {
+    const char* name;
+    Call<Args...> call;
+    Function(Driver* driver, const char* name) : name(name), call(nullptr) {
+      if (!driver->missing) call = reinterpret_cast<Call<Args...>>(dlsym(driver->library, name));
+      if (!driver->missing && !call) driver->missing = name;
+    }
+  };
+  Function<int, const char**> error_text{this, "cuGetErrorString"};
+  Function<int*, int> get_device{this, "cuDeviceGet"};
+  Function<int*> current_device{this, "cuCtxGetDevice"};
+  Function<void**, int> retain_context{this, "cuDevicePrimaryCtxRetain"};
+  Function<int> release_context{this, "cuDevicePrimaryCtxRelease_v2"};
+  Function<void*> push_context{this, "cuCtxPushCurrent_v2"};
+  Function<void**> pop_context{this, "cuCtxPopCurrent_v2"};
+  Function<void**, const void*, void*, void*, unsigned, void*, void*, unsigned> load{this, "cuLibraryLoadData"};
+  Function<void**, void*, const char*> get_kernel{this, "cuLibraryGetKernel"};
+  Function<const LaunchConfig*, void*, void**, void**> launch{this, "cuLaunchKernelEx"};
+
+  template <class... Args, class... Given>
+  bool run(const Function<Args...>& function, Given... arguments) const {
+    const int status = function.call(arguments...);
+    if (status == 0) return true;
+    const char* text = nullptr;
+    error_text.call(status, &text);
+    return fail("RuntimeError", "%s failed with CUDA error %d: %s", function.name, status, text ? text : "unknown");
+  }
+};
+
+inline const Driver& driver() {
+  static Driver instance;
+  return instance;
+}
+
+struct Launch {
+  int ordinal, blocks;
+  bool dependent;  // may start before the previous kernel ends
+  void* parameter;
+};
+
+struct Kernel {
+  const char* name;
+  unsigned threads;
+  void* handle = nullptr;  // belongs to no context, so it serves every device
+
+  bool load() {
+    static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
+    static void* library = nullptr;
+    const Driver& cuda = driver();
+    void* found = nullptr;
+    pthread_mutex_lock(&lock);
+    const bool ok = (library || cuda.run(cuda.load, &library, device_binary, nullptr, nullptr, 0u, nullptr, nullptr, 0u)) &&
+                    cuda.run(cuda.get_kernel, &found, library, name);
+    pthread_mutex_unlock(&lock);
+    if (ok) __atomic_store_n(&handle, found, __ATOMIC_RELEASE);
+    return ok;
+  }
+
+  bool launch_in_context(Launch launch) {
+    if (!__atomic_load_n(&handle, __ATOMIC_ACQUIRE) && !load()) return false;
+    void* stream = TVMFFIEnvGetStream(DEVICE_TYPE, launch.ordinal);
+    const LaunchConfig config = {{u32(launch.blocks), 1, 1}, {threads, 1, 1}, 0, stream, &DEPENDENT_LAUNCH, launch.dependent};
+    return driver().run(driver().launch, &config, handle, &launch.parameter, nullptr);
+  }
+
+  // Runs on the caller's stream of that device, and leaves the thread's current context as it was.
+  bool launch(Launch launch) {
+    const Driver& cuda = driver();
+    if (cuda.missing) return fail("RuntimeError", "%s not found: install an NVIDIA driver for CUDA 12 or later", cuda.missing);
+    int device, current;
+    if (!cuda.run(cuda.get_device, &device, launch.ordinal)) return false;
+    if (cuda.current_device.call(&current) == 0 && current == device) return launch_in_context(launch);
+
+    // Another device is current, or a new thread has no context yet.
+    void* context;
+    if (!cuda.run(cuda.retain_context, &context, device)) return false;
+    bool ok = cuda.run(cuda.push_context, context);
+    if (ok) {
+      ok = launch_in_context(launch);
+      cuda.pop_context.call(&context);
+    }
+    cuda.release_context.call(device);
+    return ok;
+  }
+};
+
+}  // namespace gpu

@@ -1,0 +1,68 @@
+// The host's view of a call from Python, through tvm-ffi's C interface. Its C++ headers take seconds to compile.
+#pragma once
+#include <stdarg.h>
+#include <stdio.h>
+#include <tvm/ffi/c_api.h>
+
+#include "common/base.h"
+
+#define EXPORT(name) \
+  extern "C" __attribute__((visibility("default"))) int __tvm_ffi_##name(void*, const TVMFFIAny* args, int, TVMFFIAny*)
+
+// Sets the Python exception and returns false, so that checks chain as `condition || fail(...)`.
+__attribute__((format(printf, 2, 3), cold)) inline bool fail(const char* exception, const char* format, ...) {
+  char message[512];
+  va_list values;
+  va_start(values, format);
+  vsnprintf(message, sizeof message, format, values);
+  va_end(values);
+  TVMFFIErrorSetRaisedFromCStr(exception, message);
+  return false;
+}
+
+// A tensor argument, or None. Messages refer to it by `role`, as {role.name}, {role.shape} and so on:
+// Python fills those in, since each entry point has its own name for it.
+struct Tensor {
+  const char* role;
+  const DLTensor* view;
+
+  Tensor(const char* role, const TVMFFIAny& argument) : role(role), view(nullptr) {
+    if (argument.type_index == kTVMFFITensor) view = reinterpret_cast<const DLTensor*>(argument.v_obj + 1);
+  }
+  explicit operator bool() const { return view; }
+  char* data() const { return view ? static_cast<char*>(view->data) + view->byte_offset : nullptr; }
+  int dims() const { return view->ndim; }
+  i64 size(int dim) const { return view->shape[dim]; }
+  int item_size() const { return view->dtype.bits / 8; }
+  i64 byte_stride(int dim) const { return view->strides[dim] * item_size(); }
+  bool holds(DLDataTypeCode code, int bits) const {
+    return view->dtype.code == code && view->dtype.bits == bits && view->dtype.lanes == 1;
+  }
+  bool holds(Dtype dtype) const { return holds(dtype == Dtype::bfloat16 ? kDLBfloat : kDLFloat, 8 * size_of(dtype)); }
+
+  // Fails with "<name> must <rule>, got <the property's value>".
+  __attribute__((format(printf, 4, 5), cold)) bool refuse(const char* exception, const char* property, const char* rule,
+                                                          ...) const {
+    char text[256];
+    va_list values;
+    va_start(values, rule);
+    vsnprintf(text, sizeof text, rule, values);
+    va_end(values);
+    return fail(exception, "{%s.name} must %s, got {%s.%s}", role, text, role, property);
+  }
+
+  bool check_dtype(bool allowed, const char* names) const {
+    return allowed || refuse("TypeError", "dtype", "have dtype %s", names);
+  }
+
+  bool check_memory(const Tensor& input) const {
+    const DLDevice own = view->device, wanted = input.view->device;
+    if (own.device_type != wanted.device_type || own.device_id != wanted.device_id)
+      return refuse("ValueError", "device", "be on the device of {%s.name}, {%s.device}", input.role, input.role);
+    for (int dim = 0; dim < dims(); dim++)
+      if (size(dim) == 0) return true;
+    if (!view->data) return fail("ValueError", "{%s.name} must have memory, got a {%s.type} with none", role, role);
+    return reinterpret_cast<u64>(data()) % item_size() == 0 ||
+           fail("ValueError", "{%s.name} must start at a multiple of its item size, got address %p", role, data());
+  }
+};

@@ -1,0 +1,78 @@
+// Reading float32, float16 and bfloat16 on the GPU.
+#pragma once
+#include "common/keys.h"
+
+template <Dtype DTYPE>
+INLINE u32 load_bits(const char* address) {
+  if constexpr (DTYPE == Dtype::float32) return *reinterpret_cast<const u32*>(address);
+  else return *reinterpret_cast<const u16*>(address);
+}
+
+// The value in a word, or in its lower (0) or upper (1) half.
+template <Dtype DTYPE>
+INLINE float decode(u32 word, int half = 0) {
+  if constexpr (DTYPE == Dtype::float32) return float_from(word);
+  else if constexpr (DTYPE == Dtype::bfloat16) return float_from(half ? word & 0xffff0000u : word << 16);
+  else return from_float16(half ? word >> 16 : word);
+}
+
+template <Dtype DTYPE>
+INLINE float load_float(const char* address) { return decode<DTYPE>(load_bits<DTYPE>(address)); }
+
+// How a row of COLUMNS values is dealt to a team: in runs of RUN values, lane after lane, so that loads coalesce.
+template <int COLUMNS_, int LANES_, Dtype DTYPE>
+struct Deal {
+  static constexpr int COLUMNS = COLUMNS_, LANES = LANES_;
+  static constexpr int PER_LANE = ceil_div(COLUMNS, LANES);
+  static constexpr int RUN = at_most(16 / size_of(DTYPE), (PER_LANE | COLUMNS) & -(PER_LANE | COLUMNS));
+
+  // The two parts of a column number occupy different bits.
+  static INLINE constexpr int lane_part(int lane) { return lane * RUN; }
+  static INLINE constexpr int item_part(int item) { return item / RUN * RUN * LANES + item % RUN; }
+};
+
+// One lane's share of a row, still encoded. Columns past the row's end read as NaN.
+template <class Deal, Dtype DTYPE>
+struct Share {
+  static constexpr int SIZE = size_of(DTYPE), PER_WORD = 4 / SIZE;
+  static constexpr int RUN = Deal::RUN, RUNS = Deal::PER_LANE / RUN, WORDS = ceil_div(RUN, PER_WORD);
+  struct alignas(at_most(16, 4 * WORDS)) Run { u32 words[WORDS]; };
+  Run runs[RUNS];
+
+  // `start` is the lane's first value. If `packed`, the row is contiguous and aligned for whole runs.
+  INLINE void load(const char* start, i64 step, int lane, bool packed) {
+    if (__builtin_expect(packed, true)) {
+      UNROLL for (int r = 0; r < RUNS; r++) {
+        const char* address = start + Deal::item_part(r * RUN) * SIZE;
+        UNROLL for (int w = 0; w < WORDS; w++) runs[r].words[w] = ~0u;
+        if (exists(r, lane)) runs[r] = RUN > 1 ? *reinterpret_cast<const Run*>(address) : Run{{load_bits<DTYPE>(address)}};
+      }
+    } else {
+      UNROLL for (int r = 0; r < RUNS; r++) {
+        UNROLL for (int i = 0; i < RUN; i++) {
+          const u32 bits = exists(r, lane) ? load_bits<DTYPE>(start + Deal::item_part(r * RUN + i) * step) : ~0u;
+          u32& word = runs[r].words[i / PER_WORD];
+          word = i % PER_WORD ? word | bits << 16 : bits;
+        }
+      }
+    }
+  }
+
+  INLINE float operator[](int item) const { return decode<DTYPE>(word(item), half(item)); }
+
+  // For 16-bit values: a key in the upper half of the result, made for both halves of a word at once.
+  INLINE int short_key(int item) const {
+    const u32 pair = canonical_pair<DTYPE>(word(item)), keys = pair ^ (pair_signs(pair) & 0x7fff7fff);
+    return half(item) ? keys : keys << 16;
+  }
+  static INLINE float value_of_short_key(int key) { return decode<DTYPE>(flip_negative(key), 1); }
+
+ private:
+  INLINE u32 word(int item) const { return runs[item / RUN].words[item % RUN / PER_WORD]; }
+  static INLINE int half(int item) { return item % RUN % PER_WORD; }
+
+  static INLINE bool exists(int run, int lane) {
+    const int first = Deal::item_part(run * RUN);
+    return first + Deal::lane_part(Deal::LANES) <= Deal::COLUMNS || first + Deal::lane_part(lane) < Deal::COLUMNS;
+  }
+};

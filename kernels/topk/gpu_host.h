@@ -1,0 +1,25 @@
+// The host half of a GPU router: check the call, pick a kernel by row count, launch.
+#pragma once
+#include "topk/call.h"
+
+// The capability table's `pdl`: whether to overlap the previous kernel, and when to release the next.
+enum class Pdl { off, early, late };
+
+struct Variant {
+  u32 most_rows, rows_per_block;
+  Pdl pdl;
+  gpu::Kernel* kernel;
+};
+
+// `variants` ascend by most_rows, and the last takes any number. Only the first takes any layout.
+template <class Op>
+int route_on_gpu(const TVMFFIAny* args, const Variant* variants) {
+  const Call<Op> call(args);
+  const auto launch = [&](Batch& batch) {
+    const Variant* variant = variants;
+    while (batch.packed && batch.rows > variant->most_rows) variant++;
+    batch.release_early = variant->pdl == Pdl::early;
+    return variant->kernel->launch({call.device(), ceil_div(batch.rows, variant->rows_per_block), variant->pdl != Pdl::off, &batch});
+  };
+  return call.check(gpu::DEVICE_TYPE) && call.for_each_batch(launch) ? 0 : -1;
+}
