@@ -36,8 +36,7 @@ class Cpu:
     sources: ClassVar = {"cpu.cpp": "cpu"}
 
     def flags(self, arch: str) -> list[str]:
-        # Without fused multiply-adds every CPU level gives the same bits.
-        return [*_HOST_FLAGS, *_LINK_FLAGS, "-O2", f"-march={arch}", "-ffp-contract=off", "-fno-strict-aliasing"]
+        return [*_HOST_FLAGS, *_LINK_FLAGS, "-O2", f"-march={arch}", "-ffp-contract=fast", "-fno-strict-aliasing"]
 
     def compile(self, arch: str, output: Path) -> str:
         return _compile_host([*self.flags(arch), "cpu.cpp"], output)

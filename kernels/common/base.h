@@ -7,7 +7,7 @@
 #define NO_UNROLL _Pragma("unroll 1")
 #else
 #define INLINE inline __attribute__((always_inline))
-#define UNROLL _Pragma("GCC unroll 128")
+#define UNROLL _Pragma("GCC unroll 1024")
 #endif
 
 using u16 = unsigned short;
@@ -35,7 +35,7 @@ INLINE constexpr int ceil_power_of_two(int n) { return 1 << ceil_log2(n); }
 // An array that is passed by value. It stays in registers while every index is a constant.
 template <class T, int N>
 struct Array {
-  T items[N > 0 ? N : 1];
+  T items[N];
   INLINE T& operator[](int i) { return items[i]; }
   INLINE const T& operator[](int i) const { return items[i]; }
 };

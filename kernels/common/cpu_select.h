@@ -9,14 +9,15 @@
 // The K largest of key(0) to key(E - 1), descending: each run of keys is sorted, then merged into the best so far.
 template <int E, int K, class Key>
 INLINE auto running_largest(Key key) {
-  constexpr int RUN = K <= 8 ? 8 : 16, FIRST = E - (E - K) / RUN * RUN;
+  constexpr int RUN = K <= 8 ? 8 : ceil_power_of_two(K), FIRST = E - (E - K) / RUN * RUN;
   Array<decltype(key(0)), FIRST> first;
   UNROLL for (int i = 0; i < FIRST; i++) first[i] = key(i);
   auto best = largest<K>(first);
   for (int start = FIRST; start < E; start += RUN) {
-    Array<decltype(key(0)), RUN> run;
-    UNROLL for (int i = 0; i < RUN; i++) run[i] = key(start + i);
-    best = merge<K>(best, largest<K>(run));
+    Array<decltype(key(0)), K + RUN> candidates;
+    UNROLL for (int i = 0; i < K; i++) candidates[i] = best[i];
+    UNROLL for (int i = 0; i < RUN; i++) candidates[K + i] = key(start + i);
+    best = largest<K, K>(candidates);
   }
   return best;
 }

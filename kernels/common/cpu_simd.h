@@ -28,6 +28,18 @@ template <class Vector>
 INLINE Vector larger(Vector a, Vector b) { return a > b ? a : b; }  // b if a is NaN
 template <class Vector>
 INLINE Vector smaller(Vector a, Vector b) { return a < b ? a : b; }
+
+#ifdef __AVX__  // against a constant, GCC would compare and blend
+INLINE Floats larger(Floats a, Floats b) {
+  asm("vmaxps %2, %1, %0" : "=v"(a) : "v"(a), "v"(b));
+  return a;
+}
+INLINE Floats smaller(Floats a, Floats b) {
+  asm("vminps %2, %1, %0" : "=v"(a) : "v"(a), "v"(b));
+  return a;
+}
+#endif
+
 template <class Vector>
 INLINE Vector other_than(Vector, Vector a, Vector b) { return smaller(a, b); }
 
@@ -37,13 +49,9 @@ INLINE Floats exponential(Floats x) {
   x = smaller(larger(x, splat(-88.0f)), splat(89.0f));
   const Floats rounded = x * 1.44269504f + ROUNDER, n = rounded - ROUNDER;
   const Floats r = x - n * LN2_HIGH - n * LN2_LOW;
-  Floats series = splat(1.0f / 5040);
-  series = series * r + 1.0f / 720;
-  series = series * r + 1.0f / 120;
-  series = series * r + 1.0f / 24;
-  series = series * r + 1.0f / 6;
-  series = series * r + 0.5f;
-  return (series * (r * r) + r + 1.0f) * (Floats)(((Words)rounded + 127) << 23);
+  const Floats square = r * r;  // a minimax fit, within 1.1e-7
+  const Floats series = (1.0f + r) + square * ((0.499992307f + 0.166671151f * r) + square * (0.0418902726f + 0.00831250772f * r));
+  return series * (Floats)(((Words)rounded + 127) << 23);
 }
 
 // The values in the words, or in their lower (0) or upper (1) halves.

@@ -48,7 +48,7 @@ class Selection {
   static constexpr int LANES = Deal::LANES, PER_LANE = Deal::PER_LANE, SLOTS = ceil_div(K, LANES);
   using Tag = Tagged<EXACT ? 16 : ceil_log2(LANES * PER_LANE)>;
   using Keys = Array<int, PER_LANE>;
-  static_assert(K <= 64 && LANES * PER_LANE <= 1 << 15);
+  static_assert(K <= 64 && PER_LANE <= LONGEST_UNROLLED);
 
   Array<int, SLOTS> winners;  // tagged; rank r is in slot r / LANES of lane r % LANES, and spare places repeat a rank
   int best;                   // rank 0 in every lane, if EXACT

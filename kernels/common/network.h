@@ -1,45 +1,100 @@
 // Branch-free sorting: Batcher's odd-even merge, for any length and any type with larger() and other_than().
+// The network is laid out by the compiler's front end, which is far quicker than having it inline a recursion.
 #pragma once
 #include "common/base.h"
 
-template <int START, int STEP, int COUNT, class T, int N>
-INLINE Array<T, COUNT> slice(const Array<T, N>& from) {
-  Array<T, COUNT> part;
-  UNROLL for (int i = 0; i < COUNT; i++) part[i] = from[START + i * STEP];
-  return part;
-}
-
-// The KEEP largest of two descending lists, descending.
-template <int KEEP, class T, int A, int B>
-INLINE Array<T, at_most(KEEP, A + B)> merge(const Array<T, A>& a, const Array<T, B>& b) {
-  constexpr int COUNT = at_most(KEEP, A + B);
-  if constexpr (A == 0) {
-    return slice<0, 1, COUNT>(b);
-  } else if constexpr (B == 0 || COUNT == 0) {
-    return slice<0, 1, COUNT>(a);
-  } else if constexpr (A == 1 && B == 1) {
-    const T first = larger(a[0], b[0]);
-    return slice<0, 1, COUNT>(Array<T, 2>{{first, other_than(first, a[0], b[0])}});
-  } else {
-    constexpr int EVENS = (A + 1) / 2 + (B + 1) / 2, ODDS = A / 2 + B / 2;
-    const auto even = merge<COUNT / 2 + 1>(slice<0, 2, (A + 1) / 2>(a), slice<0, 2, (B + 1) / 2>(b));
-    const auto odd = merge<COUNT / 2>(slice<1, 2, A / 2>(a), slice<1, 2, B / 2>(b));
-    Array<T, COUNT> merged;
-    merged[0] = even[0];
-    UNROLL for (int i = 1; i < COUNT; i++) {
-      const int pair = (i - 1) / 2;
-      if (pair >= ODDS) merged[i] = even[pair + 1];
-      else if (pair + 1 >= EVENS) merged[i] = odd[pair];
-      else if (i % 2) merged[i] = larger(odd[pair], even[pair + 1]);
-      else merged[i] = other_than(merged[i - 1], odd[pair], even[pair + 1]);
+// Compare-exchanges on N wires, the first SORTED of which already descend, that bring out the KEEP largest values.
+template <int N, int KEEP, int SORTED>
+struct Network {
+  struct Wires {
+    int count = 0, at[N] = {};
+    INLINE constexpr void append(int wire) { at[count++] = wire; }
+    INLINE constexpr Wires every_other(int first) const {
+      Wires part;
+      for (int i = first; i < count; i += 2) part.append(at[i]);
+      return part;
     }
+  };
+  struct Step {
+    short high, low, layer;
+  };
+
+  Step steps[N * (ceil_log2(N) * ceil_log2(N) + 4) / 4] = {};
+  int step_count = 0;
+  short layers[N] = {};  // how many steps deep each wire is
+  Wires result;  // where the largest values end up, descending
+
+  INLINE constexpr Network() {
+    Wires given;
+    for (int wire = 0; wire < SORTED; wire++) given.append(wire);
+    result = merge(given, sort(SORTED, N - SORTED), KEEP);
+  }
+
+  // The same steps with independent ones side by side, so that none waits for the last one's stores.
+  INLINE constexpr Network by_layer() const {
+    Network reordered = *this;
+    for (int layer = 0, placed = 0; placed < step_count; layer++)
+      for (int i = 0; i < step_count; i++)
+        if (steps[i].layer == layer) reordered.steps[placed++] = steps[i];
+    return reordered;
+  }
+
+  INLINE constexpr Wires sort(int first, int count) {
+    if (count <= 1) return {count, {first}};
+    const Wires front = sort(first, count / 2);
+    return merge(front, sort(first + count / 2, count - count / 2), KEEP);
+  }
+
+  INLINE constexpr Wires merge(const Wires& a, const Wires& b, int keep) {
+    Wires merged = a.count ? a : b;
+    if (a.count == 1 && b.count == 1 && keep > 0) {
+      merged = {};
+      exchange(a.at[0], b.at[0], merged);
+    } else if (a.count && b.count && keep > 0) {
+      const Wires even = merge(a.every_other(0), b.every_other(0), keep / 2 + 1);
+      const Wires odd = merge(a.every_other(1), b.every_other(1), keep / 2);
+      merged = {1, {even.at[0]}};
+      for (int i = 0; i < odd.count || i + 1 < even.count; i++) {
+        if (i < odd.count && i + 1 < even.count) exchange(odd.at[i], even.at[i + 1], merged);
+        else merged.append(i < odd.count ? odd.at[i] : even.at[i + 1]);
+      }
+    }
+    merged.count = at_most(keep, merged.count);
     return merged;
   }
+
+  INLINE constexpr void exchange(int high, int low, Wires& outputs) {
+    const short layer = layers[high] > layers[low] ? layers[high] : layers[low];
+    layers[high] = layers[low] = layer + 1;
+    steps[step_count++] = {short(high), short(low), layer};
+    outputs.append(high);
+    outputs.append(low);
+  }
+};
+
+template <class T>
+INLINE void order(T& high, T& low) {
+  const T first = larger(high, low);
+  low = other_than(first, high, low);
+  high = first;
 }
 
-// The KEEP largest of a list, descending.
-template <int KEEP, class T, int N>
-INLINE Array<T, at_most(KEEP, N)> largest(const Array<T, N>& list) {
-  if constexpr (N == 1) return list;
-  else return merge<KEEP>(largest<KEEP>(slice<0, 1, N / 2>(list)), largest<KEEP>(slice<N / 2, 1, N - N / 2>(list)));
+// Longer lists would not fit the registers, and take seconds to compile unrolled.
+constexpr int LONGEST_UNROLLED = 32;
+
+// The KEEP largest of a list whose first SORTED items already descend, descending.
+template <int KEEP, int SORTED = 0, class T, int N>
+INLINE Array<T, KEEP> largest(Array<T, N> list) {
+  static_assert(KEEP <= N);
+  Array<T, KEEP> sorted;
+  if constexpr (N <= LONGEST_UNROLLED) {
+    constexpr Network<N, KEEP, SORTED> NETWORK;
+    UNROLL for (int i = 0; i < NETWORK.step_count; i++) order(list[NETWORK.steps[i].high], list[NETWORK.steps[i].low]);
+    UNROLL for (int i = 0; i < KEEP; i++) sorted[i] = list[NETWORK.result.at[i]];
+  } else {
+    static constexpr auto NETWORK = Network<N, KEEP, SORTED>().by_layer();
+    for (int i = 0; i < NETWORK.step_count; i++) order(list[NETWORK.steps[i].high], list[NETWORK.steps[i].low]);
+    for (int i = 0; i < KEEP; i++) sorted[i] = list[NETWORK.result.at[i]];
+  }
+  return sorted;
 }

@@ -21,23 +21,18 @@ struct Tile {
   INLINE void route(const Batch& batch, const float* bias, u32 first, int rows) {
     load(batch, first, rows);
     Scorer scorer;
-    if constexpr (Scorer::NEEDS_TOTAL) {
-      Floats peak = logits[0];
-      for (int expert = 1; expert < E; expert++) peak = larger(peak, logits[expert]);
+    const auto prepare_softmax = [&](Floats peak) {
       scorer.set_peak(peak);
-      scorer.set_total(sum<E>([&](int expert) { return scorer.term(logits[expert]); }));
-    }
+      if constexpr (Scorer::NEEDS_TOTAL) scorer.set_total(sum<E>([&](int expert) { return scorer.term(logits[expert]); }));
+    };
+    if constexpr (Scorer::SOFTMAX && Scorer::BIASED) prepare_softmax(running_largest<E, 1>([&](int expert) { return logits[expert]; })[0]);
     for (int expert = 0; expert < E; expert++) keys[expert] = scorer.key(logits[expert], splat(Scorer::BIASED ? bias[expert] : 0));
 
     if constexpr (BY_NETWORK) select_by_network<E, K, Scorer::SHORT_KEYS>(keys, ids);
     else select_by_sorting<E, K>(keys, ids, rows, scratch);
 
-    for (int rank = 0; rank < K; rank++) {
-      Floats picked;
-      UNROLL for (int row = 0; row < WIDTH; row++) picked[row] = logits[ids[rank][row]][row];
-      if (Scorer::SOFTMAX && !Scorer::NEEDS_TOTAL && rank == 0) scorer.set_peak(picked);
-      scores[rank] = scorer.score(picked);
-    }
+    if constexpr (Scorer::SOFTMAX && !Scorer::BIASED) prepare_softmax(picked_logits(0));
+    for (int rank = 0; rank < K; rank++) scores[rank] = scorer.score(picked_logits(rank));
     const Floats factor = Op::RENORMALIZE ? normalizer(sum<K>([&](int rank) { return scores[rank]; })) : splat(1.0f);
     for (int rank = 0; rank < K; rank++) scores[rank] = scores[rank] * factor * batch.scale;
     for (int column = E; column < COLUMNS; column++) logits[column] = sigmoid(logits[column]);
@@ -45,6 +40,12 @@ struct Tile {
   }
 
  private:
+  INLINE Floats picked_logits(int rank) const {
+    Floats picked = {};
+    UNROLL for (int row = 0; row < WIDTH; row++) picked[row] = logits[ids[rank][row]][row];
+    return picked;
+  }
+
   // Short runs in float, added up with Kahan's correction: a plain sum of 65,536 terms would drift.
   template <int COUNT, class Term>
   static INLINE Floats sum(Term term) {
