@@ -28,7 +28,7 @@ class Row:
     @property
     def symbol(self) -> str:
         """The kernel's name in a profile. Rows with the same one share its code."""
-        return f"{self.kernel}_{self.lanes or self.threads}_of_{self.threads}"
+        return f"{self.kernel}_of_{self.lanes or self.threads}"
 
     def matches(self, target: Target, dtype: str, num_experts: int, k: int) -> bool:
         return (
@@ -58,4 +58,6 @@ def variants(module: str, target: Target, dtype: str, num_experts: int, k: int) 
         if row.most_rows > covered:
             chosen.append(row)
             covered = row.most_rows
-    raise ValueError(f"the capability table has no {module} kernel for {dtype}, E={num_experts}, k={k} on {target.arch}")
+    raise ValueError(
+        f"the capability table has no {module} kernel for {dtype}, E={num_experts}, k={k} on {target.arch}"
+    )

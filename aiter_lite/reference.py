@@ -42,7 +42,8 @@ def check(
     if bias is not None and wrong.any():
         _require((ids >= 0) & (ids < keys.shape[-1]), "ids are out of range", ids, expected_ids)
         _require(ids.sort(-1).values.diff(dim=-1) != 0, "ids repeat", ids, expected_ids)
-        wrong &= ~_differ_by_rounding(scores, keys, bias, ids, expected_ids)
+        _require(_follow_their_twins(scores, bias.detach(), ids), "ids differ in a tie", ids, expected_ids)
+        wrong &= ~_differ_by_rounding(scores, keys, ids, expected_ids)
     _require(~wrong, "ids differ", ids, expected_ids)
 
     picked = scores.gather(-1, ids)
@@ -56,15 +57,21 @@ def check(
     _require(weights.isfinite() & ((weights.double() - expected).abs() <= allowed), "weights differ", weights, expected)
 
 
-def _differ_by_rounding(scores: Tensor, keys: Tensor, bias: Tensor, ids: Tensor, other_ids: Tensor) -> Tensor:
-    def pair(values: Tensor) -> tuple[Tensor, Tensor]:
-        return values.expand_as(keys).gather(-1, ids), values.expand_as(keys).gather(-1, other_ids)
+def _differ_by_rounding(scores: Tensor, keys: Tensor, ids: Tensor, other_ids: Tensor) -> Tensor:
+    # A float32 score's error grows with its exponent, and adding the bias rounds once more.
+    error = scores * 2**-22 * (2 - scores.clamp(min=1e-300).log()) + keys.abs().nan_to_num(posinf=0.0) * 2**-23
+    slack = error.gather(-1, ids) + error.gather(-1, other_ids) + torch.finfo(torch.float32).tiny
+    return (keys.gather(-1, ids) - keys.gather(-1, other_ids)).abs() <= slack
 
-    (score, other_score), (key, other_key), (own_bias, other_bias) = pair(scores), pair(keys), pair(bias.detach())
-    # A score's error grows with its exponent.
-    error = (scores * 2**-22 * (2 - scores.clamp(min=1e-300).log())) + keys.abs().nan_to_num(posinf=0.0) * 2**-23
-    slack = torch.add(*pair(error)) + torch.finfo(torch.float32).tiny
-    return ((score != other_score) | (own_bias != other_bias)) & ((key - other_key).abs() <= slack)
+
+def _follow_their_twins(scores: Tensor, bias: Tensor, ids: Tensor) -> Tensor:
+    """Whether each pick comes after the lower ids with the same score and bias, which no rounding sets apart."""
+    by_bias = bias.argsort(stable=True)
+    order = by_bias[scores[..., by_bias].argsort(dim=-1, stable=True)]
+    twins = (scores.gather(-1, order).diff(dim=-1) == 0) & (bias[order].diff(dim=-1) == 0)
+    k = ids.shape[-1]
+    ranks = torch.full_like(order, k).scatter(-1, ids, torch.arange(k, device=ids.device).expand_as(ids))
+    return ~twins | (ranks.gather(-1, order).diff(dim=-1) >= 0)
 
 
 def _require(holds: Tensor, problem: str, got: Tensor, expected: Tensor) -> None:

@@ -23,6 +23,11 @@ class Target(NamedTuple):
     backend: str  # "cuda" or "cpu"
     arch: str  # such as "sm_90" or "x86-64-v3"
 
+    @property
+    def has_pdl(self) -> bool:
+        """Whether kernels can use programmatic dependent launch."""
+        return self.backend == "cuda" and int(self.arch.removeprefix("sm_")) >= 90
+
 
 @functools.cache
 def cpu_archs() -> tuple[str, ...]:

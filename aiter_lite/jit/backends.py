@@ -59,10 +59,15 @@ class Cuda:
     def compile(self, arch: str, output: Path) -> str:
         # The launcher embeds the cubin only when it is assembled, so the two compilers can run side by side.
         with ThreadPoolExecutor(1) as pool:
-            host = pool.submit(_compile_host, [*self._launcher_flags, "-S", "launcher.cpp"], output.with_name("launcher.s"))
+            host = pool.submit(
+                _compile_host, [*self._launcher_flags, "-S", "launcher.cpp"], output.with_name("launcher.s")
+            )
             device_version = self._compile_device(arch, output)
         host_version = host.result()
-        _run([*settings.host_compiler(), *_LINK_FLAGS, "launcher.s", "-ldl", "-pthread", "-o", output.name], output.parent)
+        _run(
+            [*settings.host_compiler(), *_LINK_FLAGS, "launcher.s", "-ldl", "-pthread", "-o", output.name],
+            output.parent,
+        )
         output.with_name("launcher.s").unlink()
         return f"{device_version}; {host_version}"
 
@@ -121,5 +126,7 @@ def _run(command: list[str], folder: Path) -> str:
             "(apt install g++, or dnf install gcc-c++), or set CXX to such a compiler or to clang++."
         ) from error
     if done.returncode:
-        raise BuildError(f"The compiler exited with {done.returncode}: {shlex.join(command)}\n{done.stdout}{done.stderr}")
+        raise BuildError(
+            f"The compiler exited with {done.returncode}: {shlex.join(command)}\n{done.stdout}{done.stderr}"
+        )
     return done.stdout

@@ -48,7 +48,8 @@ def finite(name: str, value: Any) -> float:
     # float and int come first because checks against the `numbers` classes are slow.
     if isinstance(value, bool) or not isinstance(value, (float, int, numbers.Real)):
         raise TypeError(f"{name} must be a number, got {type(value).__name__}")
-    if not abs(value) <= LARGEST_FLOAT32:
+    number: Any = value
+    if not abs(number) <= LARGEST_FLOAT32:
         raise ValueError(f"{name} must be finite in float32, got {value}")
     return float(value)
 

@@ -34,7 +34,8 @@ def run(
     """Routes into the outputs. `names` holds the caller's name for each argument, for errors.
 
     k defaults to the width of `ids`, and `sources` is token_expert_indices. The caller has checked `scale`,
-    `num_shared` and that `k` is a positive int. What selects a module is checked on its first use, and the tensors by the module on every call.
+    `num_shared` and that `k` is a positive int. What selects a module is checked on its first use, and the module
+    checks the tensors on every call.
     """
     try:
         # Other arrays with DLPack would pass the native checks.
@@ -46,7 +47,16 @@ def run(
         ):
             raise TypeError
         bias_dtype = None if bias is None else bias.dtype
-        key = (logits.device, logits.dtype, logits.shape[-1], k or ids.shape[-1], score, renormalize, bias_dtype, num_shared)
+        key = (
+            logits.device,
+            logits.dtype,
+            logits.shape[-1],
+            k or ids.shape[-1],
+            score,
+            renormalize,
+            bias_dtype,
+            num_shared,
+        )
         return _loaded[key](logits, weights, ids, sources, padding, bias, scale, zero_padded_weights)
     except Exception:
         pass  # a first use or a bad argument, and nothing is written yet: the careful path tells which
@@ -67,9 +77,7 @@ def count_experts(name: str, logits: Any, num_shared: int = 0) -> int:
     count = arguments.columns(name, arguments.float_tensor(name, logits)) - num_shared
     if not 1 <= count <= MOST_EXPERTS:
         shared = f", besides {num_shared} shared" if num_shared else ""
-        raise ValueError(
-            f"{name} must have 1 to {MOST_EXPERTS} experts in its last dimension{shared}, got shape {list(logits.shape)}"
-        )
+        raise ValueError(f"{name} must have 1 to {MOST_EXPERTS} experts{shared}, got shape {list(logits.shape)}")
     return count
 
 
@@ -78,15 +86,24 @@ def check_k(name: str, k: object, num_experts: int) -> int:
 
 
 def _check(
-    names: Mapping[str, str], tensors: Mapping[str, Tensor], score: str, k: int | None, renormalize: bool, num_shared: int
+    names: Mapping[str, str],
+    tensors: Mapping[str, Tensor],
+    score: str,
+    k: int | None,
+    renormalize: bool,
+    num_shared: int,
 ) -> Routing:
     logits, bias = tensors["logits"], tensors.get("bias")
     num_experts = count_experts(names["logits"], logits, num_shared)
     for role, value in tensors.items():
         if arguments.tensor(names[role], value).device != logits.device:
-            raise ValueError(f"{names[role]} must be on the device of {names['logits']}, {logits.device}, got {value.device}")
+            raise ValueError(
+                f"{names[role]} must be on the device of {names['logits']}, {logits.device}, got {value.device}"
+            )
     if k is None:
-        k = check_k(f"k, the last dimension of {names['ids']},", arguments.columns(names["ids"], tensors["ids"]), num_experts)
+        k = check_k(
+            f"k, the last dimension of {names['ids']},", arguments.columns(names["ids"], tensors["ids"]), num_experts
+        )
     else:
         check_k(names.get("k", "k"), k, num_experts)
     arguments.one_of("score", score, SCORES)

@@ -70,14 +70,14 @@ inline const Driver& driver() {
 }
 
 struct Launch {
-  int ordinal, blocks;
+  int ordinal;
+  unsigned blocks, threads;
   bool dependent;  // may start before the previous kernel ends
   void* parameter;
 };
 
 struct Kernel {
   const char* name;
-  unsigned threads;
   void* handle = nullptr;  // belongs to no context, so it serves every device
 
   bool load() {
@@ -96,7 +96,7 @@ struct Kernel {
   bool launch_in_context(Launch launch) {
     if (!__atomic_load_n(&handle, __ATOMIC_ACQUIRE) && !load()) return false;
     void* stream = TVMFFIEnvGetStream(DEVICE_TYPE, launch.ordinal);
-    const LaunchConfig config = {{u32(launch.blocks), 1, 1}, {threads, 1, 1}, 0, stream, &DEPENDENT_LAUNCH, launch.dependent};
+    const LaunchConfig config = {{launch.blocks, 1, 1}, {launch.threads, 1, 1}, 0, stream, &DEPENDENT_LAUNCH, launch.dependent};
     return driver().run(driver().launch, &config, handle, &launch.parameter, nullptr);
   }
 

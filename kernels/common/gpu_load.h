@@ -41,19 +41,20 @@ struct Share {
 
   // `start` is the lane's first value. If `packed`, the row is contiguous and aligned for whole runs.
   INLINE void load(const char* start, i64 step, int lane, bool packed) {
-    if (__builtin_expect(packed, true)) {
+    if (packed) {
       UNROLL for (int r = 0; r < RUNS; r++) {
         const char* address = start + Deal::item_part(r * RUN) * SIZE;
-        UNROLL for (int w = 0; w < WORDS; w++) runs[r].words[w] = ~0u;
-        if (exists(r, lane)) runs[r] = RUN > 1 ? *reinterpret_cast<const Run*>(address) : Run{{load_bits<DTYPE>(address)}};
+        if (!exists(r, lane)) UNROLL for (int w = 0; w < WORDS; w++) runs[r].words[w] = ~0u;
+        else if constexpr (RUN == 1) runs[r].words[0] = load_bits<DTYPE>(address);
+        else runs[r] = *reinterpret_cast<const Run*>(address);
       }
-    } else {
-      UNROLL for (int r = 0; r < RUNS; r++) {
-        UNROLL for (int i = 0; i < RUN; i++) {
-          const u32 bits = exists(r, lane) ? load_bits<DTYPE>(start + Deal::item_part(r * RUN + i) * step) : ~0u;
-          u32& word = runs[r].words[i / PER_WORD];
-          word = i % PER_WORD ? word | bits << 16 : bits;
-        }
+      return;
+    }
+    UNROLL for (int r = 0; r < RUNS; r++) {
+      UNROLL for (int i = 0; i < RUN; i++) {
+        const u32 bits = exists(r, lane) ? load_bits<DTYPE>(start + Deal::item_part(r * RUN + i) * step) : ~0u;
+        u32& word = runs[r].words[i / PER_WORD];
+        word = i % PER_WORD ? word | bits << 16 : bits;
       }
     }
   }

@@ -17,32 +17,32 @@ struct RegisterQueue {
 };
 
 // Shared memory costs the same at any depth. It is read one round ahead, to hide its latency.
-template <int DEPTH, int THREADS>
+template <int DEPTH, int MOST_THREADS>
 struct SharedQueue {
   int first, second;
   const int* rest;
   INLINE explicit SharedQueue(const Array<int, DEPTH>& sorted) : first(sorted[0]), second(sorted[1]) {
-    __shared__ int waiting[DEPTH][THREADS];
+    __shared__ int waiting[DEPTH][MOST_THREADS];
     UNROLL for (int i = 0; i < DEPTH; i++) waiting[i][threadIdx.x] = i + 2 < DEPTH ? sorted[i + 2] : LOWEST_INT;
     rest = &waiting[0][threadIdx.x];
   }
   INLINE int head() const { return first; }
   INLINE void pop_if(bool won) {
-    if (won) first = second, second = *rest, rest += THREADS;
+    if (won) first = second, second = *rest, rest += MOST_THREADS;
   }
 };
 
-// list[START + index] for an index below COUNT, and some item of that range for any other. A tree of selects,
-// since a register cannot be indexed.
+// list[START + index] for an index below COUNT, and some item of that range for any other. A tree of blends:
+// registers cannot be indexed, and nested conditionals would become branches.
 template <int START, int COUNT, int N>
 INLINE int pick(const Array<int, N>& list, int index) {
   constexpr int HALF = ceil_power_of_two(COUNT) / 2;
   if constexpr (COUNT == 1) return list[START];
-  else return index & HALF ? pick<START + HALF, COUNT - HALF>(list, index) : pick<START, HALF>(list, index);
+  else return blend_bits(index & HALF ? ~0 : 0, pick<START + HALF, COUNT - HALF>(list, index), pick<START, HALF>(list, index));
 }
 
 // EXACT says that only the upper half of a key counts, so that tagging loses nothing.
-template <class Deal, int K, bool EXACT, int THREADS>
+template <class Deal, int K, bool EXACT, int MOST_THREADS>
 class Selection {
  public:
   static constexpr int LANES = Deal::LANES, PER_LANE = Deal::PER_LANE, SLOTS = ceil_div(K, LANES);
@@ -81,7 +81,7 @@ class Selection {
   static INLINE Array<int, ROUNDS> merge_lanes(const Array<int, DEPTH>& sorted) {
     if constexpr (LANES == 1) return sorted;
     else if constexpr (DEPTH <= (LANES == wave::SIZE ? 12 : 4)) return play_rounds(RegisterQueue<DEPTH>{sorted});
-    else return play_rounds(SharedQueue<DEPTH, THREADS>(sorted));
+    else return play_rounds(SharedQueue<DEPTH, MOST_THREADS>(sorted));
   }
 
   template <class Queue>
@@ -101,7 +101,7 @@ class Selection {
     constexpr int FIRST = SLOT * LANES, WITH_NEXT = at_most(LANES, ROUNDS - 1 - FIRST);
     winners[SLOT] = pick<FIRST, at_most(LANES, K - FIRST)>(ranked, lane);
     if constexpr (EXACT || WITH_NEXT == 0) like_next[SLOT] = false;
-    else like_next[SLOT] = lane < WITH_NEXT && look_equal(winners[SLOT], pick<FIRST + 1, WITH_NEXT>(ranked, lane));
+    else like_next[SLOT] = (lane < WITH_NEXT) & look_equal(winners[SLOT], pick<FIRST + 1, WITH_NEXT>(ranked, lane));
     if constexpr (SLOT + 1 < SLOTS) deal_out<SLOT + 1>(ranked, lane, like_next);
   }
 
@@ -119,12 +119,12 @@ class Selection {
       const int rank = doubtful ? lowest_set_bit(doubtful) : 0;
       if (!(pairs << 1 >> rank & 1)) ceiling = 1 << 2 * Tag::BITS;  // the first of a run
       const int coarse = wave::team_read<LANES>(pick<0, SLOTS>(winners, rank / LANES), rank % LANES);
-      int finest = 0;
+      Keys open;
       UNROLL for (int i = 0; i < PER_LANE; i++) {
         const int fine = Tag::make((keys[i] & Tag::MASK) << Tag::BITS, Deal::item_part(i)) ^ Deal::lane_part(lane);
-        if (look_equal(keys[i], coarse) && fine < ceiling) finest = larger(finest, fine);
+        open[i] = look_equal(keys[i], coarse) & (fine < ceiling) ? fine : 0;
       }
-      ceiling = wave::team_max<LANES>(finest);
+      ceiling = wave::team_max<LANES>(largest<1>(open)[0]);
       UNROLL for (int slot = 0; slot < SLOTS; slot++) {
         if (doubtful && slot * LANES + lane == rank) winners[slot] = Tag::make(coarse, Tag::id(ceiling));
       }

@@ -65,6 +65,8 @@ struct Tile {
     for (int start = 0; start < COLUMNS; start += SQUARE_COLUMNS) {
       const int columns = at_most(SQUARE_COLUMNS, COLUMNS - start);
       const auto source = [&](int row) { return batch.logits[first + at_most(rows - 1, row)] + start * batch.logit_step; };
+      // The next tile: hardware prefetchers do not follow this pattern.
+      UNROLL for (int row = 0; row < WIDTH; row++) __builtin_prefetch(source(row) + WIDTH * batch.logits.stride);
       Array<Words, WIDTH> square;
       if (batch.logit_step == SIZE && columns == SQUARE_COLUMNS) {
         UNROLL for (int row = 0; row < WIDTH; row++) __builtin_memcpy(&square[row], source(row), sizeof(Words));

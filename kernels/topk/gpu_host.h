@@ -6,7 +6,7 @@
 enum class Pdl { off, early, late };
 
 struct Variant {
-  u32 most_rows, rows_per_block;
+  u32 most_rows, threads, rows_per_block;
   Pdl pdl;
   gpu::Kernel* kernel;
 };
@@ -19,7 +19,8 @@ int route_on_gpu(const TVMFFIAny* args, const Variant* variants) {
     const Variant* variant = variants;
     while (batch.packed && batch.rows > variant->most_rows) variant++;
     batch.release_early = variant->pdl == Pdl::early;
-    return variant->kernel->launch({call.device(), ceil_div(batch.rows, variant->rows_per_block), variant->pdl != Pdl::off, &batch});
+    const u32 blocks = ceil_div(batch.rows, variant->rows_per_block);
+    return variant->kernel->launch({call.device(), blocks, variant->threads, variant->pdl != Pdl::off, &batch});
   };
   return call.check(gpu::DEVICE_TYPE) && call.for_each_batch(launch) ? 0 : -1;
 }

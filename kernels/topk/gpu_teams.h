@@ -34,17 +34,17 @@ INLINE float sum_by_rank(const Array<float, SLOTS>& values, int lane) {
 }
 
 // Without ANY_LAYOUT the kernel takes packed batches only, and is quicker to compile.
-template <class Op, int LANES, int THREADS, bool ANY_LAYOUT>
+template <class Op, int LANES, int MOST_THREADS, bool ANY_LAYOUT>
 INLINE void route_teams(const Batch& batch) {
   using Deal = ::Deal<Op::EXPERTS, LANES, Op::LOGITS>;
   using Scorer = ::Scorer<Op>;
-  using Selection = ::Selection<Deal, Op::K, Scorer::SHORT_KEYS, THREADS>;
+  using Selection = ::Selection<Deal, Op::K, Scorer::SHORT_KEYS, MOST_THREADS>;
   constexpr int PER_LANE = Deal::PER_LANE, SLOTS = Selection::SLOTS;
   static_assert(Op::EXPERTS < 2048, "FixedPointSum would overflow");
 
   // Teams past the last row repeat it and store nothing, which keeps the wave together.
   const int lane = threadIdx.x % LANES;
-  const u32 team = blockIdx.x * (THREADS / LANES) + threadIdx.x / LANES, row = min(team, batch.rows - 1);
+  const u32 team = blockIdx.x * (blockDim.x / LANES) + threadIdx.x / LANES, row = min(team, batch.rows - 1);
   const bool packed = !ANY_LAYOUT || batch.packed;
   const i64 logit_step = ANY_LAYOUT ? batch.logit_step : size_of(Op::LOGITS);
   const char* own_logits = batch.logits[row] + Deal::lane_part(lane) * logit_step;
@@ -52,7 +52,7 @@ INLINE void route_teams(const Batch& batch) {
   const char* padding = batch.padding[row];
   const Destination out = batch.destination(row, lane);
   await_previous_kernel(own_logits, own_bias, padding, out.weights, out.ids, out.sources, out.source);
-  release_next_kernel_if(batch.release_early);
+
 
   Share<Deal, Op::LOGITS> logits;
   Share<Deal, Op::BIAS> bias;
@@ -61,6 +61,7 @@ INLINE void route_teams(const Batch& batch) {
     if constexpr (Scorer::BIASED) bias.load(own_bias, batch.bias_step, lane, packed);
   };
   load();
+  release_next_kernel_if(batch.release_early);
   const bool padded = is_set(padding);
 
   Scorer scorer;

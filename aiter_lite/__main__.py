@@ -1,0 +1,3 @@
+from aiter_lite.cli import main
+
+raise SystemExit(main())

@@ -1,0 +1,91 @@
+"""Results as tables or JSON."""
+
+import dataclasses
+import json
+import platform
+import re
+from collections.abc import Callable, Sequence
+from pathlib import Path
+
+import torch
+
+import aiter_lite
+from aiter_lite.bench.contenders import PEERS
+from aiter_lite.bench.measure import HIDDEN_SIZE, Result
+from aiter_lite.target import target_of
+
+Cells = dict[str, str]
+
+
+def environment(device: torch.device) -> dict[str, str]:
+    if device.type == "cuda":
+        name = torch.cuda.get_device_name(device)
+    else:
+        model = re.search(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())
+        name = f"{model[1] if model else platform.machine()}, threads: {torch.get_num_threads()}"
+    arch = target_of(device).arch
+    return {"device": name, "arch": arch, "torch": torch.__version__, "aiter_lite": aiter_lite.__version__}
+
+
+def as_json(results: Sequence[Result], device: torch.device) -> str:
+    return json.dumps(environment(device) | {"results": [dataclasses.asdict(result) for result in results]}, indent=2)
+
+
+def as_text(results: Sequence[Result], device: torch.device) -> str:
+    sections: dict[str, Callable[[Result], Cells]] = {
+        "Device time, us a call": _device_cells,
+        f"With the gate's GEMM (hidden size {HIDDEN_SIZE}) in front, us": lambda result: _times(result.behind_gemm_us),
+        "Host time, us a call": _host_cells,
+        "Cold build": _build_cells,
+    }
+    parts = ["{device} ({arch}); torch {torch}; aiter_lite {aiter_lite}".format_map(environment(device))]
+    for title, cells_of in sections.items():
+        rows = [
+            _shape(result, tokens=cells_of is not _build_cells) | cells
+            for result in results
+            if (cells := cells_of(result))
+        ]
+        if rows:
+            parts.append(f"{title}\n{_table(rows)}")
+    notes = [f"{name} was not run: {reason}" for result in results for name, reason in result.peers_not_run.items()]
+    notes += [
+        f"MISMATCH in {' '.join(_shape(result).values())}: {result.mismatch}" for result in results if result.mismatch
+    ]
+    return "\n\n".join([*parts, "\n".join(dict.fromkeys(notes))]).rstrip()
+
+
+def _shape(result: Result, tokens: bool = True) -> Cells:
+    cells = {"op": result.op, "dtype": result.dtype, "experts": str(result.num_experts), "topk": str(result.topk)}
+    return cells | {"tokens": str(result.num_tokens)} if tokens else cells
+
+
+def _times(times: dict[str, float]) -> Cells:
+    return {name: f"{us:.2f}" for name, us in times.items()}
+
+
+def _device_cells(result: Result) -> Cells:
+    times, ours = result.device_us, result.device_us["aiter_lite"]
+    cells = _times(times) | {"uplift over torch": f"{times['torch'] / ours:.1f}x"}
+    if peers := [us for name, us in times.items() if name in PEERS]:
+        cells["over best peer"] = f"{min(peers) / ours:.2f}x"
+    return cells | {"check": "MISMATCH" if result.mismatch else "ok"}
+
+
+def _host_cells(result: Result) -> Cells:
+    times = result.host_us
+    return (
+        _times(times) | {"ours / torch.sigmoid": f"{times['aiter_lite'] / times['torch.sigmoid']:.2f}"} if times else {}
+    )
+
+
+def _build_cells(result: Result) -> Cells:
+    if result.module_bytes is None:
+        return {}
+    return {"seconds": f"{result.build_seconds:.2f}", "KB": f"{result.module_bytes / 1000:.0f}"}
+
+
+def _table(rows: Sequence[Cells]) -> str:
+    headers = list(dict.fromkeys(header for row in sorted(rows, key=len, reverse=True) for header in row))
+    lines = list(dict.fromkeys([tuple(headers), *(tuple(row.get(header, "-") for header in headers) for row in rows)]))
+    widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
+    return "\n".join("  ".join(cell.rjust(width) for cell, width in zip(line, widths, strict=True)) for line in lines)

@@ -1,0 +1,117 @@
+"""What the tests share."""
+
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+
+ROOT = Path(__file__).resolve().parent.parent
+sys.path.append(str(ROOT))  # so that the sweeps also run from a checkout that is not installed
+
+import aiter_lite  # noqa: E402
+from aiter_lite import reference  # noqa: E402
+
+DTYPES = [torch.float32, torch.float16, torch.bfloat16]
+INF, NAN = float("inf"), float("nan")
+POISON = 0x5A5A5A5A
+needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+
+
+def randn(*shape, dtype=torch.float32, device="cpu", seed=0):
+    return torch.randn(*shape, generator=torch.Generator().manual_seed(seed)).to(dtype).to(device)
+
+
+def random_bits(*shape, dtype, device="cpu", seed=0):
+    """Any bit pattern: NaNs, infinities and subnormals included."""
+    size = (*shape[:-1], shape[-1] * dtype.itemsize)
+    bits = torch.randint(256, size, dtype=torch.uint8, generator=torch.Generator().manual_seed(seed))
+    return bits.view(dtype).to(device)
+
+
+def hard_logits(experts, dtype, device="cpu", seed=0):
+    """Rows of every kind that troubles a selection."""
+    plain = randn(12, experts, seed=seed)
+    specials = torch.tensor(
+        [NAN, -NAN, INF, -INF, 0.0, -0.0, 1.0, -1.0, torch.finfo(dtype).max, torch.finfo(dtype).min]
+    )
+    choices = torch.randint(len(specials), (6, experts), generator=torch.Generator().manual_seed(seed))
+    ramp = torch.arange(experts)[None]
+    kinds = [
+        plain,
+        plain.round(),
+        plain * 20,
+        plain.where(plain > 1.5, -INF),
+        plain.where(plain > 0, NAN),
+        specials[choices],
+        specials[4 + choices % 2],
+        specials[:, None].expand(-1, experts),
+        ramp * 0.25,
+        ramp * -0.25,
+        # In float32 these differ only in the bits that a GPU key gives up for its id.
+        1 + ramp * 2.0**-23,
+        -3 + plain * 2.0**-18,
+        plain.mul(4).round() * (1 + randn(12, experts, seed=seed + 1).round() * 2.0**-22),
+    ]
+    rows = [kind.to(dtype) for kind in kinds] + [random_bits(8, experts, dtype=dtype, seed=seed)]
+    return torch.cat(rows).to(device)
+
+
+def poisoned(*shape, dtype, device):
+    words = (*shape[:-1], shape[-1] * dtype.itemsize // 4)
+    return torch.full(words, POISON, dtype=torch.int32, device=device).view(dtype)
+
+
+def routed(logits, k, index_dtype=torch.int32, **options):
+    """`route` into the middle of poisoned buffers, with a check that it writes nothing around its outputs."""
+    tokens = logits.shape[:-1].numel()
+    buffers = [poisoned(tokens + 2, k + 3, dtype=dtype, device=logits.device) for dtype in (torch.float32, index_dtype)]
+    views = tuple(buffer[1:-1, 1 : k + 1] for buffer in buffers)
+    aiter_lite.route(logits, k, out=views, **options)
+    for buffer in buffers:
+        for border in (buffer[0], buffer[-1], buffer[:, :1], buffer[:, k + 1 :]):
+            assert is_untouched(border)
+    return tuple(view.reshape(*logits.shape[:-1], k) for view in views)
+
+
+def is_untouched(tensor):
+    return bool((tensor.flatten().clone(memory_format=torch.contiguous_format).view(torch.int32) == POISON).all())
+
+
+def checked(logits, k, index_dtype=torch.int32, **options):
+    """`routed`, compared with the reference."""
+    weights, ids = routed(logits, k, index_dtype, **options)
+    reference.check(logits, weights, ids, **options)
+    return weights, ids
+
+
+def assert_same_bits(got, expected):
+    assert torch.equal(got[1].long(), expected[1].long())
+    assert torch.equal(got[0].view(torch.int32), expected[0].view(torch.int32))
+
+
+def token_expert_indices(tokens, k):
+    return [[j * tokens + t for j in range(k)] for t in range(tokens)]
+
+
+def start_python(*arguments, cwd=None, **environment):
+    """A new interpreter that imports this checkout. A variable given as None is unset."""
+    path = os.pathsep.join([str(ROOT), *filter(None, [os.environ.get("PYTHONPATH")])])
+    variables = os.environ | {"PYTHONPATH": path} | environment
+    return subprocess.Popen(
+        [sys.executable, *map(str, arguments)],
+        env={name: str(value) for name, value in variables.items() if value is not None},
+        cwd=cwd,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.PIPE,
+        text=True,
+        start_new_session=True,
+    )
+
+
+def output_of(process):
+    stdout, stderr = process.communicate(timeout=300)
+    assert process.returncode == 0, stderr
+    return stdout

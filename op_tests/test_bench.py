@@ -1,0 +1,127 @@
+"""`aiter-lite bench` and the sweeps. Nothing here asserts a speed."""
+
+import json
+
+import pytest
+import torch
+from safetensors.torch import save_file
+from support import ROOT, output_of, randn, start_python
+
+import aiter_lite
+from aiter_lite import cli
+from aiter_lite.bench import contenders
+from aiter_lite.bench.command import sweep
+
+SMALL = ["--num-tokens", "3", "--num-experts", "8", "--topk", "2"]
+
+
+@pytest.fixture(autouse=True)
+def no_peers(monkeypatch):
+    def absent(routing, out):
+        raise ModuleNotFoundError("not here")
+
+    monkeypatch.setitem(contenders.PEERS, "vllm", absent)
+    monkeypatch.setitem(contenders.PEERS, "sglang", absent)
+
+
+def bench_json(capsys, *flags):
+    assert cli.main(["bench", "--json", *map(str, flags)]) == 0
+    return json.loads(capsys.readouterr().out)["results"]
+
+
+@pytest.mark.parametrize("score", ["sigmoid", "softmax"])
+def test_a_sweep_runs_as_a_script(device, score, tmp_path):
+    flags = ["--num-tokens", "1,70", "--num-experts", "8,128", "--topk", "2,9", "--dtype", "bf16", "--device", device]
+    lines = output_of(start_python(ROOT / f"op_tests/test_moe_topk_{score}.py", *flags, cwd=tmp_path)).splitlines()
+    assert lines[3].split()[:8] == ["op", "dtype", "experts", "topk", "tokens", "aiter_lite", "torch", "uplift"]
+    shapes = [[experts, k, tokens] for experts, k in [("8", "2"), ("128", "2"), ("128", "9")] for tokens in ("1", "70")]
+    assert [line.split()[2:5] for line in lines[4:]] == shapes
+    assert all(line.endswith(" ok") for line in lines[4:])
+
+
+def test_a_mismatch_fails_the_sweep(monkeypatch, capsys):
+    right = aiter_lite.topk_sigmoid
+    monkeypatch.setattr(aiter_lite, "topk_sigmoid", lambda weights, ids, logits: right(weights, ids, -logits))
+    assert sweep("sigmoid", SMALL) == 1
+    assert "MISMATCH in topk_sigmoid bf16 8 2 3: ids differ in 3 rows" in capsys.readouterr().out
+
+
+def test_json(device, capsys):
+    (result,) = bench_json(capsys, *SMALL, "--op", "topk_softmax", "--no-renormalize", "--device", device)
+    assert (result["op"], result["num_tokens"], result["renormalize"], result["mismatch"]) == (
+        "topk_softmax",
+        3,
+        False,
+        None,
+    )
+    assert set(result["device_us"]) == {"aiter_lite", "torch"}
+    assert set(result["peers_not_run"]) == {"vllm", "sglang"}
+    assert min(result["build_seconds"], result["module_bytes"], *result["device_us"].values()) > 0
+    on_gpu = device.type == "cuda"
+    assert set(result["behind_gemm_us"]) == ({"gemm", "aiter_lite", "torch"} if on_gpu else set())
+    assert set(result["host_us"]) == ({"aiter_lite", "torch.sigmoid"} if on_gpu else set())
+
+
+def test_the_module_runs_and_names_the_peers_it_lacks():
+    text = output_of(start_python("-m", "aiter_lite", "bench", *SMALL, "--op", "topk_sigmoid", "--device", "cpu"))
+    assert "Cold build" in text
+    assert "vllm was not run" in text
+
+
+@pytest.mark.parametrize("tensors", [["router_logits", "vocab_logits"], ["any name"]])
+def test_real_logits(device, tmp_path, capsys, tensors):
+    path = tmp_path / "logits.safetensors"
+    save_file({name: randn(3, 10, 32 + i, dtype=torch.float16) for i, name in enumerate(tensors)}, path)
+    (result,) = bench_json(capsys, "--logits", path, "--device", device)
+    assert [result[key] for key in ("dtype", "num_tokens", "num_experts", "topk", "mismatch")] == [
+        "fp16",
+        10,
+        32,
+        8,
+        None,
+    ]
+
+
+def error_of(capsys, *flags):
+    with pytest.raises(SystemExit) as stopped:
+        cli.main(["bench", *map(str, flags)])
+    assert stopped.value.code == 2
+    return capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        ("--num-tokens 1,x", "expected positive integers separated by commas, got 'x'"),
+        ("--topk 0", "expected positive integers"),
+        ("--dtype int8", "expected fp32, fp16, bf16, got 'int8'"),
+        ("--op topk", "expected topk_softmax or topk_sigmoid, got 'topk'"),
+        ("--num-experts 8 --topk 9", "--topk must be from 1 to 8"),
+        ("--num-experts 70000", "--num-experts must be from 1 to 65536"),
+        ("--num-tokens 99999999999", "--num-tokens must be from 1 to"),
+        ("--device cuda:99", "there is no cuda:99"),
+        ("--device meta", "must be on the CPU or an NVIDIA GPU"),
+        ("--logits missing.safetensors", "cannot read missing.safetensors"),
+        ("--logits any --num-experts 8", "--num-experts cannot go with --logits"),
+    ],
+)
+def test_bad_flags(capsys, flags, message):
+    assert message in error_of(capsys, *flags.split())
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        (b"1,2,3\n", "as a safetensors file"),
+        ({"a": torch.zeros(2, 2), "b": torch.zeros(2, 2)}, "must hold a tensor named router_logits"),
+        ({"router_logits": torch.zeros(2, 2).long()}, "got torch.int64"),
+        ({"router_logits": torch.zeros(8)}, "must have shape [..., tokens, experts], got [8]"),
+        ({"router_logits": torch.zeros(0, 8)}, "must have shape [..., tokens, experts], got [0, 8]"),
+    ],
+)
+def test_bad_files(capsys, tmp_path, content, message):
+    path = tmp_path / "logits.safetensors"
+    path.write_bytes(content) if isinstance(content, bytes) else save_file(content, path)
+    error = error_of(capsys, "--logits", path)
+    assert str(path) in error
+    assert message in error

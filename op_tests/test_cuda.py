@@ -1,0 +1,136 @@
+"""Streams, threads, graphs, dependent launch and memory, on a real GPU."""
+
+import dataclasses
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import torch
+from support import DTYPES, assert_same_bits, checked, hard_logits, needs_gpu, output_of, randn, routed, start_python
+
+from aiter_lite import jit, reference, route
+from aiter_lite.dispatch import Routing
+from aiter_lite.ops import module_topk
+from aiter_lite.target import Target
+
+pytestmark = needs_gpu
+LONG_SLEEP = 2_000_000_000  # GPU cycles
+
+
+def test_a_call_queues_on_the_current_stream_and_does_not_wait():
+    wanted, logits = randn(64, 128, device="cuda"), torch.zeros(64, 128, device="cuda")
+    expected = checked(wanted, 8)
+    out = route(logits, 8)
+    torch.cuda.synchronize()
+    with torch.cuda.stream(stream := torch.cuda.Stream()):
+        torch.cuda._sleep(LONG_SLEEP)
+        logits.copy_(wanted)
+        route(logits, 8, out=out)
+        assert not stream.query()
+    stream.synchronize()
+    assert_same_bits(out, expected)
+
+
+def test_a_new_thread_needs_no_context():
+    logits = randn(64, 128, device="cuda")
+    out = route(logits * 0, 8)
+    with ThreadPoolExecutor(1) as pool:
+        pool.submit(route, logits, 8, out=out).result()
+    reference.check(logits, *out)
+
+
+@pytest.mark.parametrize("experts", [128, 2000])
+def test_overlapping_streams_on_two_threads(experts):
+    inputs = [randn(300, experts, device="cuda", seed=seed) for seed in range(2)]
+    expected = [checked(logits, 8) for logits in inputs]
+
+    def repeat(logits):
+        with torch.cuda.stream(torch.cuda.Stream()):
+            return [route(logits, 8) for _ in range(300)]
+
+    with ThreadPoolExecutor(2) as pool:
+        runs = list(pool.map(repeat, inputs))
+    torch.cuda.synchronize()
+    for results, wanted in zip(runs, expected, strict=True):
+        for result in results:
+            assert_same_bits(result, wanted)
+
+
+def test_the_first_call_ever_can_be_captured(tmp_path):
+    script = """
+import torch, aiter_lite
+from aiter_lite import reference
+logits, graph = torch.zeros(64, 128, device="cuda"), torch.cuda.CUDAGraph()
+with torch.cuda.graph(graph):
+    out = aiter_lite.route(logits, 8)
+for _ in range(3):
+    logits.normal_()
+    graph.replay()
+    reference.check(logits, *out)
+print("replayed")
+"""
+    assert output_of(start_python("-c", script, AITER_LITE_CACHE=tmp_path)) == "replayed\n"
+
+
+@pytest.mark.parametrize(("tokens", "experts"), [(1, 256), (1024, 256), (4096, 256), (1, 2048)])
+def test_nothing_is_read_before_the_previous_kernel_ends(tokens, experts):
+    """A slow router that lets its successor start early writes the one-hot bias that the next one reads."""
+    steps, replays = 100, 100
+    logits, bias = torch.zeros(tokens, experts, device="cuda"), torch.zeros(experts, 1, device="cuda")
+    hot = torch.empty(steps, experts, 1024, device="cuda")
+    writer_ids = torch.empty(experts, 1, dtype=torch.int32, device="cuda")
+    weights = torch.empty(tokens, 1, device="cuda")
+    ids = torch.empty(steps, tokens, 1, dtype=torch.int32, device="cuda")
+
+    def run_steps():
+        for step in range(steps):
+            route(hot[step], 1, score="sigmoid", out=(bias, writer_ids))
+            route(logits, 1, score="sigmoid", bias=bias[:, 0], out=(weights, ids[step]))
+
+    run_steps()
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        run_steps()
+    order = torch.arange(steps, device="cuda")
+    for replay in range(replays):
+        winners = (order * 37 + replay) % experts
+        hot.fill_(-200)[order, winners, 0] = 200
+        graph.replay() if replay % 10 else run_steps()
+        assert (ids == winners[:, None, None]).all()
+
+
+@pytest.mark.parametrize("experts", [256, 2000])
+def test_no_memory_beyond_the_outputs(experts):
+    logits = randn(5, 1000, 2 * experts, device="cuda")[..., ::2].transpose(0, 1)
+    out = route(logits, 8)
+    torch.cuda.reset_peak_memory_stats()
+    route(logits, 8, out=out)
+    assert torch.cuda.max_memory_allocated() == torch.cuda.memory_allocated()
+
+
+@pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")
+def test_a_device_that_is_not_current():
+    with torch.cuda.device(0):
+        checked(randn(64, 128, device="cuda:1"), 8)
+        assert torch.cuda.current_device() == 0
+
+
+@dataclasses.dataclass(frozen=True)
+class AsIfOlder(jit.Spec):
+    """The source that an older arch compiles, built for the GPU at hand."""
+
+    arch: int
+
+    def render(self, template):
+        older = jit.Spec(self.module, Target("cuda", f"sm_{self.arch}"), self.label, self.constants)
+        return older.render(template).replace("__CUDA_ARCH__", f"{self.arch}0")
+
+
+@pytest.mark.parametrize("arch", [75, 80])
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+@pytest.mark.parametrize(("tokens", "experts"), [(1, 256), (30, 256), (1, 1500)])
+def test_the_code_for_older_archs_gives_the_same_bits(monkeypatch, arch, dtype, tokens, experts):
+    logits = hard_logits(experts, dtype, "cuda").repeat(tokens, 1)
+    expected = checked(logits, 8)
+    spec = Routing.spec
+    monkeypatch.setattr(Routing, "spec", lambda *given: AsIfOlder(**vars(spec(*given)), arch=arch))
+    monkeypatch.setattr(module_topk, "_loaded", {})
+    assert_same_bits(routed(logits, 8), expected)

@@ -1,0 +1,72 @@
+"""The real launcher against a stand-in driver with two devices. Each call is made on a new thread."""
+
+import importlib.util
+import json
+import subprocess
+
+import pytest
+import torch
+from support import ROOT, output_of, start_python
+
+from aiter_lite import capability, jit, settings
+from aiter_lite.dispatch import Routing
+from aiter_lite.target import Target
+
+pytestmark = pytest.mark.skipif(not importlib.util.find_spec("cupy"), reason="needs the cuda12 or cuda13 extra")
+STAND_IN = ROOT / "op_tests" / "stand_in"
+
+
+@pytest.fixture(scope="module")
+def launch(tmp_path_factory):
+    driver = tmp_path_factory.mktemp("driver") / "libcuda.so.1"
+    flags = ["-shared", "-fPIC", "-Wl,-soname,libcuda.so.1", "-o", driver]
+    subprocess.run([*settings.host_compiler(), STAND_IN / "libcuda.cpp", *flags], check=True)
+
+    def launch(*calls, arch="sm_90", **environment):
+        library = jit.build(Routing(torch.float32, 128, 8, "softmax").spec(Target("cuda", arch)))
+        process = start_python(
+            STAND_IN / "call_module.py",
+            driver,
+            library,
+            json.dumps(calls),
+            LD_LIBRARY_PATH=driver.parent,
+            **environment,
+        )
+        return output_of(process).splitlines()
+
+    return launch
+
+
+def test_a_call_runs_on_its_tensors_device_and_restores_the_context(launch):
+    calls = [{"device": device, "current": current} for device in (0, 1) for current in (None, 0, 1)]
+    lines = launch(*calls)
+    for call, launched, after in zip(calls, lines[::2], lines[1::2], strict=True):
+        assert launched.endswith(f"device={call['device']} stream={70 + call['device']}")
+        assert after == f"after: current={-1 if call['current'] is None else call['current']} retained=0"
+
+
+def test_a_failed_launch_is_reported_and_restores_the_context(launch):
+    assert launch({"device": 1, "current": 0}, FAIL_LAUNCH=1) == [
+        "RuntimeError: cuLaunchKernelEx failed with CUDA error 719: the stand-in refused",
+        "after: current=0 retained=0",
+    ]
+
+
+def test_tensors_on_two_gpus_launch_nothing(launch):
+    error, _ = launch({"device": 0, "ids_device": 1})
+    assert error.startswith("ValueError: {ids.name} must be on the device of {logits.name}")
+
+
+def test_no_rows_launch_nothing(launch):
+    assert launch({"device": 0, "tokens": 0}) == ["after: current=-1 retained=0"]
+
+
+@pytest.mark.parametrize(("arch", "pdl"), [("sm_90", 1), ("sm_75", 0)])
+def test_the_row_count_picks_the_tables_kernel(launch, arch, pdl):
+    rows = capability.variants("module_topk", Target("cuda", arch), "float32", 128, 8)
+    sides = [(row.most_rows + more, rows[i + more]) for i, row in enumerate(rows[:-1]) for more in (0, 1)]
+    assert len({row.lanes for _, row in sides}) > 1
+    lines = launch(*({"device": 0, "tokens": tokens} for tokens, _ in sides), arch=arch)
+    for (tokens, row), line in zip(sides, lines[::2], strict=True):
+        blocks = -(-tokens * row.lanes // row.threads)
+        assert line.startswith(f"topk_{row.symbol} blocks={blocks} threads={row.threads} pdl={pdl} ")

@@ -1,0 +1,158 @@
+"""`route` and `Router` against the reference, over shapes, options and arbitrary bits."""
+
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from support import DTYPES, INF, NAN, assert_same_bits, checked, hard_logits, randn, random_bits, routed
+
+from aiter_lite import Router, capability, reference, route
+from aiter_lite.dispatch import dtype_name
+from aiter_lite.target import target_of
+
+SCORES = ["softmax", "sigmoid"]
+
+
+def table_edges():
+    """(E, k) on both sides of every bound in the capability table."""
+    edges = set()
+    for row in capability.table()["module_topk"]:
+        experts, (least, most) = (row.experts or [1, 100])[1], row.k or [1, 1]
+        edges |= {(experts, most), (experts + 1, most), (experts, most + 1), (experts, max(least - 1, 1))}
+    return sorted(edges)
+
+
+def assert_right_at_every_batch_size(logits, k, **options):
+    """Both sides of each row threshold, and a row alone, must give the bits of the checked batch."""
+    expected = checked(logits, k, **options)
+    rows = capability.variants("module_topk", target_of(logits.device), dtype_name(logits.dtype), logits.shape[1], k)
+    for tokens in [1, 333, *(row.most_rows + more for row in rows[:-1] for more in (0, 1))]:
+        picks = (torch.arange(tokens, device=logits.device) + 5) % len(logits)
+        assert_same_bits(routed(logits[picks], k, **options), [values[picks] for values in expected])
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+@pytest.mark.parametrize(("experts", "k"), table_edges())
+def test_both_sides_of_every_threshold(device, dtype, experts, k):
+    assert_right_at_every_batch_size(hard_logits(experts, dtype, device), k, renormalize=k % 2 == 0)
+
+
+@pytest.mark.parametrize("score", SCORES)
+@pytest.mark.parametrize(
+    ("experts", "k", "dtype", "bias_dtype"),
+    [
+        (1, 1, torch.float16, torch.float32),
+        (7, 7, torch.bfloat16, torch.float16),
+        (60, 4, torch.float16, torch.bfloat16),
+        (128, 8, torch.bfloat16, torch.float32),
+        (160, 8, torch.float32, torch.float32),
+        (256, 8, torch.float32, torch.bfloat16),
+        (512, 22, torch.float32, torch.float32),
+        (896, 16, torch.float16, torch.float16),
+        (3000, 70, torch.bfloat16, torch.float32),
+    ],
+    ids=str,
+)
+def test_with_a_bias(device, score, experts, k, dtype, bias_dtype):
+    logits, small = hard_logits(experts, dtype, device), randn(experts, device=device, seed=1) * 0.1
+    for bias in (small, small + 7, small * 0, random_bits(experts, dtype=bias_dtype, device=device)):
+        assert_right_at_every_batch_size(logits, k, score=score, bias=bias.to(bias_dtype), renormalize=True, scale=2.5)
+
+
+@pytest.mark.parametrize(("experts", "k"), [(1025, 1), (9000, 8), (5000, 5000), (65536, 3), (65536, 65536)])
+def test_past_the_tuned_range(device, experts, k):
+    checked(hard_logits(experts, torch.bfloat16, device)[::5], k, renormalize=k > 8)
+
+
+@settings(max_examples=40)
+@given(
+    data=st.data(),
+    experts=st.integers(1, 70) | st.integers(1, 1100),
+    dtype=st.sampled_from(DTYPES),
+    bias_dtype=st.none() | st.sampled_from(DTYPES),
+    score=st.sampled_from(SCORES),
+    renormalize=st.booleans(),
+    scale=st.floats(-4, 4, width=32),
+    seed=st.integers(0, 2**32),
+)
+def test_any_shape_and_options(device, data, experts, dtype, bias_dtype, score, renormalize, scale, seed):
+    k = data.draw(st.integers(1, min(experts, 70)))
+    bias = None if bias_dtype is None else randn(experts, dtype=bias_dtype, device=device, seed=seed)
+    logits = hard_logits(experts, dtype, device, seed)
+    assert_right_at_every_batch_size(logits, k, score=score, bias=bias, renormalize=renormalize, scale=scale)
+
+
+SIX_FLOATS = st.lists(st.floats(width=32), min_size=6, max_size=6)
+
+
+@settings(max_examples=300)
+@given(row=SIX_FLOATS, bias=st.none() | SIX_FLOATS, score=st.sampled_from(SCORES), renormalize=st.booleans())
+def test_any_values(device, row, bias, score, renormalize):
+    bias = None if bias is None else torch.tensor(bias, device=device)
+    checked(torch.tensor([row], device=device), 3, score=score, bias=bias, renormalize=renormalize)
+
+
+@pytest.mark.parametrize("score", SCORES)
+def test_small_scores_keep_their_relative_accuracy(device, score):
+    logits = torch.stack([torch.zeros(10000), torch.linspace(-69, 0, 10000)], dim=1).to(device)
+    weights, _ = checked(logits, 2, score=score)
+    assert 1e-30 < weights.min() < 1.1e-30
+
+
+@pytest.mark.parametrize("experts", [1024, 65536])
+def test_many_tiny_terms_count_in_the_softmax(device, experts):
+    logits = torch.linspace(-20, -1, 20, device=device)[:, None].repeat(1, experts)
+    logits[:, 0] = 0
+    weights, _ = routed(logits, 1)
+    torch.testing.assert_close(weights.double(), logits.double().softmax(-1)[:, :1], rtol=2e-6, atol=0)
+
+
+def test_infinities_and_nans(device):
+    logits = torch.tensor([[NAN, 1, INF, INF], [-INF, NAN, -INF, NAN], [NAN, -INF, 5, NAN]], device=device)
+    weights, ids = routed(logits, 3)
+    assert ids.tolist() == [[2, 3, 1], [0, 1, 2], [2, 0, 1]]
+    assert weights.tolist() == [[0.5, 0.5, 0], [0, 0, 0], [1, 0, 0]]
+
+
+def test_a_dead_logit_is_ranked_by_its_bias(device):
+    logits, bias = torch.tensor([[[NAN, -INF, 0, 9]], [[1, 2, 0.25, NAN]]], device=device)
+    weights, ids = routed(logits, 3, score="sigmoid", bias=bias[0])
+    assert ids.tolist() == [[1, 0, 2]]
+    assert weights.tolist() == [[0, 0, 0.5]]
+
+
+@pytest.mark.parametrize("index_dtype", [torch.int32, torch.uint32, torch.int64], ids=str)
+@pytest.mark.parametrize(("tokens", "experts"), [(7, 128), (3000, 128), (7, 1500)])
+def test_padding_and_id_types(device, index_dtype, tokens, experts):
+    logits = randn(tokens, experts, dtype=torch.bfloat16, device=device)
+    padding = torch.arange(tokens, device=device) % 3 == 1
+    real_weights, real_ids = checked(logits, 8, index_dtype, renormalize=True, scale=-2.0)
+    weights, ids = route(logits, 8, renormalize=True, scale=-2.0, is_padding=padding, index_dtype=index_dtype)
+    assert (weights.dtype, ids.dtype) == (torch.float32, index_dtype)
+    no_id = 2**32 - 1 if index_dtype == torch.uint32 else -1
+    expected = real_weights.masked_fill(padding[:, None], 0), real_ids.long().masked_fill(padding[:, None], no_id)
+    assert_same_bits((weights, ids), expected)
+
+
+def test_results_carry_no_grad(device):
+    logits, bias = randn(4, 8, device=device).requires_grad_(), torch.nn.Parameter(randn(8, device=device))
+    weights, ids = route(logits * 1, 2, bias=bias)
+    assert not weights.requires_grad
+    reference.check(logits, weights, ids, bias=bias)
+    with torch.inference_mode():
+        assert_same_bits(route(logits.clone(), 2, bias=bias), (weights, ids))
+
+
+def test_a_router_applies_its_options(device):
+    logits, bias = randn(9, 160, device=device), randn(160, device=device, seed=1)
+    padding = torch.arange(9, device=device) > 6
+    options = {"score": "sigmoid", "bias": bias, "renormalize": True, "scale": 2.5, "index_dtype": torch.int64}
+    router = Router(160, 8, **options)
+    out = router(logits, padding)
+    assert out[1].dtype == torch.int64
+    assert_same_bits(out, route(logits, 8, is_padding=padding, **options))
+
+    bias[77] = 100
+    weights, ids = router(logits, out=out)
+    assert weights is out[0]
+    assert ids[:, 0].tolist() == [77] * 9

@@ -1,0 +1,66 @@
+"""Kinds of fault that other routers have had. The ones that need a GPU are in test_cuda.py."""
+
+import pytest
+import torch
+from support import DTYPES, INF, NAN, assert_same_bits, checked, randn, routed
+
+
+@pytest.mark.parametrize("score", ["softmax", "sigmoid"])
+@pytest.mark.parametrize("renormalize", [False, True])
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+def test_garbage_in_padded_rows(device, dtype, score, renormalize):
+    logits = randn(4, 128, dtype=dtype, device=device)
+    clean = routed(logits, 8, score=score, renormalize=renormalize)
+    logits[1], logits[2], logits[3] = NAN, INF, -INF
+    weights, ids = checked(logits, 8, score=score, renormalize=renormalize)
+    assert ids[1:].tolist() == [list(range(8))] * 3
+    assert weights.isfinite().all()
+    assert_same_bits((weights[0], ids[0]), (clean[0][0], clean[1][0]))
+
+
+def test_a_winner_is_not_picked_again_among_infinite_keys(device):
+    bias = torch.tensor([-INF, -INF, 0, -INF], device=device)
+    _, ids = checked(torch.zeros(1, 4, device=device), 3, score="sigmoid", bias=bias)
+    assert ids.tolist() == [[2, 0, 1]]
+
+
+@pytest.mark.parametrize("tokens", [1, 64, 4096])
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+def test_ties_go_to_the_lower_id(device, dtype, tokens):
+    logits = torch.zeros(tokens, 128, dtype=dtype, device=device)
+    logits[:, ::3] = -0.0
+    assert checked(logits, 8)[1].tolist() == [list(range(8))] * tokens
+
+
+def test_the_bias_is_not_rounded_to_the_logits_dtype(device):
+    bias = 7 + 0.001 * torch.arange(8, device=device)
+    weights, ids = checked(torch.zeros(1, 8, dtype=torch.bfloat16, device=device), 2, score="sigmoid", bias=bias)
+    assert ids.tolist() == [[7, 6]]
+    assert weights.tolist() == [[0.5, 0.5]]
+
+
+def test_small_scores_survive_a_large_bias(device):
+    logits, bias = torch.tensor([[-20.0, -21, -30, -30], [12, 12, 0, 0]], device=device)
+    weights, ids = checked(logits[None], 2, score="sigmoid", bias=bias, renormalize=True)
+    assert ids.tolist() == [[0, 1]]
+    assert weights[0].tolist() == pytest.approx([0.731059, 0.268941], rel=1e-5)
+
+
+def test_renormalising_scores_that_underflow(device):
+    bias = torch.tensor([1.0, 1, 0, 0], device=device)
+    weights, ids = checked(torch.full((1, 4), -120.0, device=device), 2, score="sigmoid", bias=bias, renormalize=True)
+    assert ids.tolist() == [[0, 1]]
+    assert weights.isfinite().all()
+
+
+@pytest.mark.parametrize(("tokens", "experts", "k"), [(70000, 384, 8), (50, 160, 8), (50, 1, 1), (0, 128, 8)])
+def test_unusual_sizes(device, tokens, experts, k):
+    weights, ids = checked(randn(tokens, experts, dtype=torch.bfloat16, device=device), k)
+    assert weights.shape == ids.shape == (tokens, k)
+
+
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+def test_the_row_stride_counts(device, dtype):
+    wide = randn(4, 136, dtype=dtype, device=device)
+    wide[:, 128:] = 1e4
+    assert_same_bits(routed(wide[:, :128], 8), checked(wide[:, :128].contiguous(), 8))
