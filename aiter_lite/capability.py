@@ -7,8 +7,6 @@ from dataclasses import dataclass
 from aiter_lite import settings
 from aiter_lite.target import Target
 
-__all__: list[str] = []
-
 
 @dataclass(frozen=True)
 class Row:

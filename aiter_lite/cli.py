@@ -6,8 +6,6 @@ from collections.abc import Sequence
 import aiter_lite
 from aiter_lite.bench.command import configure_bench
 
-__all__: list[str] = []
-
 
 def main(argv: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(prog="aiter-lite", description=aiter_lite.__doc__)

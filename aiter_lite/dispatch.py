@@ -7,8 +7,6 @@ import torch
 from aiter_lite import capability, jit
 from aiter_lite.target import Target
 
-__all__: list[str] = []
-
 
 def dtype_name(dtype: torch.dtype | None) -> str:
     return str(dtype).removeprefix("torch.").lower()

@@ -1,7 +1,5 @@
 """The library's own exception. Bad arguments raise ValueError or TypeError."""
 
-__all__ = ["BuildError"]
-
 
 class BuildError(RuntimeError):
     """A module could not be compiled, stored or loaded. The message gives the cause and the remedy."""

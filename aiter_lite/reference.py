@@ -3,8 +3,6 @@
 import torch
 from torch import Tensor
 
-__all__: list[str] = []
-
 RELATIVE_TOLERANCE = 2e-5  # float32 rounds x - max by 4e-6 at a score of 1e-30, and scaling it for exp2 as much again
 SMALLEST_ACCURATE_SCORE = 1e-30
 

@@ -4,8 +4,6 @@ import os
 import shlex
 from pathlib import Path
 
-__all__: list[str] = []
-
 _PACKAGE = Path(__file__).resolve().parent
 # A wheel carries kernels/, templates/ and configs/ inside the package; a checkout has them beside it.
 _INSTALLED = (_PACKAGE / "kernels").is_dir()

@@ -7,8 +7,6 @@ from typing import NamedTuple
 
 import torch
 
-__all__: list[str] = []
-
 OLDEST_CUDA_ARCH = 75
 
 # What each level of the x86-64 psABI adds, as /proc/cpuinfo spells it.

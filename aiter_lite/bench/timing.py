@@ -1,5 +1,6 @@
 """Timers. Each returns the median microseconds a call."""
 
+import functools
 import statistics
 import time
 from collections.abc import Callable, Sequence
@@ -37,10 +38,16 @@ def host_us(calls: Sequence[Callable[[], object]], device: torch.device) -> list
     return [statistics.median(times) for times in samples]
 
 
+@functools.cache
+def _capture_stream(device: torch.device) -> torch.cuda.Stream:
+    """One for all graphs: once a process has used more than a few streams, every replayed kernel takes longer."""
+    return torch.cuda.Stream(device)
+
+
 def _graph_us(call: Callable[[Tensor], object], inputs: Sequence[Tensor]) -> float:
     torch.cuda.synchronize()
     graph = torch.cuda.CUDAGraph()
-    with torch.cuda.graph(graph, stream=torch.cuda.Stream()):
+    with torch.cuda.graph(graph, stream=_capture_stream(inputs[0].device)):
         for i in range(GRAPH_CALLS):
             call(inputs[i % len(inputs)])
     times = []

@@ -57,7 +57,7 @@ def build(spec: Spec, cache: Path | None = None) -> Path:
 
 def _compile(spec: Spec, sources: dict[str, str], library: Path) -> None:
     started = time.perf_counter()
-    private = _private_name(library.parent)
+    private = library.parent.with_name(f".{library.parent.name}.{uuid.uuid4().hex}")
     private.mkdir()  # not mkdtemp, whose mode would shut out the cache's other users
     try:
         for name, text in sources.items():
@@ -89,10 +89,6 @@ def _is_whole(library: Path) -> bool:
         return bool(manifest["sha256"] == _sha256(library.read_bytes()))
     except (OSError, ValueError, LookupError, TypeError):
         return False
-
-
-def _private_name(entry: Path) -> Path:
-    return entry.with_name(f".{entry.name}.{uuid.uuid4().hex}")
 
 
 def _sha256(data: bytes) -> str:

@@ -4,8 +4,6 @@ from torch import Tensor
 
 from aiter_lite.ops import arguments, module_topk
 
-__all__ = ["topk_sigmoid", "topk_softmax"]
-
 _NAMES = {
     "logits": "gating_output",
     "weights": "topk_weights",

@@ -5,8 +5,6 @@ from torch import Tensor
 
 from aiter_lite.ops import arguments, module_topk
 
-__all__ = ["Router", "route"]
-
 _NAMES = {"logits": "logits", "weights": "out[0]", "ids": "out[1]", "bias": "bias", "padding": "is_padding"}
 
 
