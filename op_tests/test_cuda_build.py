@@ -26,9 +26,11 @@ ROUTINGS = [
 @pytest.mark.parametrize("arch", ["sm_75", "sm_90", *SLOW_ARCHS])
 @pytest.mark.parametrize("routing", ROUTINGS, ids=lambda routing: f"e{routing.num_experts}-k{routing.k}")
 def test_a_small_module_that_links_no_runtime(arch, routing):
-    library = jit.build(routing.spec(Target("cuda", arch))).read_bytes()
+    path = jit.build(routing.spec(Target("cuda", arch)))
+    library, cubin = path.read_bytes(), path.with_name("device.cubin").read_bytes()
     assert len(library) <= 100_000
-    assert f"-arch {arch}".encode() in library
+    assert cubin in library
+    assert int(arch.removeprefix("sm_")) in cubin[48:50]  # the ELF flags; which byte depends on NVRTC's version
     assert not any(name in library for name in (b"libtorch", b"libpython", b"libcudart", b"libnvrtc"))
 
 

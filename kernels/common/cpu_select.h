@@ -36,10 +36,13 @@ INLINE void select_by_network(const Ints* keys, Ints* ids) {
     using Longs = i64 __attribute__((vector_size(sizeof(Doubles))));
     for (int half = 0; half < 2; half++) {
       const auto best = running_largest<E, K>([&](int expert) {
-        return __builtin_convertvector(reinterpret_cast<const HalfInts*>(keys + expert)[half], Doubles) - expert * ID_UNIT;
+        const HalfInts key = reinterpret_cast<const HalfInts*>(keys + expert)[half];
+        return __builtin_convertvector(key, Doubles) - expert * ID_UNIT;
       });
-      for (int rank = 0; rank < K; rank++)
-        reinterpret_cast<HalfInts*>(ids + rank)[half] = __builtin_convertvector((Longs)(ALIGNER - best[rank]), HalfInts) & 0xffff;
+      for (int rank = 0; rank < K; rank++) {
+        const HalfInts low_bits = __builtin_convertvector((Longs)(ALIGNER - best[rank]), HalfInts);
+        reinterpret_cast<HalfInts*>(ids + rank)[half] = low_bits & 0xffff;
+      }
     }
   }
 }

@@ -49,8 +49,9 @@ INLINE Floats exponential(Floats x) {
   x = smaller(larger(x, splat(-88.0f)), splat(89.0f));
   const Floats rounded = x * 1.44269504f + ROUNDER, n = rounded - ROUNDER;
   const Floats r = x - n * LN2_HIGH - n * LN2_LOW;
-  const Floats square = r * r;  // a minimax fit, within 1.1e-7
-  const Floats series = (1.0f + r) + square * ((0.499992307f + 0.166671151f * r) + square * (0.0418902726f + 0.00831250772f * r));
+  const Floats square = r * r;
+  const Floats rest = (0.499992307f + 0.166671151f * r) + square * (0.0418902726f + 0.00831250772f * r);
+  const Floats series = (1.0f + r) + square * rest;  // a minimax fit, within 1.1e-7
   return series * (Floats)(((Words)rounded + 127) << 23);
 }
 

@@ -16,7 +16,8 @@ void parallel_for(int workers, i64 tasks, const Work& work) {
   void (*serve)(void*) = [](void* shared) {
     Job& job = *static_cast<Job*>(shared);
     const int worker = __atomic_fetch_add(&job.next_worker, 1, __ATOMIC_RELAXED);
-    for (i64 task; (task = __atomic_fetch_add(&job.next_task, 1, __ATOMIC_RELAXED)) < job.tasks;) job.work(worker, task);
+    for (i64 task; (task = __atomic_fetch_add(&job.next_task, 1, __ATOMIC_RELAXED)) < job.tasks;)
+      job.work(worker, task);
   };
   if (workers > 1 && GOMP_parallel) GOMP_parallel(serve, &job, workers, 0);
   else serve(&job);

@@ -28,8 +28,6 @@ constexpr Attribute DEPENDENT_LAUNCH = {6, {1}};  // CU_LAUNCH_ATTRIBUTE_PROGRAM
 
 class Driver {
   void* library = dlopen("libcuda.so.1", RTLD_NOW);
-  template <class... Args>
-  using Call = int (*)(Args...);
 
  public:
   const char* missing = library ? nullptr : "libcuda.so.1";
@@ -37,9 +35,9 @@ class Driver {
   template <class... Args>
   struct Function {
     const char* name;
-    Call<Args...> call;
+    int (*call)(Args...);
     Function(Driver* driver, const char* name) : name(name), call(nullptr) {
-      if (!driver->missing) call = reinterpret_cast<Call<Args...>>(dlsym(driver->library, name));
+      if (!driver->missing) call = reinterpret_cast<decltype(call)>(dlsym(driver->library, name));
       if (!driver->missing && !call) driver->missing = name;
     }
   };
@@ -86,8 +84,8 @@ struct Kernel {
     const Driver& cuda = driver();
     void* found = nullptr;
     pthread_mutex_lock(&lock);
-    const bool ok = (library || cuda.run(cuda.load, &library, device_binary, nullptr, nullptr, 0u, nullptr, nullptr, 0u)) &&
-                    cuda.run(cuda.get_kernel, &found, library, name);
+    bool ok = library || cuda.run(cuda.load, &library, device_binary, nullptr, nullptr, 0u, nullptr, nullptr, 0u);
+    ok = ok && cuda.run(cuda.get_kernel, &found, library, name);
     pthread_mutex_unlock(&lock);
     if (ok) __atomic_store_n(&handle, found, __ATOMIC_RELEASE);
     return ok;
@@ -96,14 +94,16 @@ struct Kernel {
   bool launch_in_context(Launch launch) {
     if (!__atomic_load_n(&handle, __ATOMIC_ACQUIRE) && !load()) return false;
     void* stream = TVMFFIEnvGetStream(DEVICE_TYPE, launch.ordinal);
-    const LaunchConfig config = {{launch.blocks, 1, 1}, {launch.threads, 1, 1}, 0, stream, &DEPENDENT_LAUNCH, launch.dependent};
+    const LaunchConfig config = {{launch.blocks, 1, 1}, {launch.threads, 1, 1}, 0, stream,
+                                 &DEPENDENT_LAUNCH, launch.dependent};
     return driver().run(driver().launch, &config, handle, &launch.parameter, nullptr);
   }
 
   // Runs on the caller's stream of that device, and leaves the thread's current context as it was.
   bool launch(Launch launch) {
     const Driver& cuda = driver();
-    if (cuda.missing) return fail("RuntimeError", "%s not found: install an NVIDIA driver for CUDA 12 or later", cuda.missing);
+    if (cuda.missing)
+      return fail("RuntimeError", "%s not found: install an NVIDIA driver for CUDA 12 or later", cuda.missing);
     int device, current;
     if (!cuda.run(cuda.get_device, &device, launch.ordinal)) return false;
     if (cuda.current_device.call(&current) == 0 && current == device) return launch_in_context(launch);

@@ -38,7 +38,8 @@ template <int START, int COUNT, int N>
 INLINE int pick(const Array<int, N>& list, int index) {
   constexpr int HALF = ceil_power_of_two(COUNT) / 2;
   if constexpr (COUNT == 1) return list[START];
-  else return blend_bits(index & HALF ? ~0 : 0, pick<START + HALF, COUNT - HALF>(list, index), pick<START, HALF>(list, index));
+  else return blend_bits(index & HALF ? ~0 : 0, pick<START + HALF, COUNT - HALF>(list, index),
+                         pick<START, HALF>(list, index));
 }
 
 // EXACT says that only the upper half of a key counts, so that tagging loses nothing.
@@ -86,12 +87,13 @@ class Selection {
 
   template <class Queue>
   static INLINE Array<int, ROUNDS> play_rounds(Queue queue) {
-    constexpr int ROUNDS_AFTER_RELEASE = 2;  // with the scoring, about as long as the next kernel takes to start
+    // Two more rounds and the scoring take about as long as the next kernel takes to start.
+    constexpr int RELEASE_RANK = ROUNDS > 2 ? ROUNDS - 3 : 0;
     Array<int, ROUNDS> ranked;
     UNROLL for (int rank = 0; rank < ROUNDS; rank++) {
       ranked[rank] = wave::team_max<LANES>(queue.head());
       queue.pop_if(queue.head() == ranked[rank]);
-      if (rank + at_most(ROUNDS, ROUNDS_AFTER_RELEASE + 1) == ROUNDS) release_next_kernel_if(ranked[rank] != LOWEST_INT);
+      if (rank == RELEASE_RANK) release_next_kernel_if(ranked[rank] != LOWEST_INT);  // true, but not known sooner
     }
     return ranked;
   }
@@ -112,7 +114,9 @@ class Selection {
     if (!wave::any(dropped & Tag::MASK)) return;  // true ties, as in rows of zeros and widened 16-bit logits
 
     u64 pairs = 0;  // bit r: ranks r and r + 1 look equal
-    UNROLL for (int slot = 0; slot < SLOTS; slot++) pairs |= u64(wave::team_ballot<LANES>(like_next[slot])) << slot * LANES;
+    UNROLL for (int slot = 0; slot < SLOTS; slot++) {
+      pairs |= u64(wave::team_ballot<LANES>(like_next[slot])) << slot * LANES;
+    }
     u64 doubtful = (pairs | pairs << 1) & ~0ull >> (64 - K);
     int ceiling = 0;
     NO_UNROLL while (wave::any(doubtful != 0)) {

@@ -24,7 +24,8 @@ class Call {
 
   explicit Call(const TVMFFIAny* args)
       : logits("logits", args[0]), weights("weights", args[1]), ids("ids", args[2]), sources("sources", args[3]),
-        padding("padding", args[4]), bias("bias", args[5]), scale(args[6].v_float64), zero_padded_weights(args[7].v_int64) {
+        padding("padding", args[4]), bias("bias", args[5]), scale(args[6].v_float64),
+        zero_padded_weights(args[7].v_int64) {
     for (int dim = 0; dim < logits.dims() - 1; dim++) tokens *= logits.size(dim);
   }
 
@@ -38,7 +39,8 @@ class Call {
       return fail("RuntimeError", "this module was built for other logits or another bias");
     const bool id_type = ids.holds(kDLInt, 32) || ids.holds(kDLUInt, 32) || ids.holds(kDLInt, 64);
     return logits.check_memory(logits) &&
-           weights.check_dtype(weights.holds(Dtype::float32), "torch.float32") && check_output(weights, Op::K + Op::SHARED) &&
+           weights.check_dtype(weights.holds(Dtype::float32), "torch.float32") &&
+           check_output(weights, Op::K + Op::SHARED) &&
            ids.check_dtype(id_type, "torch.int32, torch.uint32 or torch.int64") && check_output(ids, Op::K) &&
            (!sources || check_sources()) && (!padding || check_padding()) && (!bias || check_bias());
   }
@@ -62,7 +64,8 @@ class Call {
           if (d != longest) rest /= dims[d].size;
           for (int o = 0; o < OPERANDS; o++) offsets[o] += index * dims[d].strides[o];
         }
-        Batch batch = make_batch(offsets, along.strides, along.size - start < MOST_ROWS ? along.size - start : MOST_ROWS);
+        const i64 left = along.size - start;
+        Batch batch = make_batch(offsets, along.strides, left < MOST_ROWS ? left : MOST_ROWS);
         if (!run(batch)) return false;
       }
     }
@@ -95,29 +98,35 @@ class Call {
   bool check_output(const Tensor& output, int columns) const {
     const int last = output.dims() - 1;
     if (last < 0 || output.size(last) != columns || !has_token_dims(output, last))
-      return output.refuse("ValueError", "shape", "have shape [%lld, %d], a row for each row of {logits.name} {logits.shape}", tokens, columns);
+      return output.refuse("ValueError", "shape",
+                           "have shape [%lld, %d], a row for each row of {logits.name} {logits.shape}", tokens, columns);
     if (!output.check_memory(logits)) return false;
     if (tokens == 0) return true;
     for (const Tensor* other : {&logits, &weights, &ids, &sources, &padding, &bias})
       if (other != &output && other->data() == output.data())
-        return fail("ValueError", "{%s.name} must have memory of its own, got that of {%s.name}", output.role, other->role);
-    return has_separate_rows(output) || output.refuse("ValueError", "strides", "have contiguous rows that do not overlap");
+        return fail("ValueError", "{%s.name} must have memory of its own, got that of {%s.name}",
+                    output.role, other->role);
+    return has_separate_rows(output) ||
+           output.refuse("ValueError", "strides", "have contiguous rows that do not overlap");
   }
 
   bool check_sources() const {
     return sources.check_dtype(sources.holds(kDLInt, 32), "torch.int32") && check_output(sources, Op::K) &&
-           (tokens <= (1ll << 31) / Op::K || sources.refuse("ValueError", "shape", "have at most 2^31 elements, which int32 can number"));
+           (tokens <= (1ll << 31) / Op::K ||
+            sources.refuse("ValueError", "shape", "have at most 2^31 elements, which int32 can number"));
   }
 
   bool check_padding() const {
     return padding.check_dtype(padding.holds(kDLBool, 8), "torch.bool") && padding.check_memory(logits) &&
            (has_token_dims(padding, padding.dims()) ||
-            padding.refuse("ValueError", "shape", "have shape [%lld], a flag for each row of {logits.name} {logits.shape}", tokens));
+            padding.refuse("ValueError", "shape",
+                           "have shape [%lld], a flag for each row of {logits.name} {logits.shape}", tokens));
   }
 
   bool check_bias() const {
-    return bias.check_memory(logits) && ((bias.dims() == 1 && bias.size(0) == Op::EXPERTS) ||
-                                         bias.refuse("ValueError", "shape", "have shape [%d], a value for each expert", Op::EXPERTS));
+    return bias.check_memory(logits) &&
+           ((bias.dims() == 1 && bias.size(0) == Op::EXPERTS) ||
+            bias.refuse("ValueError", "shape", "have shape [%d], a value for each expert", Op::EXPERTS));
   }
 
   // Joins neighbouring dimensions that every operand steps through evenly. The innermost comes first.

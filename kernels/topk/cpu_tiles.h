@@ -23,10 +23,13 @@ struct Tile {
     Scorer scorer;
     const auto prepare_softmax = [&](Floats peak) {
       scorer.set_peak(peak);
-      if constexpr (Scorer::NEEDS_TOTAL) scorer.set_total(sum<E>([&](int expert) { return scorer.term(logits[expert]); }));
+      if constexpr (Scorer::NEEDS_TOTAL)
+        scorer.set_total(sum<E>([&](int expert) { return scorer.term(logits[expert]); }));
     };
-    if constexpr (Scorer::SOFTMAX && Scorer::BIASED) prepare_softmax(running_largest<E, 1>([&](int expert) { return logits[expert]; })[0]);
-    for (int expert = 0; expert < E; expert++) keys[expert] = scorer.key(logits[expert], splat(Scorer::BIASED ? bias[expert] : 0));
+    if constexpr (Scorer::SOFTMAX && Scorer::BIASED)
+      prepare_softmax(running_largest<E, 1>([&](int expert) { return logits[expert]; })[0]);
+    for (int expert = 0; expert < E; expert++)
+      keys[expert] = scorer.key(logits[expert], splat(Scorer::BIASED ? bias[expert] : 0));
 
     if constexpr (BY_NETWORK) select_by_network<E, K, Scorer::SHORT_KEYS>(keys, ids);
     else select_by_sorting<E, K>(keys, ids, rows, scratch);
@@ -62,19 +65,20 @@ struct Tile {
 
   // Lanes past the last row repeat it.
   INLINE void load(const Batch& batch, u32 first, int rows) {
+    const i64 step = batch.logit_step;
     for (int start = 0; start < COLUMNS; start += SQUARE_COLUMNS) {
       const int columns = at_most(SQUARE_COLUMNS, COLUMNS - start);
-      const auto source = [&](int row) { return batch.logits[first + at_most(rows - 1, row)] + start * batch.logit_step; };
+      const auto source = [&](int row) { return batch.logits[first + at_most(rows - 1, row)] + start * step; };
       // The next tile: hardware prefetchers do not follow this pattern.
       UNROLL for (int row = 0; row < WIDTH; row++) __builtin_prefetch(source(row) + WIDTH * batch.logits.stride);
       Array<Words, WIDTH> square;
-      if (batch.logit_step == SIZE && columns == SQUARE_COLUMNS) {
+      if (step == SIZE && columns == SQUARE_COLUMNS) {
         UNROLL for (int row = 0; row < WIDTH; row++) __builtin_memcpy(&square[row], source(row), sizeof(Words));
       } else {
         alignas(Words) char staged[WIDTH][sizeof(Words)] = {};
         for (int row = 0; row < rows; row++) {
-          if (batch.logit_step == SIZE) __builtin_memcpy(staged[row], source(row), COLUMNS % SQUARE_COLUMNS * SIZE);
-          else for (int i = 0; i < columns; i++) __builtin_memcpy(staged[row] + i * SIZE, source(row) + i * batch.logit_step, SIZE);
+          if (step == SIZE) __builtin_memcpy(staged[row], source(row), COLUMNS % SQUARE_COLUMNS * SIZE);
+          else for (int i = 0; i < columns; i++) __builtin_memcpy(staged[row] + i * SIZE, source(row) + i * step, SIZE);
         }
         UNROLL for (int row = 0; row < WIDTH; row++) __builtin_memcpy(&square[row], staged[row], sizeof(Words));
       }
@@ -122,7 +126,8 @@ int route_on_cpu(const TVMFFIAny* args) {
     if constexpr (Op::BIAS != Dtype::none) widen_bias<Op>(batch, bias);
     parallel_for(workers, tasks, [&](int worker, int task) {
       const int end = at_most(batch.rows, (task + 1) * TASK_ROWS);
-      for (int first = task * TASK_ROWS; first < end; first += WIDTH) tiles[worker].route(batch, bias, first, at_most(WIDTH, end - first));
+      for (int first = task * TASK_ROWS; first < end; first += WIDTH)
+        tiles[worker].route(batch, bias, first, at_most(WIDTH, end - first));
     });
     free(tiles);
     return true;

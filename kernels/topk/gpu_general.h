@@ -15,7 +15,9 @@ INLINE void route_general(const Batch& batch) {
 
   const int thread = threadIdx.x;
   const u32 row = blockIdx.x;
-  const auto logit_of = [&](int expert) { return without_nan(load_float<Op::LOGITS>(batch.logits[row] + expert * batch.logit_step)); };
+  const auto logit_of = [&](int expert) {
+    return without_nan(load_float<Op::LOGITS>(batch.logits[row] + expert * batch.logit_step));
+  };
   await_previous_kernel(batch.logits[row]);
   release_next_kernel_if(batch.release_early);
 
@@ -64,5 +66,7 @@ INLINE void route_general(const Batch& batch) {
       for (int rank = thread; rank < K; rank += THREADS) out.weights[rank] = out.weights[rank] * factor * batch.scale;
     }
   }
-  for (int shared = thread; shared < Op::SHARED; shared += THREADS) out.weights[K + shared] = sigmoid(logit_of(E + shared));
+  for (int shared = thread; shared < Op::SHARED; shared += THREADS) {
+    out.weights[K + shared] = sigmoid(logit_of(E + shared));
+  }
 }

@@ -88,7 +88,9 @@ INLINE void route_teams(const Batch& batch) {
     return make_keys();
   });
 
-  const auto logit_of = [&](int expert) { return without_nan(load_float<Op::LOGITS>(batch.logits[row] + expert * logit_step)); };
+  const auto logit_of = [&](int expert) {
+    return without_nan(load_float<Op::LOGITS>(batch.logits[row] + expert * logit_step));
+  };
   Array<int, SLOTS> ids;
   Array<float, SLOTS> picked, scores;
   UNROLL for (int slot = 0; slot < SLOTS; slot++) {

@@ -7,7 +7,9 @@
 
 // Offsets are spelled out from the driver API's reference, so that they check the launcher's structs.
 template <class T>
-static T field(const void* base, int offset) { return *reinterpret_cast<const T*>(static_cast<const char*>(base) + offset); }
+static T field(const void* base, int offset) {
+  return *reinterpret_cast<const T*>(static_cast<const char*>(base) + offset);
+}
 
 static constexpr int INVALID_DEVICE = 101, INVALID_CONTEXT = 201, LAUNCH_FAILED = 719, FIRST_HANDLE = 40;
 static int contexts[2] = {FIRST_HANDLE, FIRST_HANDLE + 1}, retained[2];
@@ -17,11 +19,17 @@ extern "C" {
 int cuGetErrorString(int, const char** text) { return *text = "the stand-in refused", 0; }
 int cuDeviceGet(int* device, int ordinal) { return ordinal < 2 ? *device = contexts[ordinal], 0 : INVALID_DEVICE; }
 int cuCtxGetDevice(int* device) { return stack.empty() ? INVALID_CONTEXT : (*device = *stack.back(), 0); }
-int cuDevicePrimaryCtxRetain(int** context, int device) { return *context = contexts + device - FIRST_HANDLE, retained[device - FIRST_HANDLE]++, 0; }
+int cuDevicePrimaryCtxRetain(int** context, int device) {
+  *context = contexts + device - FIRST_HANDLE;
+  return retained[device - FIRST_HANDLE]++, 0;
+}
 int cuDevicePrimaryCtxRelease_v2(int device) { return retained[device - FIRST_HANDLE]--, 0; }
 int cuCtxPushCurrent_v2(int* context) { return stack.push_back(context), 0; }
 int cuCtxPopCurrent_v2(int** context) { return *context = stack.back(), stack.pop_back(), 0; }
-int cuLibraryLoadData(const void** library, const char* code) { return *library = code, memcmp(code, "\177ELF", 4) != 0; }
+int cuLibraryLoadData(const void** library, const char* code) {
+  *library = code;
+  return memcmp(code, "\177ELF", 4) != 0;
+}
 int cuLibraryGetKernel(const char** kernel, void*, const char* name) { return *kernel = name, 0; }
 
 int current_ordinal() { return stack.empty() ? -1 : stack.back() - contexts; }
