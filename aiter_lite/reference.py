@@ -50,9 +50,16 @@ def check(
     expected = picked * factor
     # A score below the promised range may be lost.
     tiny = picked < SMALLEST_ACCURATE_SCORE
-    allowed = torch.where(tiny, SMALLEST_ACCURATE_SCORE * factor.abs(), 0.0)
+    allowed = torch.where(tiny, (SMALLEST_ACCURATE_SCORE * factor.abs()).clamp(max=abs(scale) * 1.001), 0.0)
     allowed += RELATIVE_TOLERANCE * expected.abs() + torch.finfo(torch.float32).tiny
     _require(weights.isfinite() & ((weights.double() - expected).abs() <= allowed), "weights differ", weights, expected)
+    if renormalize:
+        sums = weights.double().sum(-1, keepdim=True)
+        underflowed = (sums == 0) & tiny.all(-1, keepdim=True)
+        whole = (sums - scale).abs() <= RELATIVE_TOLERANCE * abs(scale) + ids.shape[-1] * torch.finfo(
+            torch.float32
+        ).tiny
+        _require(whole | underflowed, "weights differ in their sum", weights, expected)
 
 
 def _differ_by_rounding(scores: Tensor, keys: Tensor, ids: Tensor, other_ids: Tensor) -> Tensor:

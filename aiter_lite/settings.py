@@ -23,4 +23,5 @@ def cache_folder() -> Path:
 
 
 def host_compiler() -> list[str]:
-    return shlex.split(os.environ.get("CXX", "")) or ["c++"]
+    program, *arguments = shlex.split(os.environ.get("CXX", "")) or ["c++"]
+    return [str(Path(program).absolute()) if "/" in program else program, *arguments]  # builds run in another folder

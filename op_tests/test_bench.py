@@ -33,9 +33,9 @@ def bench_json(capsys, *flags):
 def test_a_sweep_runs_as_a_script(device, score, tmp_path):
     flags = ["--num-tokens", "1,70", "--num-experts", "8,128", "--topk", "2,9", "--dtype", "bf16", "--device", device]
     lines = output_of(start_python(ROOT / f"op_tests/test_moe_topk_{score}.py", *flags, cwd=tmp_path)).splitlines()
-    assert lines[3].split()[:8] == ["op", "dtype", "experts", "topk", "tokens", "aiter_lite", "torch", "uplift"]
+    assert lines[3].split()[4:9] == ["renorm", "tokens", "aiter_lite", "torch", "uplift"]
     shapes = [[experts, k, tokens] for experts, k in [("8", "2"), ("128", "2"), ("128", "9")] for tokens in ("1", "70")]
-    assert [line.split()[2:5] for line in lines[4:]] == shapes
+    assert [[line.split()[column] for column in (2, 3, 5)] for line in lines[4:]] == shapes
     assert all(line.endswith(" ok") for line in lines[4:])
 
 
@@ -43,7 +43,7 @@ def test_a_mismatch_fails_the_sweep(monkeypatch, capsys):
     right = aiter_lite.topk_sigmoid
     monkeypatch.setattr(aiter_lite, "topk_sigmoid", lambda weights, ids, logits: right(weights, ids, -logits))
     assert sweep("sigmoid", SMALL) == 1
-    assert "MISMATCH in topk_sigmoid bf16 8 2 3: ids differ in 3 rows" in capsys.readouterr().out
+    assert "MISMATCH in topk_sigmoid bf16 8 2 no 3: ids differ in 3 rows" in capsys.readouterr().out
 
 
 def test_json(device, capsys):

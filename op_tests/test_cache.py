@@ -12,7 +12,7 @@ import time
 
 import pytest
 import torch
-from support import ROOT, checked, output_of, randn, start_python
+from support import ROOT, checked, hard_logits, output_of, randn, start_python
 
 from aiter_lite import BuildError, jit, route, settings
 from aiter_lite.dispatch import Routing
@@ -22,7 +22,11 @@ from aiter_lite.target import Target, target_of
 ROUTING = Routing(torch.float32, 4, 2, "softmax")
 SPEC = ROUTING.spec(target_of(torch.device("cpu")))
 CALL = "import torch, aiter_lite; print(aiter_lite.route(torch.tensor([0., 3, 1, 2]), 2)[1].tolist())"
-NO_LOCKS = "import contextlib, filelock; filelock.FileLock = lambda path: contextlib.nullcontext(); "
+NO_LOCKS = """
+import errno, fcntl
+def refuse(*arguments): raise OSError(errno.ENOLCK, "No locks available")
+fcntl.flock = refuse
+"""
 
 
 @pytest.fixture
@@ -151,6 +155,13 @@ def test_a_killed_builder_blocks_nobody(cache, tmp_path):
     finally:
         os.killpg(builder.pid, signal.SIGKILL)
         builder.communicate()
+
+
+def test_cxx_may_be_relative_and_cannot_relax_the_maths(cache, tmp_path, monkeypatch):
+    wrapped_compiler(tmp_path, "true")
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("CXX", "./compiler -ffast-math")
+    checked(hard_logits(4, torch.float32), 2)
 
 
 def test_a_missing_compiler(cache, monkeypatch):

@@ -49,6 +49,18 @@ print(small - before, len(os.listdir("/proc/self/task")) - before, all(map(torch
     assert output_of(start_python("-c", script)).split() == ["0", str(threads - 1), "True"]
 
 
+def test_flush_to_zero_changes_nothing():
+    logits = torch.tensor([[1e-40, 2e-40, 3e-40, 4e-40]]).repeat(100_000, 1)
+    expected = checked(logits, 2)
+    torch.set_flush_denormal(True)
+    try:
+        flushed = routed(logits, 2)
+        assert logits[0, 0] * 1 == 0  # the caller's setting is back
+    finally:
+        torch.set_flush_denormal(False)
+    assert_same_bits(flushed, expected)
+
+
 def test_callers_on_many_threads():
     inputs = [randn(2000, 128, dtype=torch.bfloat16, seed=seed) for seed in range(8)]
     with ThreadPoolExecutor(4) as pool:

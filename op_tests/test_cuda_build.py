@@ -31,7 +31,7 @@ def test_a_small_module_that_links_no_runtime(arch, routing):
     assert len(library) <= 100_000
     assert cubin in library
     assert int(arch.removeprefix("sm_")) in cubin[48:50]  # the ELF flags; which byte depends on NVRTC's version
-    assert not any(name in library for name in (b"libtorch", b"libpython", b"libcudart", b"libnvrtc"))
+    assert not any(name in library for name in (b"libtorch", b"libpython", b"libcudart", b"libnvrtc", b"GLIBC_"))
 
 
 def test_an_arch_that_nvrtc_lacks(tmp_path):

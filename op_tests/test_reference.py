@@ -29,6 +29,13 @@ def test_errors_are_caught(bias, weights, ids, problem):
         reference.check(LOGITS, torch.tensor([weights]), torch.tensor([ids]), bias=bias)
 
 
+@pytest.mark.parametrize("weights", [[1000.0, 1000.0], [0.1, 0.1], [2.0, -1.0]])
+def test_renormalised_weights_are_bounded_below_the_accurate_range(weights):
+    logits, ids = torch.tensor([[-80.0, -81.0]]), torch.tensor([[0, 1]])
+    with pytest.raises(AssertionError, match="weights differ"):
+        reference.check(logits, torch.tensor([weights]), ids, score="sigmoid", renormalize=True)
+
+
 def test_only_rounding_may_reorder_biased_keys():
     def pick_the_lower_key(gap):
         bias = torch.tensor([7.0, 7.0 + gap])

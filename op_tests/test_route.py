@@ -99,6 +99,15 @@ def test_small_scores_keep_their_relative_accuracy(device, score):
     assert 1e-30 < weights.min() < 1.1e-30
 
 
+@pytest.mark.parametrize("score", SCORES)
+def test_renormalised_weights_sum_to_one_or_vanish(device, score):
+    small = torch.linspace(-110, -60, 5000)
+    logits = torch.stack([small, small - 0.5, *torch.zeros(4, 5000)], dim=1).to(device)
+    bias = torch.tensor([9.0, 8, 0, 0, 0, 0], device=device)
+    sums = checked(logits, 2, score=score, bias=bias, renormalize=True)[0].sum(-1)
+    assert set(sums.round(decimals=5).tolist()) == {0, 1}
+
+
 @pytest.mark.parametrize("experts", [1024, 65536])
 def test_many_tiny_terms_count_in_the_softmax(device, experts):
     logits = torch.linspace(-20, -1, 20, device=device)[:, None].repeat(1, experts)

@@ -56,6 +56,7 @@ def as_text(results: Sequence[Result], device: torch.device) -> str:
 
 def _shape(result: Result, tokens: bool = True) -> Cells:
     cells = {"op": result.op, "dtype": result.dtype, "experts": str(result.num_experts), "topk": str(result.topk)}
+    cells["renorm"] = "yes" if result.renormalize else "no"
     return cells | {"tokens": str(result.num_tokens)} if tokens else cells
 
 

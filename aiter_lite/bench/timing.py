@@ -25,12 +25,11 @@ def device_us(call: Callable[[Tensor], object], inputs: Sequence[Tensor]) -> flo
 
 
 def host_us(calls: Sequence[Callable[[], object]], device: torch.device) -> list[float]:
-    """Time for Python to issue each of the calls. They take turns, so that a busy host slows all alike."""
+    """Time for Python to issue each of the GPU calls. They take turns, so that a busy host slows all alike."""
     samples: list[list[float]] = [[] for _ in calls]
     for _ in range(REPEATS):
         for call, times in zip(calls, samples, strict=True):
-            if device.type == "cuda":
-                torch.cuda.synchronize(device)
+            torch.cuda.synchronize(device)
             started = time.perf_counter()
             for _ in range(HOST_CALLS):
                 call()

@@ -14,9 +14,10 @@ from tvm_ffi import libinfo
 from aiter_lite import settings
 from aiter_lite.errors import BuildError
 
-# Hidden visibility keeps two loaded modules' templates apart.
-_HOST_FLAGS = ["-std=c++17", "-fPIC", "-fvisibility=hidden", "-fno-exceptions"]
-_LINK_FLAGS = ["-shared", "-s", "-Wl,--as-needed"]
+# Hidden visibility keeps two loaded modules' templates apart. CXX may bring -ffast-math, which loses NaNs.
+_HOST_FLAGS = ["-std=c++17", "-fPIC", "-fvisibility=hidden", "-fno-exceptions", "-fno-fast-math"]
+# The process has the C and C++ runtimes already. Linking them would tie a module to the builder's glibc version.
+_LINK_FLAGS = ["-shared", "-s", "-nostdlib", "-lgcc"]
 
 
 class Backend(Protocol):
@@ -36,10 +37,10 @@ class Cpu:
     sources: ClassVar = {"cpu.cpp": "cpu"}
 
     def flags(self, arch: str) -> list[str]:
-        return [*_HOST_FLAGS, *_LINK_FLAGS, "-O2", f"-march={arch}", "-ffp-contract=fast", "-fno-strict-aliasing"]
+        return [*_HOST_FLAGS, "-O2", f"-march={arch}", "-ffp-contract=fast", "-fno-strict-aliasing", *_LINK_FLAGS]
 
     def compile(self, arch: str, output: Path) -> str:
-        return _compile_host([*self.flags(arch), "cpu.cpp"], output)
+        return _compile_host(["cpu.cpp", *self.flags(arch)], output)
 
     def bind(self, run: Callable[..., None]) -> Callable[..., None]:
         return lambda *arguments: run(*arguments, torch.get_num_threads())
@@ -65,7 +66,7 @@ class Cuda:
             device_version = self._compile_device(arch, output)
         host_version = host.result()
         _run(
-            [*settings.host_compiler(), *_LINK_FLAGS, "launcher.s", "-ldl", "-pthread", "-o", output.name],
+            [*settings.host_compiler(), "launcher.s", *_LINK_FLAGS, "-o", output.name],
             output.parent,
         )
         output.with_name("launcher.s").unlink()

@@ -1,5 +1,6 @@
 """The disk cache: a folder for each module, named by a hash of all that went into it."""
 
+import contextlib
 import hashlib
 import json
 import logging
@@ -44,8 +45,10 @@ def build(spec: Spec, cache: Path | None = None) -> Path:
         return library
     try:
         (cache / "locks").mkdir(parents=True, exist_ok=True)
-        # The lock only saves work, and dies with its owner. The rename in _publish is what makes a race safe.
-        with filelock.FileLock(cache / "locks" / key):
+        with contextlib.ExitStack() as held:
+            # The lock only saves work, so a file system may refuse it. The rename in _publish makes a race safe.
+            with contextlib.suppress(OSError, NotImplementedError):
+                held.enter_context(filelock.FileLock(cache / "locks" / key))
             if not _is_whole(library):
                 _compile(spec, sources, library)
     except OSError as error:

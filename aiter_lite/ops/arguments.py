@@ -18,6 +18,8 @@ def tensor(name: str, value: object) -> torch.Tensor:
         raise TypeError(f"{name} must be a torch.Tensor, got {type(value).__name__}")
     if value.layout != torch.strided or value.is_nested:
         raise TypeError(f"{name} must be a dense tensor, got {'a nested one' if value.is_nested else value.layout}")
+    if value.is_neg():
+        raise TypeError(f"{name} must hold its own values, got a lazily negated view: call resolve_neg() on it")
     return value
 
 
@@ -48,10 +50,10 @@ def finite(name: str, value: Any) -> float:
     # float and int come first because checks against the `numbers` classes are slow.
     if isinstance(value, bool) or not isinstance(value, (float, int, numbers.Real)):
         raise TypeError(f"{name} must be a number, got {type(value).__name__}")
-    number: Any = value
+    number = value if isinstance(value, int) else float(value)  # an int may be too large to convert
     if not abs(number) <= LARGEST_FLOAT32:
         raise ValueError(f"{name} must be finite in float32, got {value}")
-    return float(value)
+    return float(number)
 
 
 def flag(name: str, value: object) -> bool:

@@ -38,39 +38,32 @@ def run(
     checks the tensors on every call.
     """
     try:
-        # Other arrays with DLPack would pass the native checks.
-        if not (
-            isinstance(weights, Tensor)
-            and isinstance(ids, Tensor)
+        bias_dtype = None if bias is None else bias.dtype
+        shape = (logits.shape[-1], k or ids.shape[-1], num_shared)
+        key = (logits.device, logits.dtype, shape, score, renormalize, bias_dtype)
+        # DLPack would let through other libraries' arrays, and drops the sign of a negated view.
+        plain = (
+            isinstance(ids, Tensor)
             and (sources is None or isinstance(sources, Tensor))
             and (padding is None or isinstance(padding, Tensor))
-        ):
-            raise TypeError
-        bias_dtype = None if bias is None else bias.dtype
-        key = (
-            logits.device,
-            logits.dtype,
-            logits.shape[-1],
-            k or ids.shape[-1],
-            score,
-            renormalize,
-            bias_dtype,
-            num_shared,
+            and not (logits.is_neg() or weights.is_neg() or (bias is not None and bias.is_neg()))
         )
-        return _loaded[key](logits, weights, ids, sources, padding, bias, scale, zero_padded_weights)
-    except Exception:
-        pass  # a first use or a bad argument, and nothing is written yet: the careful path tells which
-
-    given = {"logits": logits, "weights": weights, "ids": ids}
-    optional = {"sources": sources, "padding": padding, "bias": bias}
-    tensors = given | {role: value for role, value in optional.items() if value is not None}
-    routing = _check(names, tensors, score, k, renormalize, num_shared)
-    if key not in _loaded:
-        _loaded[key] = jit.load(routing.spec(target_of(logits.device, names["logits"])))
+        module = _loaded.get(key) if plain else None
+    except (AttributeError, IndexError, RuntimeError, TypeError):
+        module = None  # _check names the cause
+    if module is None:
+        tensors = _by_role(logits, weights, ids, sources, padding, bias)
+        routing = _check(names, tensors, score, k, renormalize, num_shared)
+        module = _loaded[key] = jit.load(routing.spec(target_of(logits.device, names["logits"])))
     try:
-        _loaded[key](logits, weights, ids, sources, padding, bias, scale, zero_padded_weights)
-    except (TypeError, ValueError) as error:
-        raise arguments.reword(error, names, tensors) from None
+        return module(logits, weights, ids, sources, padding, bias, scale, zero_padded_weights)
+    except Exception as error:
+        failure = error
+    tensors = _by_role(logits, weights, ids, sources, padding, bias)
+    _check(
+        names, tensors, score, k, renormalize, num_shared
+    )  # a sparse or meta tensor fails before the module's checks
+    raise arguments.reword(failure, names, tensors) if type(failure) in (TypeError, ValueError) else failure
 
 
 def count_experts(name: str, logits: Any, num_shared: int = 0) -> int:
@@ -83,6 +76,13 @@ def count_experts(name: str, logits: Any, num_shared: int = 0) -> int:
 
 def check_k(name: str, k: object, num_experts: int) -> int:
     return arguments.integer(name, k, 1, num_experts, " (the number of experts)")
+
+
+def _by_role(logits: Tensor, weights: Tensor, ids: Tensor, *optional: Tensor | None) -> dict[str, Tensor]:
+    passed = zip(("sources", "padding", "bias"), optional, strict=True)
+    return {"logits": logits, "weights": weights, "ids": ids} | {
+        role: value for role, value in passed if value is not None
+    }
 
 
 def _check(
@@ -109,4 +109,5 @@ def _check(
     arguments.one_of("score", score, SCORES)
     renormalize = arguments.flag(names.get("renormalize", "renormalize"), renormalize)
     bias_dtype = None if bias is None else arguments.float_tensor(names["bias"], bias).dtype
-    return Routing(logits.dtype, num_experts, k, SCORES[SCORES.index(score)], renormalize, bias_dtype, num_shared)
+    score = SCORES[SCORES.index(score)]  # a str enum would render as its name
+    return Routing(logits.dtype, num_experts, k, score, renormalize, bias_dtype, num_shared)

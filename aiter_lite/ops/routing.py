@@ -32,7 +32,7 @@ def route(
         renormalize: divide a row's weights by their sum.
         scale: multiplies the weights last.
         is_padding: bool, [...]. Rows where it is set get ids -1 and weights 0.
-        index_dtype: torch.int32, torch.uint32 or torch.int64. With `out`, the ids keep its dtype.
+        index_dtype: torch.int32, torch.uint32 or torch.int64. The default also takes `out` ids of the others.
         out: a (weights, ids) pair to write to and return.
     """
     # These guards only spare ordinary values the cost of the full checks.
@@ -48,6 +48,8 @@ def route(
         ids = torch.empty(shape, dtype=index_dtype, device=device)
     elif isinstance(out, (tuple, list)) and len(out) == 2:
         weights, ids = out
+        if index_dtype is not torch.int32 and arguments.tensor("out[1]", ids).dtype != index_dtype:
+            raise TypeError(f"out[1] must have dtype {index_dtype}, the index_dtype, got {ids.dtype}")
     else:
         length = f" of length {len(out)}" if isinstance(out, (tuple, list)) else ""
         raise TypeError(f"out must be a (weights, ids) pair, got {type(out).__name__}{length}")

@@ -8,6 +8,7 @@
 #else
 #define INLINE inline __attribute__((always_inline))
 #define UNROLL _Pragma("GCC unroll 1024")
+#define NO_UNROLL _Pragma("GCC unroll 1")
 #endif
 
 using u16 = unsigned short;

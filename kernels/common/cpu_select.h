@@ -6,15 +6,17 @@
 #include "common/keys.h"
 #include "common/network.h"
 
-// The K largest of key(0) to key(E - 1), descending: each run of keys is sorted, then merged into the best so far.
-template <int E, int K, class Key>
-INLINE auto running_largest(Key key) {
-  constexpr int RUN = K <= 8 ? 8 : ceil_power_of_two(K), FIRST = E - (E - K) / RUN * RUN;
-  Array<decltype(key(0)), FIRST> first;
-  UNROLL for (int i = 0; i < FIRST; i++) first[i] = key(i);
-  auto best = largest<K>(first);
-  for (int start = FIRST; start < E; start += RUN) {
-    Array<decltype(key(0)), K + RUN> candidates;
+// Keys are taken in runs. Their array is a whole number of runs long, and filled up with LOWEST_INT.
+constexpr int run_length(int k) { return k <= 8 ? 8 : ceil_power_of_two(k); }
+
+// The K largest of key(0) to key(E - 1), descending: each run is sorted, then merged into the best so far.
+template <int E, int K, class Vector, class Key>
+INLINE Array<Vector, K> running_largest(Key key) {
+  constexpr int RUN = run_length(K);
+  Array<Vector, K> best;
+  for (int i = 0; i < K; i++) best[i] = Vector{} + LOWEST_INT;
+  NO_UNROLL for (int start = 0; start < E; start += RUN) {
+    Array<Vector, K + RUN> candidates;
     UNROLL for (int i = 0; i < K; i++) candidates[i] = best[i];
     UNROLL for (int i = 0; i < RUN; i++) candidates[K + i] = key(start + i);
     best = largest<K, K>(candidates);
@@ -28,16 +30,16 @@ INLINE void select_by_network(const Ints* keys, Ints* ids) {
   constexpr int SPARE_BITS = 13;
   if constexpr (SHORT && E <= 1 << SPARE_BITS) {
     using Tag = Tagged<SPARE_BITS>;
-    const auto best = running_largest<E, K>([&](int expert) { return Tag::make(keys[expert], Ints{} + expert); });
+    const auto best = running_largest<E, K, Ints>([&](int column) { return Tag::make(keys[column], Ints{} + column); });
     for (int rank = 0; rank < K; rank++) ids[rank] = Tag::id(best[rank]);
   } else {
     // The id becomes the fraction of a double, since only AVX-512 has a maximum of 64-bit integers.
     constexpr double ID_UNIT = 0x1p-16, ALIGNER = 0x1.8p52 * ID_UNIT;  // adding ALIGNER puts it in the low bits
     using Longs = i64 __attribute__((vector_size(sizeof(Doubles))));
-    for (int half = 0; half < 2; half++) {
-      const auto best = running_largest<E, K>([&](int expert) {
-        const HalfInts key = reinterpret_cast<const HalfInts*>(keys + expert)[half];
-        return __builtin_convertvector(key, Doubles) - expert * ID_UNIT;
+    NO_UNROLL for (int half = 0; half < 2; half++) {
+      const auto best = running_largest<E, K, Doubles>([&](int column) {
+        const HalfInts key = reinterpret_cast<const HalfInts*>(keys + column)[half];
+        return __builtin_convertvector(key, Doubles) - column * ID_UNIT;
       });
       for (int rank = 0; rank < K; rank++) {
         const HalfInts low_bits = __builtin_convertvector((Longs)(ALIGNER - best[rank]), HalfInts);
@@ -52,7 +54,7 @@ template <int E, int K>
 void select_by_sorting(const Ints* keys, Ints* ids, int rows, i64* scratch) {
   for (int rank = 0; rank < K; rank++) ids[rank] = Ints{};
   for (int row = 0; row < rows; row++) {
-    for (int expert = 0; expert < E; expert++) scratch[expert] = ~keys[expert][row] * (1ll << 32) + expert;
+    for (int column = 0; column < E; column++) scratch[column] = ~keys[column][row] * (1ll << 32) + column;
     std::nth_element(scratch, scratch + K - 1, scratch + E);
     std::sort(scratch, scratch + K);
     for (int rank = 0; rank < K; rank++) ids[rank][row] = scratch[rank] & 0xffff;

@@ -1,5 +1,7 @@
 // Runs work on the OpenMP pool that torch has loaded. A second pool would fight torch's spinning workers for cores.
 #pragma once
+#include <fenv.h>
+
 #include "common/base.h"
 
 // Weak, so that a module links no OpenMP runtime. GNU's, Intel's and LLVM's all export this entry.
@@ -16,8 +18,13 @@ void parallel_for(int workers, i64 tasks, const Work& work) {
   void (*serve)(void*) = [](void* shared) {
     Job& job = *static_cast<Job*>(shared);
     const int worker = __atomic_fetch_add(&job.next_worker, 1, __ATOMIC_RELAXED);
+    // Each thread has its own flush-to-zero setting, and a result must not depend on the thread that made it.
+    fenv_t own;
+    fegetenv(&own);
+    fesetenv(FE_DFL_ENV);
     for (i64 task; (task = __atomic_fetch_add(&job.next_task, 1, __ATOMIC_RELAXED)) < job.tasks;)
       job.work(worker, task);
+    fesetenv(&own);
   };
   if (workers > 1 && GOMP_parallel) GOMP_parallel(serve, &job, workers, 0);
   else serve(&job);

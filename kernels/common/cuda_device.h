@@ -97,7 +97,7 @@ template <class T>
 INLINE T exchange(T value, int distance) { return __shfl_xor_sync(~0u, value, distance); }
 
 template <int LANES, class T>
-INLINE T team_read(T value, int lane) { return LANES == 1 ? value : __shfl_sync(~0u, value, lane, LANES); }
+INLINE T team_read(T value, int lane) { return __shfl_sync(~0u, value, lane, LANES); }
 
 // Bit i is the condition of the team's lane i.
 template <int LANES>

@@ -80,8 +80,7 @@ class Selection {
   static INLINE bool look_equal(int a, int b) { return ((a ^ b) & ~Tag::MASK) == 0; }
 
   static INLINE Array<int, ROUNDS> merge_lanes(const Array<int, DEPTH>& sorted) {
-    if constexpr (LANES == 1) return sorted;
-    else if constexpr (DEPTH <= (LANES == wave::SIZE ? 12 : 4)) return play_rounds(RegisterQueue<DEPTH>{sorted});
+    if constexpr (DEPTH <= (LANES == wave::SIZE ? 12 : 4)) return play_rounds(RegisterQueue<DEPTH>{sorted});
     else return play_rounds(SharedQueue<DEPTH, MOST_THREADS>(sorted));
   }
 

@@ -88,7 +88,7 @@ INLINE Array<T, KEEP> largest(Array<T, N> list) {
   static_assert(KEEP <= N);
   Array<T, KEEP> sorted;
   if constexpr (N <= LONGEST_UNROLLED) {
-    constexpr Network<N, KEEP, SORTED> NETWORK;
+    constexpr Network<N, KEEP, SORTED> NETWORK;  // not static: NVRTC 13.0 would silently drop the steps
     UNROLL for (int i = 0; i < NETWORK.step_count; i++) order(list[NETWORK.steps[i].high], list[NETWORK.steps[i].low]);
     UNROLL for (int i = 0; i < KEEP; i++) sorted[i] = list[NETWORK.result.at[i]];
   } else {

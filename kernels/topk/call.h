@@ -99,7 +99,8 @@ class Call {
     const int last = output.dims() - 1;
     if (last < 0 || output.size(last) != columns || !has_token_dims(output, last))
       return output.refuse("ValueError", "shape",
-                           "have shape [%lld, %d], a row for each row of {logits.name} {logits.shape}", tokens, columns);
+                           "have shape [%lld, %d], a row for each row of {logits.name} {logits.shape}",
+                           tokens, columns);
     if (!output.check_memory(logits)) return false;
     if (tokens == 0) return true;
     for (const Tensor* other : {&logits, &weights, &ids, &sources, &padding, &bias})

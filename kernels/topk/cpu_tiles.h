@@ -13,9 +13,10 @@ struct Tile {
   using Scorer = ::Scorer<Op>;
   static constexpr int E = Op::EXPERTS, K = Op::K, COLUMNS = E + Op::SHARED;
   static constexpr int SIZE = size_of(Op::LOGITS), PER_WORD = 4 / SIZE, SQUARE_COLUMNS = WIDTH * PER_WORD;
+  static constexpr int PADDED_KEYS = ceil_div(E, run_length(K)) * run_length(K);
 
   Floats logits[ceil_div(COLUMNS, SQUARE_COLUMNS) * SQUARE_COLUMNS], scores[K];
-  Ints keys[E], ids[K];
+  Ints keys[PADDED_KEYS], ids[K];
   i64 scratch[BY_NETWORK ? 1 : E];
 
   INLINE void route(const Batch& batch, const float* bias, u32 first, int rows) {
@@ -26,10 +27,10 @@ struct Tile {
       if constexpr (Scorer::NEEDS_TOTAL)
         scorer.set_total(sum<E>([&](int expert) { return scorer.term(logits[expert]); }));
     };
-    if constexpr (Scorer::SOFTMAX && Scorer::BIASED)
-      prepare_softmax(running_largest<E, 1>([&](int expert) { return logits[expert]; })[0]);
+    if constexpr (Scorer::SOFTMAX && Scorer::BIASED) prepare_softmax(largest_logits());
     for (int expert = 0; expert < E; expert++)
       keys[expert] = scorer.key(logits[expert], splat(Scorer::BIASED ? bias[expert] : 0));
+    for (int spare = E; spare < PADDED_KEYS; spare++) keys[spare] = Ints{} + LOWEST_INT;
 
     if constexpr (BY_NETWORK) select_by_network<E, K, Scorer::SHORT_KEYS>(keys, ids);
     else select_by_sorting<E, K>(keys, ids, rows, scratch);
@@ -43,6 +44,12 @@ struct Tile {
   }
 
  private:
+  INLINE Floats largest_logits() const {
+    Floats peak = logits[0];
+    for (int expert = 1; expert < E; expert++) peak = larger(peak, logits[expert]);
+    return peak;
+  }
+
   INLINE Floats picked_logits(int rank) const {
     Floats picked = {};
     UNROLL for (int row = 0; row < WIDTH; row++) picked[row] = logits[ids[rank][row]][row];

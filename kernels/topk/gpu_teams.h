@@ -53,7 +53,6 @@ INLINE void route_teams(const Batch& batch) {
   const Destination out = batch.destination(row, lane);
   await_previous_kernel(own_logits, own_bias, padding, out.weights, out.ids, out.sources, out.source);
 
-
   Share<Deal, Op::LOGITS> logits;
   Share<Deal, Op::BIAS> bias;
   const auto load = [&] {

@@ -5,8 +5,8 @@
 
 INLINE Floats sigmoid(Floats logit) { return reciprocal(1.0f + exponential(-logit)); }
 
-// The factor that makes scores add up to one. If they have all underflowed, they stay as they are.
-INLINE Floats normalizer(Floats sum) { return sum >= SMALLEST_NORMAL_FLOAT ? reciprocal(sum) : splat(1.0f); }
+// The factor that makes scores add up to one. A subnormal sum has no finite one, and counts as zero.
+INLINE Floats normalizer(Floats sum) { return sum >= SMALLEST_NORMAL_FLOAT ? reciprocal(sum) : splat(0.0f); }
 
 template <class Op>
 struct Scorer {
