@@ -54,11 +54,21 @@ def wrapped_compiler(folder, before):
 def test_importing_writes_nothing_and_starts_no_cuda(tmp_path):
     script = """
 import os, sys, torch, aiter_lite
-print(torch.cuda.is_initialized(), [name for name in sys.modules if name.startswith("cupy")], os.listdir())
+print(torch.cuda.is_initialized(), [name for name in sys.modules if name.startswith(("cupy", "tvm_ffi"))], os.listdir())
 print(torch.cuda.is_available() and torch._C._cuda_hasPrimaryContext(0))
 """
     environment = {"HOME": tmp_path, "XDG_CACHE_HOME": None, "AITER_LITE_CACHE": tmp_path / "cache"}
     assert output_of(start_python("-c", script, cwd=tmp_path, **environment)) == "False [] []\nFalse\n"
+
+
+def test_a_child_forked_after_the_import_can_use_the_device(device):
+    script = f"""
+import os, torch, aiter_lite
+if os.fork():
+    raise SystemExit(os.waitstatus_to_exitcode(os.wait()[1]))
+print(aiter_lite.route(torch.tensor([0., 3, 1, 2], device="{device}"), 2)[1].tolist())
+"""
+    assert output_of(start_python("-c", script)) == "[1, 3]\n"
 
 
 def test_an_entry_holds_the_module_its_source_and_a_manifest(cache, caplog):

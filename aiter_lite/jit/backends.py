@@ -9,7 +9,6 @@ from types import ModuleType
 from typing import ClassVar, Protocol
 
 import torch
-from tvm_ffi import libinfo
 
 from aiter_lite import settings
 from aiter_lite.errors import BuildError
@@ -110,6 +109,8 @@ def _nvrtc() -> ModuleType:
 
 
 def _compile_host(arguments: list[str], output: Path) -> str:
+    from tvm_ffi import libinfo  # late: see cache.load
+
     compiler = settings.host_compiler()
     includes = [f"-I{folder}" for folder in libinfo.include_paths()]
     _run([*compiler, *includes, *arguments, "-o", output.name], output.parent)

@@ -12,7 +12,6 @@ from collections.abc import Callable
 from pathlib import Path
 
 import filelock
-import tvm_ffi
 
 from aiter_lite import settings
 from aiter_lite.errors import BuildError
@@ -25,6 +24,8 @@ _log = logging.getLogger("aiter_lite")
 
 def load(spec: Spec) -> Callable[..., None]:
     """The module's entry point. Builds the module first if the cache lacks it."""
+    import tvm_ffi  # late, since importing it starts the CUDA driver, which a forked child then cannot use
+
     library = build(spec)
     try:
         run = tvm_ffi.load_module(library)["run"]

@@ -65,6 +65,18 @@ INLINE u32 pair_signs(u32 pair) {
   return pair;
 }
 
+// Sixteen aligned bytes. The hint has L2 fetch their neighbours too, which speeds up rows that come from DRAM.
+INLINE void load_vector(u32 (&words)[4], const char* address) {
+#if __CUDA_ARCH__ >= 800
+  asm volatile("ld.global.L2::256B.v4.u32 {%0, %1, %2, %3}, [%4];"
+               : "=r"(words[0]), "=r"(words[1]), "=r"(words[2]), "=r"(words[3])
+               : "l"(address));
+#else
+  const uint4 vector = *reinterpret_cast<const uint4*>(address);
+  words[0] = vector.x, words[1] = vector.y, words[2] = vector.z, words[3] = vector.w;
+#endif
+}
+
 // With programmatic dependent launch a kernel starts while its predecessor still runs. It may touch no global
 // memory before this call, and whatever it computes before it is free. Left alone, the compiler would move the wait
 // to the top; so the wait is made to depend on the values to have `ready`, which must not all be zero.

@@ -46,6 +46,7 @@ struct Share {
         const char* address = start + Deal::item_part(r * RUN) * SIZE;
         if (!exists(r, lane)) UNROLL for (int w = 0; w < WORDS; w++) runs[r].words[w] = ~0u;
         else if constexpr (RUN == 1) runs[r].words[0] = load_bits<DTYPE>(address);
+        else if constexpr (WORDS == 4) load_vector(runs[r].words, address);
         else runs[r] = *reinterpret_cast<const Run*>(address);
       }
       return;
