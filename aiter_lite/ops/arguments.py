@@ -47,8 +47,9 @@ def integer(name: str, value: Any, least: int, most: int, limit: str = "") -> in
 
 
 def finite(name: str, value: Any) -> float:
-    # float and int come first because checks against the `numbers` classes are slow.
-    if isinstance(value, bool) or not isinstance(value, (float, int, numbers.Real)):
+    if type(value) is float and abs(value) <= LARGEST_FLOAT32:  # every call comes by, and the checks below are slow
+        return value
+    if isinstance(value, bool) or not isinstance(value, numbers.Real):
         raise TypeError(f"{name} must be a number, got {type(value).__name__}")
     number = value if isinstance(value, int) else float(value)  # an int may be too large to convert
     if not abs(number) <= LARGEST_FLOAT32:

@@ -39,8 +39,8 @@ def run(
     """
     try:
         bias_dtype = None if bias is None else bias.dtype
-        shape = (logits.shape[-1], k or ids.shape[-1], num_shared)
-        key = (logits.device, logits.dtype, shape, score, renormalize, bias_dtype)
+        width = k or ids.shape[-1]
+        key = (logits.device, logits.dtype, logits.shape[-1], width, score, renormalize, bias_dtype, num_shared)
         # DLPack would let through other libraries' arrays, and drops the sign of a negated view.
         plain = (
             isinstance(ids, Tensor)

@@ -35,17 +35,16 @@ def route(
         index_dtype: torch.int32, torch.uint32 or torch.int64. The default also takes `out` ids of the others.
         out: a (weights, ids) pair to write to and return.
     """
-    # These guards only spare ordinary values the cost of the full checks.
+    # The guards only spare ordinary values the cost of the full checks.
     if type(k) is not int or k < 1 or out is None:
         k = module_topk.check_k("k", k, module_topk.count_experts("logits", logits))
-    if type(scale) is not float or not abs(scale) <= arguments.LARGEST_FLOAT32:
-        scale = arguments.finite("scale", scale)
+    scale = arguments.finite("scale", scale)
     if index_dtype is not torch.int32:
         arguments.one_of("index_dtype", index_dtype, arguments.INDEX_DTYPES)
     if out is None:
         shape, device = (*logits.shape[:-1], k), logits.device
-        weights = torch.empty(shape, dtype=torch.float32, device=device)
-        ids = torch.empty(shape, dtype=index_dtype, device=device)
+        weights = torch.empty(*shape, dtype=torch.float32, device=device)
+        ids = torch.empty(*shape, dtype=index_dtype, device=device)
     elif isinstance(out, (tuple, list)) and len(out) == 2:
         weights, ids = out
         if index_dtype is not torch.int32 and arguments.tensor("out[1]", ids).dtype != index_dtype:
@@ -86,8 +85,9 @@ class Router:
     def __call__(
         self, logits: Tensor, is_padding: Tensor | None = None, out: tuple[Tensor, Tensor] | None = None
     ) -> tuple[Tensor, Tensor]:
-        if arguments.columns("logits", logits) != self.num_experts:
-            raise ValueError(f"logits must have shape [..., {self.num_experts}], got {list(logits.shape)}")
+        if not (isinstance(logits, Tensor) and logits.ndim and logits.shape[-1] == self.num_experts):
+            shape = list(arguments.tensor("logits", logits).shape)
+            raise ValueError(f"logits must have shape [..., {self.num_experts}], got {shape}")
         return route(
             logits,
             self.k,
