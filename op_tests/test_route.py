@@ -1,5 +1,7 @@
 """`route` and `Router` against the reference, over shapes, options and arbitrary bits."""
 
+from dataclasses import replace
+
 import pytest
 import torch
 from hypothesis import given, settings
@@ -8,6 +10,7 @@ from support import DTYPES, INF, NAN, assert_same_bits, checked, hard_logits, ra
 
 from aiter_lite import Router, capability, reference, route
 from aiter_lite.dispatch import dtype_name
+from aiter_lite.ops import module_topk
 from aiter_lite.target import target_of
 
 SCORES = ["softmax", "sigmoid"]
@@ -35,6 +38,23 @@ def assert_right_at_every_batch_size(logits, k, **options):
 @pytest.mark.parametrize(("experts", "k"), table_edges())
 def test_both_sides_of_every_threshold(device, dtype, experts, k):
     assert_right_at_every_batch_size(hard_logits(experts, dtype, device), k, renormalize=k % 2 == 0)
+
+
+def distinct_kernels():
+    """A table row for each kernel with the largest shape it takes; the general ones need two pages of ranks."""
+    rows = {(row.backend, row.symbol): row for row in capability.table()["module_topk"]}
+    return [(row, (row.experts or [0, 4200])[1], (row.k or [0, 4100])[1]) for row in rows.values()]
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+def test_each_kernel_on_a_few_rows(monkeypatch, device, dtype):
+    """Small enough for compute-sanitizer's racecheck."""
+    for row, experts, k in distinct_kernels():
+        if row.backend == device.type:
+            monkeypatch.setattr(capability, "variants", lambda *shape, row=row: [replace(row, most_rows=None)])
+            monkeypatch.setattr(module_topk, "_loaded", {})
+            logits = hard_logits(experts, dtype, device)
+            checked(logits[::40] if row.kernel == "general" else logits, k, renormalize=dtype == torch.float32)
 
 
 @pytest.mark.parametrize("score", SCORES)
