@@ -5,6 +5,7 @@ from torch import Tensor
 
 RELATIVE_TOLERANCE = 2e-5  # float32 rounds x - max by 4e-6 at a score of 1e-30, and scaling it for exp2 as much again
 SMALLEST_ACCURATE_SCORE = 1e-30
+SMALLEST_NORMAL = torch.finfo(torch.float32).tiny
 
 
 def scores_and_keys(logits: Tensor, score: str, bias: Tensor | None = None) -> tuple[Tensor, Tensor]:
@@ -51,21 +52,19 @@ def check(
     # A score below the promised range may be lost.
     tiny = picked < SMALLEST_ACCURATE_SCORE
     allowed = torch.where(tiny, (SMALLEST_ACCURATE_SCORE * factor.abs()).clamp(max=abs(scale) * 1.001), 0.0)
-    allowed += RELATIVE_TOLERANCE * expected.abs() + torch.finfo(torch.float32).tiny
+    allowed += RELATIVE_TOLERANCE * expected.abs() + SMALLEST_NORMAL
     _require(weights.isfinite() & ((weights.double() - expected).abs() <= allowed), "weights differ", weights, expected)
     if renormalize:
         sums = weights.double().sum(-1, keepdim=True)
         underflowed = (sums == 0) & tiny.all(-1, keepdim=True)
-        whole = (sums - scale).abs() <= RELATIVE_TOLERANCE * abs(scale) + ids.shape[-1] * torch.finfo(
-            torch.float32
-        ).tiny
+        whole = (sums - scale).abs() <= RELATIVE_TOLERANCE * abs(scale) + ids.shape[-1] * SMALLEST_NORMAL
         _require(whole | underflowed, "weights differ in their sum", weights, expected)
 
 
 def _differ_by_rounding(scores: Tensor, keys: Tensor, ids: Tensor, other_ids: Tensor) -> Tensor:
     # A float32 score's error grows with its exponent, and adding the bias rounds once more.
     error = scores * 2**-22 * (2 - scores.clamp(min=1e-300).log()) + keys.abs().nan_to_num(posinf=0.0) * 2**-23
-    slack = error.gather(-1, ids) + error.gather(-1, other_ids) + torch.finfo(torch.float32).tiny
+    slack = error.gather(-1, ids) + error.gather(-1, other_ids) + SMALLEST_NORMAL
     return (keys.gather(-1, ids) - keys.gather(-1, other_ids)).abs() <= slack
 
 

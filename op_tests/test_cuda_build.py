@@ -1,15 +1,14 @@
 """The CUDA kernels compile without a GPU."""
 
-import importlib.util
-
 import pytest
 import torch
+from support import needs_cupy
 
 from aiter_lite import BuildError, jit
 from aiter_lite.dispatch import Routing
 from aiter_lite.target import Target
 
-pytestmark = pytest.mark.skipif(not importlib.util.find_spec("cupy"), reason="needs the cuda12 or cuda13 extra")
+pytestmark = needs_cupy
 SLOW_ARCHS = [pytest.param(arch, marks=pytest.mark.slow) for arch in ("sm_80", "sm_86", "sm_89", "sm_100", "sm_120")]
 ROUTINGS = [
     Routing(torch.bfloat16, 8, 2, "softmax", True),

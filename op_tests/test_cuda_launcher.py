@@ -1,18 +1,17 @@
 """The real launcher against a stand-in driver with two devices. Each call is made on a new thread."""
 
-import importlib.util
 import json
 import subprocess
 
 import pytest
 import torch
-from support import ROOT, output_of, start_python
+from support import ROOT, needs_cupy, output_of, start_python
 
 from aiter_lite import capability, jit, settings
 from aiter_lite.dispatch import Routing
 from aiter_lite.target import Target
 
-pytestmark = pytest.mark.skipif(not importlib.util.find_spec("cupy"), reason="needs the cuda12 or cuda13 extra")
+pytestmark = needs_cupy
 STAND_IN = ROOT / "op_tests" / "stand_in"
 
 

@@ -11,7 +11,7 @@ import safetensors
 import torch
 from torch import Tensor
 
-from aiter_lite.dispatch import Routing
+from aiter_lite.dispatch import Routing, dtype_name
 from aiter_lite.ops import arguments, module_topk
 from aiter_lite.target import target_of
 
@@ -133,7 +133,7 @@ def _count(text: str) -> int:
 
 def _dtype(text: str) -> torch.dtype:
     for short, dtype in DTYPES.items():
-        if text in (short, str(dtype).removeprefix("torch.")):
+        if text in (short, dtype_name(dtype)):
             return dtype
     raise argparse.ArgumentTypeError(f"expected {', '.join(DTYPES)}, got {text!r}")
 

@@ -60,9 +60,8 @@ def run(
     except Exception as error:
         failure = error
     tensors = _by_role(logits, weights, ids, sources, padding, bias)
-    _check(
-        names, tensors, score, k, renormalize, num_shared
-    )  # a sparse or meta tensor fails before the module's checks
+    # A sparse or meta tensor fails before it reaches the module's own checks.
+    _check(names, tensors, score, k, renormalize, num_shared)
     raise arguments.reword(failure, names, tensors) if type(failure) in (TypeError, ValueError) else failure
 
 
