@@ -52,3 +52,13 @@ def test_from_a_wheel(source, tmp_path):
 
 def test_from_a_git_url(source, tmp_path):
     assert_runs_when_installed(f"git+{source.as_uri()}", source, tmp_path)
+
+
+def test_the_setup_script_keeps_an_environment_that_it_did_not_make(source):
+    own = source / ".venv" / "pyvenv.cfg"
+    own.parent.mkdir()
+    own.write_text("mine")
+    done = subprocess.run([source / "scripts/run", "true"], capture_output=True, text=True)
+    assert done.returncode == 1
+    assert "will not replace it" in done.stderr
+    assert own.read_text() == "mine"
