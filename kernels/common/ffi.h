@@ -35,10 +35,22 @@ struct Tensor {
   i64 size(int dim) const { return view->shape[dim]; }
   int item_size() const { return view->dtype.bits / 8; }
   i64 byte_stride(int dim) const { return view->strides[dim] * item_size(); }
+  i64 step() const { return byte_stride(dims() - 1); }
   bool holds(DLDataTypeCode code, int bits) const {
     return view->dtype.code == code && view->dtype.bits == bits && view->dtype.lanes == 1;
   }
   bool holds(Dtype dtype) const { return holds(dtype == Dtype::bfloat16 ? kDLBfloat : kDLFloat, 8 * size_of(dtype)); }
+
+  // No two elements overlap if each dimension steps past all that the dimensions with smaller strides cover.
+  bool overlaps_itself() const {
+    for (int dim = 0; dim < dims(); dim++) {
+      i64 covered = item_size();
+      for (int other = 0; other < dims(); other++)
+        if (other != dim && byte_stride(other) <= byte_stride(dim)) covered += (size(other) - 1) * byte_stride(other);
+      if (size(dim) > 1 && byte_stride(dim) < covered) return true;
+    }
+    return false;
+  }
 
   // Fails with "<name> must <rule>, got <the property's value>".
   __attribute__((format(printf, 4, 5), cold)) bool refuse(const char* exception, const char* property, const char* rule,
@@ -53,6 +65,11 @@ struct Tensor {
 
   bool check_dtype(bool allowed, const char* names) const {
     return allowed || refuse("TypeError", "dtype", "have dtype %s", names);
+  }
+
+  bool check_apart_from(const Tensor& other) const {
+    return &other == this || other.data() != data() ||
+           fail("ValueError", "{%s.name} must have memory of its own, got that of {%s.name}", role, other.role);
   }
 
   bool check_memory(const Tensor& input) const {

@@ -1,15 +1,8 @@
 // What a routing kernel is given. The compile-time half is the struct Op, in templates/module_topk/op.j2.
 #pragma once
-#include "common/base.h"
+#include "common/rows.h"
 
 enum class Score { softmax, sigmoid };
-
-// Evenly spaced rows of a tensor; all are null if it was not passed. Strides and steps count bytes.
-struct Rows {
-  char* data;
-  i64 stride;
-  INLINE char* operator[](u32 row) const { return data + row * stride; }
-};
 
 // Where one row's results go, from some rank on.
 struct Destination {

@@ -2,22 +2,18 @@
 #pragma once
 #include <initializer_list>
 
-#include "common/ffi.h"
+#include "common/leading_dims.h"
 #include "topk/batch.h"
 
 template <class Op>
 class Call {
-  static constexpr i64 MOST_ROWS = 1 << 30;  // in a batch, so that kernels count rows in 32 bits
-  static constexpr int MOST_DIMS = 64;       // of size 2 or more: no tensor has 2^64 rows
-  enum { LOGITS, WEIGHTS, IDS, SOURCES, PADDING, TOKEN, OPERANDS };
-  struct Dim {
-    i64 size, strides[OPERANDS];
-  };
+  enum { LOGITS, WEIGHTS, IDS, SOURCES, PADDING, OPERANDS };
 
   const Tensor logits, weights, ids, sources, padding, bias;
   const float scale;
   const bool zero_padded_weights;
-  i64 tokens = 1;
+  const LeadingDims leading{logits};
+  const i64 tokens = leading.rows;
 
  public:
   static constexpr int ARGUMENTS = 8;
@@ -25,9 +21,7 @@ class Call {
   explicit Call(const TVMFFIAny* args)
       : logits("logits", args[0]), weights("weights", args[1]), ids("ids", args[2]), sources("sources", args[3]),
         padding("padding", args[4]), bias("bias", args[5]), scale(args[6].v_float64),
-        zero_padded_weights(args[7].v_int64) {
-    for (int dim = 0; dim < logits.dims() - 1; dim++) tokens *= logits.size(dim);
-  }
+        zero_padded_weights(args[7].v_int64) {}
 
   int device() const { return logits.view->device.device_id; }
 
@@ -45,69 +39,22 @@ class Call {
            (!sources || check_sources()) && (!padding || check_padding()) && (!bias || check_bias());
   }
 
-  // Calls run(batch) until it fails: once, unless the leading dimensions are permuted or sliced.
   template <class Run>
   bool for_each_batch(Run run) const {
-    if (tokens == 0) return true;
-    Dim dims[MOST_DIMS];
-    const int count = merge_leading_dims(dims);
-    int longest = 0;
-    for (int d = 1; d < count; d++)
-      if (dims[d].size > dims[longest].size) longest = d;
-    const Dim& along = dims[longest];
-
-    for (i64 line = 0; line < tokens / along.size; line++) {
-      for (i64 start = 0; start < along.size; start += MOST_ROWS) {
-        i64 offsets[OPERANDS] = {}, rest = line;
-        for (int d = 0; d < count; d++) {
-          const i64 index = d == longest ? start : rest % dims[d].size;
-          if (d != longest) rest /= dims[d].size;
-          for (int o = 0; o < OPERANDS; o++) offsets[o] += index * dims[d].strides[o];
-        }
-        const i64 left = along.size - start;
-        Batch batch = make_batch(offsets, along.strides, left < MOST_ROWS ? left : MOST_ROWS);
-        if (!run(batch)) return false;
-      }
-    }
-    return true;
+    const Operand operands[] = {{logits, true}, {weights, true}, {ids, true}, {sources, true}, {padding, false}};
+    return leading.for_each_line(operands, [&](const Line<OPERANDS>& line) {
+      Batch batch = make_batch(line);
+      return run(batch);
+    });
   }
 
  private:
-  // Its first `dims` dimensions are the logits' leading ones, or those flattened into one.
-  bool has_token_dims(const Tensor& tensor, int dims) const {
-    if (dims == 1 && tensor.size(0) == tokens) return true;
-    if (dims != logits.dims() - 1) return false;
-    for (int dim = 0; dim < dims; dim++)
-      if (tensor.size(dim) != logits.size(dim)) return false;
-    return true;
-  }
-
-  // No two rows overlap if each dimension steps past all that the dimensions with smaller strides cover.
-  static bool has_separate_rows(const Tensor& output) {
-    const int last = output.dims() - 1;
-    for (int dim = 0; dim < last; dim++) {
-      i64 covered = output.size(last) * output.item_size();
-      for (int other = 0; other < last; other++)
-        if (other != dim && output.byte_stride(other) <= output.byte_stride(dim))
-          covered += (output.size(other) - 1) * output.byte_stride(other);
-      if (output.size(dim) > 1 && output.byte_stride(dim) < covered) return false;
-    }
-    return output.size(last) == 1 || output.byte_stride(last) == output.item_size();
-  }
-
   bool check_output(const Tensor& output, int columns) const {
-    const int last = output.dims() - 1;
-    if (last < 0 || output.size(last) != columns || !has_token_dims(output, last))
-      return output.refuse("ValueError", "shape",
-                           "have shape [%lld, %d], a row for each row of {logits.name} {logits.shape}",
-                           tokens, columns);
-    if (!output.check_memory(logits)) return false;
+    if (!leading.check_rows(output, columns)) return false;
     if (tokens == 0) return true;
     for (const Tensor* other : {&logits, &weights, &ids, &sources, &padding, &bias})
-      if (other != &output && other->data() == output.data())
-        return fail("ValueError", "{%s.name} must have memory of its own, got that of {%s.name}",
-                    output.role, other->role);
-    return has_separate_rows(output) ||
+      if (!output.check_apart_from(*other)) return false;
+    return (!output.overlaps_itself() && (columns == 1 || output.step() == output.item_size())) ||
            output.refuse("ValueError", "strides", "have contiguous rows that do not overlap");
   }
 
@@ -118,10 +65,7 @@ class Call {
   }
 
   bool check_padding() const {
-    return padding.check_dtype(padding.holds(kDLBool, 8), "torch.bool") && padding.check_memory(logits) &&
-           (has_token_dims(padding, padding.dims()) ||
-            padding.refuse("ValueError", "shape",
-                           "have shape [%lld], a flag for each row of {logits.name} {logits.shape}", tokens));
+    return padding.check_dtype(padding.holds(kDLBool, 8), "torch.bool") && leading.check_one_per_row(padding, "flag");
   }
 
   bool check_bias() const {
@@ -130,50 +74,25 @@ class Call {
             bias.refuse("ValueError", "shape", "have shape [%d], a value for each expert", Op::EXPERTS));
   }
 
-  // Joins neighbouring dimensions that every operand steps through evenly. The innermost comes first.
-  int merge_leading_dims(Dim* dims) const {
-    const Tensor* operands[] = {&logits, &weights, &ids, &sources, &padding};
-    int count = 0;
-    i64 inner_tokens = 1;
-    for (int dim = logits.dims() - 2; dim >= 0; inner_tokens *= logits.size(dim--)) {
-      if (logits.size(dim) == 1) continue;
-      Dim next = {logits.size(dim), {}};
-      next.strides[TOKEN] = inner_tokens;
-      bool joins = count > 0;
-      for (int o = 0; o < TOKEN; o++) {
-        const Tensor& operand = *operands[o];
-        if (!operand) continue;
-        const bool flat = operand.dims() == (o == PADDING ? 1 : 2);
-        next.strides[o] = flat ? operand.byte_stride(0) * inner_tokens : operand.byte_stride(dim);
-        joins = joins && next.strides[o] == dims[count - 1].strides[o] * dims[count - 1].size;
-      }
-      if (joins) dims[count - 1].size *= next.size;
-      else dims[count++] = next;
-    }
-    if (count == 0) dims[count++] = {1, {}};
-    return count;
-  }
-
   // Kernels load runs of up to 16 bytes whose length divides E.
   static bool is_packed(const char* data, i64 stride, i64 step, int item_size) {
     const int alignment = at_most(16, (Op::EXPERTS & -Op::EXPERTS) * item_size);
     return step == item_size && (reinterpret_cast<i64>(data) | stride) % alignment == 0;
   }
 
-  Batch make_batch(const i64* offsets, const i64* strides, i64 rows) const {
-    const auto rows_of = [&](const Tensor& tensor, int o) { return Rows{tensor.data() + offsets[o], strides[o]}; };
+  Batch make_batch(const Line<OPERANDS>& line) const {
     Batch batch = {};
-    batch.logits = rows_of(logits, LOGITS);
-    batch.weights = rows_of(weights, WEIGHTS);
-    batch.ids = rows_of(ids, IDS);
-    batch.sources = rows_of(sources, SOURCES);
-    batch.padding = rows_of(padding, PADDING);
+    batch.logits = line.operands[LOGITS];
+    batch.weights = line.operands[WEIGHTS];
+    batch.ids = line.operands[IDS];
+    batch.sources = line.operands[SOURCES];
+    batch.padding = line.operands[PADDING];
     batch.bias = bias.data();
-    batch.logit_step = logits.byte_stride(logits.dims() - 1);
-    batch.bias_step = bias ? bias.byte_stride(0) : 0;
-    batch.rows = rows;
-    batch.first_token = offsets[TOKEN];
-    batch.token_step = strides[TOKEN];
+    batch.logit_step = logits.step();
+    batch.bias_step = bias ? bias.step() : 0;
+    batch.rows = line.rows;
+    batch.first_token = line.first;
+    batch.token_step = line.step;
     batch.tokens = tokens;
     batch.scale = scale;
     batch.packed = is_packed(batch.logits.data, batch.logits.stride, batch.logit_step, logits.item_size()) &&
