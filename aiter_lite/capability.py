@@ -21,6 +21,7 @@ class Row:
     most_rows: int | None = None
     lanes: int | None = None
     threads: int | None = None
+    cluster: int = 1
     pdl: str = "off"
 
     @property
@@ -44,7 +45,7 @@ def table() -> dict[str, list[Row]]:
     return {module: [Row(**row) for row in rows] for module, rows in tomllib.loads(text).items()}
 
 
-def variants(module: str, target: Target, dtype: str, num_experts: int, k: int) -> list[Row]:
+def variants(module: str, target: Target, dtype: str, num_experts: int = 1, k: int = 1) -> list[Row]:
     """The rows that are the first match for some row count, by ascending `most_rows`. The last has no limit."""
     chosen: list[Row] = []
     covered = 0

@@ -28,3 +28,16 @@ class Routing(NamedTuple):
         variants = capability.variants("module_topk", target, dtype, self.num_experts, self.k)
         constants = self._asdict() | {"dtype": dtype, "bias": dtype_name(self.bias), "variants": variants}
         return jit.Spec("module_topk", target, f"{self.score}-{dtype}-e{self.num_experts}-k{self.k}", constants)
+
+
+class Sampling(NamedTuple):
+    """All that a module_sample is specialised for. The vocabulary's size and k are run-time values."""
+
+    operator: str  # "topk", "sample" or "mask_logits"
+    dtype: torch.dtype
+
+    def spec(self, target: Target) -> jit.Spec:
+        dtype = dtype_name(self.dtype)
+        variants = capability.variants("module_sample", target, dtype)
+        constants = {"operator": self.operator, "dtype": dtype, "variants": variants}
+        return jit.Spec("module_sample", target, f"{self.operator}-{dtype}", constants)

@@ -39,11 +39,11 @@ def check(
     expected_ids = keys.sort(dim=-1, descending=True, stable=True).indices[..., : ids.shape[-1]]
     wrong = ids != expected_ids
     if bias is not None and wrong.any():
-        _require((ids >= 0) & (ids < keys.shape[-1]), "ids are out of range", ids, expected_ids)
-        _require(ids.sort(-1).values.diff(dim=-1) != 0, "ids repeat", ids, expected_ids)
-        _require(_follow_their_twins(scores, bias.detach(), ids), "ids differ in a tie", ids, expected_ids)
+        require((ids >= 0) & (ids < keys.shape[-1]), "ids are out of range", ids, expected_ids)
+        require(ids.sort(-1).values.diff(dim=-1) != 0, "ids repeat", ids, expected_ids)
+        require(_follow_their_twins(scores, bias.detach(), ids), "ids differ in a tie", ids, expected_ids)
         wrong &= ~_differ_by_rounding(scores, keys, ids, expected_ids)
-    _require(~wrong, "ids differ", ids, expected_ids)
+    require(~wrong, "ids differ", ids, expected_ids)
 
     picked = scores.gather(-1, ids)
     total = picked.sum(-1, keepdim=True) if renormalize else torch.ones_like(picked)
@@ -53,12 +53,12 @@ def check(
     tiny = picked < SMALLEST_ACCURATE_SCORE
     allowed = torch.where(tiny, (SMALLEST_ACCURATE_SCORE * factor.abs()).clamp(max=abs(scale) * 1.001), 0.0)
     allowed += RELATIVE_TOLERANCE * expected.abs() + SMALLEST_NORMAL
-    _require(weights.isfinite() & ((weights.double() - expected).abs() <= allowed), "weights differ", weights, expected)
+    require(weights.isfinite() & ((weights.double() - expected).abs() <= allowed), "weights differ", weights, expected)
     if renormalize:
         sums = weights.double().sum(-1, keepdim=True)
         underflowed = (sums == 0) & tiny.all(-1, keepdim=True)
         whole = (sums - scale).abs() <= RELATIVE_TOLERANCE * abs(scale) + ids.shape[-1] * SMALLEST_NORMAL
-        _require(whole | underflowed, "weights differ in their sum", weights, expected)
+        require(whole | underflowed, "weights differ in their sum", weights, expected)
 
 
 def _differ_by_rounding(scores: Tensor, keys: Tensor, ids: Tensor, other_ids: Tensor) -> Tensor:
@@ -78,7 +78,7 @@ def _follow_their_twins(scores: Tensor, bias: Tensor, ids: Tensor) -> Tensor:
     return ~twins | (ranks.gather(-1, order).diff(dim=-1) >= 0)
 
 
-def _require(holds: Tensor, problem: str, got: Tensor, expected: Tensor) -> None:
+def require(holds: Tensor, problem: str, got: Tensor, expected: Tensor) -> None:
     if holds.all():
         return
     bad_rows = (~holds).any(-1).reshape(-1).nonzero().flatten()

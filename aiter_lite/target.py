@@ -26,6 +26,11 @@ class Target(NamedTuple):
         """Whether kernels can use programmatic dependent launch."""
         return self.backend == "cuda" and int(self.arch.removeprefix("sm_")) >= 90
 
+    @property
+    def has_clusters(self) -> bool:
+        """Whether blocks can share their shared memory. It came with the same arch."""
+        return self.has_pdl
+
 
 @functools.cache
 def cpu_archs() -> tuple[str, ...]:

@@ -1,5 +1,5 @@
 """Other engines' signatures, over the same kernels."""
 
-from aiter_lite.compat import infiniops
+from aiter_lite.compat import infiniops, vllm
 
-__all__ = ["infiniops"]
+__all__ = ["infiniops", "vllm"]

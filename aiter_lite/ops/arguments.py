@@ -2,7 +2,7 @@
 
 import numbers
 import operator
-from collections.abc import Collection, Hashable, Mapping
+from collections.abc import Collection, Hashable, Mapping, Sequence
 from types import SimpleNamespace
 from typing import Any
 
@@ -35,6 +35,21 @@ def columns(name: str, value: object) -> int:
     if not shape:
         raise ValueError(f"{name} must have at least one dimension, got shape []")
     return shape[-1]
+
+
+def same_device(names: Mapping[str, str], tensors: Mapping[str, object]) -> None:
+    """Each must be a dense tensor on the device of the one whose role is "logits"."""
+    device = tensor(names["logits"], tensors["logits"]).device
+    for role, value in tensors.items():
+        if (own := tensor(names[role], value).device) != device:
+            raise ValueError(f"{names[role]} must be on the device of {names['logits']}, {device}, got {own}")
+
+
+def pair(name: str, value: Any, parts: str) -> Sequence[Any]:
+    if isinstance(value, (tuple, list)) and len(value) == 2:
+        return value
+    length = f" of length {len(value)}" if isinstance(value, (tuple, list)) else ""
+    raise TypeError(f"{name} must be a {parts} pair, got {type(value).__name__}{length}")
 
 
 def integer(name: str, value: Any, least: int, most: int, limit: str = "") -> int:
@@ -70,6 +85,8 @@ def one_of(name: str, value: object, allowed: Collection[object]) -> None:
 
 def reword(error: Exception, names: Mapping[str, str], tensors: Mapping[str, torch.Tensor]) -> Exception:
     """Fills in a native message, which speaks of tensors by role: see Tensor in kernels/common/ffi.h."""
+    if type(error) not in (TypeError, ValueError):
+        return error
     described = {
         role: SimpleNamespace(
             name=names[role],

@@ -62,7 +62,7 @@ def run(
     tensors = _by_role(logits, weights, ids, sources, padding, bias)
     # A sparse or meta tensor fails before it reaches the module's own checks.
     _check(names, tensors, score, k, renormalize, num_shared)
-    raise arguments.reword(failure, names, tensors) if type(failure) in (TypeError, ValueError) else failure
+    raise arguments.reword(failure, names, tensors)
 
 
 def count_experts(name: str, logits: Any, num_shared: int = 0) -> int:
@@ -94,11 +94,7 @@ def _check(
 ) -> Routing:
     logits, bias = tensors["logits"], tensors.get("bias")
     num_experts = count_experts(names["logits"], logits, num_shared)
-    for role, value in tensors.items():
-        if arguments.tensor(names[role], value).device != logits.device:
-            raise ValueError(
-                f"{names[role]} must be on the device of {names['logits']}, {logits.device}, got {value.device}"
-            )
+    arguments.same_device(names, tensors)
     if k is None:
         k = check_k(
             f"k, the last dimension of {names['ids']},", arguments.columns(names["ids"], tensors["ids"]), num_experts

@@ -45,13 +45,10 @@ def route(
         shape, device = (*logits.shape[:-1], k), logits.device
         weights = torch.empty(*shape, dtype=torch.float32, device=device)
         ids = torch.empty(*shape, dtype=index_dtype, device=device)
-    elif isinstance(out, (tuple, list)) and len(out) == 2:
-        weights, ids = out
+    else:
+        weights, ids = out if type(out) is tuple and len(out) == 2 else arguments.pair("out", out, "(weights, ids)")
         if index_dtype is not torch.int32 and arguments.tensor("out[1]", ids).dtype != index_dtype:
             raise TypeError(f"out[1] must have dtype {index_dtype}, the index_dtype, got {ids.dtype}")
-    else:
-        length = f" of length {len(out)}" if isinstance(out, (tuple, list)) else ""
-        raise TypeError(f"out must be a (weights, ids) pair, got {type(out).__name__}{length}")
     module_topk.run(_NAMES, score, logits, weights, ids, k, renormalize, None, bias, is_padding, scale, True)
     return weights, ids
 

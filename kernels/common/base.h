@@ -3,10 +3,12 @@
 
 #ifdef __CUDACC__
 #define INLINE __device__ __forceinline__
+#define NO_INLINE __device__ __noinline__
 #define UNROLL _Pragma("unroll")
 #define NO_UNROLL _Pragma("unroll 1")
 #else
 #define INLINE inline __attribute__((always_inline))
+#define NO_INLINE __attribute__((noinline))
 #define UNROLL _Pragma("GCC unroll 1024")
 #define NO_UNROLL _Pragma("GCC unroll 1")
 #endif
@@ -21,9 +23,12 @@ enum class Dtype { none, float32, float16, bfloat16 };
 constexpr float LARGEST_FLOAT = 0x1.fffffep127f;
 constexpr float SMALLEST_NORMAL_FLOAT = 0x1p-126f;
 constexpr int LOWEST_INT = -0x7fffffff - 1;
-constexpr int NEGATIVE_INFINITY_BITS = -0x800000;
+constexpr int NEGATIVE_INFINITY_BITS = -0x800000, NAN_BITS = 0x7fffffff;
 
 INLINE constexpr int size_of(Dtype dtype) { return dtype == Dtype::float32 ? 4 : 2; }
+INLINE constexpr u32 negative_infinity_bits(Dtype dtype) {
+  return dtype == Dtype::float32 ? NEGATIVE_INFINITY_BITS : dtype == Dtype::bfloat16 ? 0xff80 : 0xfc00;
+}
 INLINE constexpr int at_most(int limit, int n) { return n < limit ? n : limit; }
 INLINE constexpr int ceil_div(int n, int divisor) { return (n + divisor - 1) / divisor; }
 INLINE constexpr int ceil_log2(int n) {
@@ -33,6 +38,18 @@ INLINE constexpr int ceil_log2(int n) {
 }
 INLINE constexpr int ceil_power_of_two(int n) { return 1 << ceil_log2(n); }
 
+template <Dtype DTYPE>
+INLINE u32 load_bits(const char* address) {
+  if constexpr (DTYPE == Dtype::float32) return *reinterpret_cast<const u32*>(address);
+  else return *reinterpret_cast<const u16*>(address);
+}
+
+template <Dtype DTYPE>
+INLINE void store_bits(char* address, u32 bits) {
+  if constexpr (DTYPE == Dtype::float32) *reinterpret_cast<u32*>(address) = bits;
+  else *reinterpret_cast<u16*>(address) = bits;
+}
+
 // An array that is passed by value. It stays in registers while every index is a constant.
 template <class T, int N>
 struct Array {
@@ -40,3 +57,11 @@ struct Array {
   INLINE T& operator[](int i) { return items[i]; }
   INLINE const T& operator[](int i) const { return items[i]; }
 };
+
+// array[index] for an index that is no constant, which would otherwise move the array out of the registers.
+template <class T, int N>
+INLINE T pick(const Array<T, N>& array, u32 index) {
+  T picked = array[0];
+  UNROLL for (int i = 1; i < N; i++) picked = index == i ? array[i] : picked;
+  return picked;
+}

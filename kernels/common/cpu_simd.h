@@ -15,8 +15,17 @@ constexpr int WIDTH = 4;
 using Floats = float __attribute__((vector_size(4 * WIDTH)));
 using Ints = int __attribute__((vector_size(4 * WIDTH)));
 using Words = u32 __attribute__((vector_size(4 * WIDTH)));
+using Shorts = u16 __attribute__((vector_size(2 * WIDTH)));
 using Doubles = double __attribute__((vector_size(4 * WIDTH)));
 using HalfInts = int __attribute__((vector_size(2 * WIDTH)));
+
+INLINE int bits_of(float x) { return __builtin_bit_cast(int, x); }
+INLINE float float_from(int bits) { return __builtin_bit_cast(float, bits); }
+INLINE double double_from(u64 bits) { return __builtin_bit_cast(double, bits); }
+INLINE u64 high_product(u64 a, u64 b) { return __uint128_t(a) * b >> 64; }
+INLINE float exponential(float x) { return __builtin_expf(x); }
+INLINE float logarithm(float x) { return __builtin_logf(x); }
+INLINE float logarithm_of_1_plus(float x) { return __builtin_log1pf(x); }
 
 INLINE Ints bits_of(Floats x) { return (Ints)x; }
 INLINE Floats float_from(Ints bits) { return (Floats)bits; }
@@ -69,6 +78,8 @@ INLINE Floats decode(Words words, int half) {
   return (Floats)((Words)magnitude | (high & 0x80000000u));
 }
 
+INLINE float from_float16(u16 bits) { return decode<Dtype::float16>(Words{bits}, 0)[0]; }
+
 // One half (0 or 1) of what results when a and b swap the off-diagonal blocks of BLOCK words.
 template <int BLOCK, int HALF, int... I>
 INLINE Words swap_blocks(Words a, Words b, std::integer_sequence<int, I...>) {
@@ -77,6 +88,13 @@ INLINE Words swap_blocks(Words a, Words b, std::integer_sequence<int, I...>) {
 #else
   return __builtin_shuffle(a, b, Words{((I & BLOCK ? WIDTH + I - BLOCK : I) + HALF * BLOCK)...});
 #endif
+}
+
+template <int BLOCK = WIDTH / 2>
+INLINE float largest_lane(Floats x) {
+  x = larger(x, (Floats)swap_blocks<BLOCK, 1>((Words)x, (Words)x, std::make_integer_sequence<int, WIDTH>()));
+  if constexpr (BLOCK > 1) return largest_lane<BLOCK / 2>(x);
+  else return x[0];
 }
 
 template <int BLOCK = WIDTH / 2>

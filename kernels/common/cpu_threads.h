@@ -7,6 +7,8 @@
 // Weak, so that a module links no OpenMP runtime. GNU's, Intel's and LLVM's all export this entry.
 extern "C" __attribute__((weak, visibility("default"))) void GOMP_parallel(void (*)(void*), void*, unsigned, unsigned);
 
+constexpr int VALUES_PER_TASK = 32768;  // some ten microseconds, which repays waking a thread
+
 // Calls work(worker, task) for each task below `tasks`; `worker` is below `workers` and names the calling thread.
 template <class Work>
 void parallel_for(int workers, i64 tasks, const Work& work) {

@@ -7,11 +7,18 @@ using Ints = int;
 
 INLINE int bits_of(float x) { return __float_as_int(x); }
 INLINE float float_from(int bits) { return __int_as_float(bits); }
+INLINE double double_from(u64 bits) { return __longlong_as_double(bits); }
 INLINE float splat(float x) { return x; }
 INLINE int larger(int a, int b) { return max(a, b); }
+INLINE i64 larger(i64 a, i64 b) { return max(a, b); }
 INLINE float larger(float a, float b) { return fmaxf(a, b); }  // b if a is NaN
 INLINE float smaller(float a, float b) { return fminf(a, b); }
+INLINE int lowest_set_bit(u32 bits) { return __ffs(bits) - 1; }
 INLINE int lowest_set_bit(u64 bits) { return __ffsll(bits) - 1; }
+INLINE int bit_length(u64 bits) { return 64 - __clzll(bits); }
+INLINE u64 high_product(u64 a, u64 b) { return __umul64hi(a, b); }
+INLINE float logarithm(float x) { return logf(x); }
+INLINE float logarithm_of_1_plus(float x) { return log1pf(x); }
 
 // The smaller of a and b, given the larger. Sorting saturates the pipe that min and max share, so this takes two
 // multiply-adds on another. Their factor is a 1 that the compiler cannot see through: grids have one dimension.
@@ -103,6 +110,7 @@ namespace wave {
 
 constexpr int SIZE = 32;
 
+INLINE int lane() { return threadIdx.x % SIZE; }
 INLINE bool any(bool condition) { return __any_sync(~0u, condition); }
 
 template <class T>
@@ -144,3 +152,37 @@ INLINE u32 team_sum<SIZE, u32>(u32 value) { return __reduce_add_sync(~0u, value)
 #endif
 
 }  // namespace wave
+
+// Blocks that run at once and can reach each other's shared memory. Before sm_90 a cluster is one block.
+namespace cluster {
+
+constexpr int LARGEST = 8;
+
+#if __CUDA_ARCH__ >= 900
+INLINE int size() { return __clusterSizeInBlocks(); }
+INLINE int rank() { return __clusterRelativeBlockRank(); }
+INLINE u32 index() { return __clusterIdx().x; }
+INLINE void sync() { asm volatile("barrier.cluster.arrive; barrier.cluster.wait;" ::: "memory"); }
+
+template <class T>
+INLINE T* in_block(int rank, T* own) { return static_cast<T*>(__cluster_map_shared_rank(own, rank)); }
+
+// An atomic maximum.
+INLINE void raise(int rank, int* own, int value) {
+  asm volatile("{ .reg .u32 at; mapa.shared::cluster.u32 at, %0, %1; red.cluster.shared::cluster.max.s32 [at], %2; }"
+               :
+               : "r"(u32(__cvta_generic_to_shared(own))), "r"(rank), "r"(value)
+               : "memory");
+}
+#else
+INLINE int size() { return 1; }
+INLINE int rank() { return 0; }
+INLINE u32 index() { return blockIdx.x; }
+INLINE void sync() { __syncthreads(); }
+
+template <class T>
+INLINE T* in_block(int, T* own) { return own; }
+INLINE void raise(int, int* own, int value) { atomicMax(own, value); }
+#endif
+
+}  // namespace cluster

@@ -24,7 +24,7 @@ struct LaunchConfig {
   const Attribute* attributes;
   unsigned attribute_count;
 };
-constexpr Attribute DEPENDENT_LAUNCH = {6, {1}};  // CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
+constexpr int CLUSTER_DIMENSION = 4, PROGRAMMATIC_STREAM_SERIALIZATION = 6;  // CUlaunchAttributeID
 
 class Driver {
   void* library = dlopen("libcuda.so.1", RTLD_NOW);
@@ -67,11 +67,15 @@ inline const Driver& driver() {
   return instance;
 }
 
+// The capability table's `pdl`: whether to overlap the previous kernel, and when to release the next.
+enum class Pdl { off, early, late };
+
 struct Launch {
   int ordinal;
   unsigned blocks, threads;
-  bool dependent;  // may start before the previous kernel ends
+  Pdl pdl;
   void* parameter;
+  unsigned cluster = 1;  // blocks in each
 };
 
 struct Kernel {
@@ -94,8 +98,11 @@ struct Kernel {
   bool launch_in_context(Launch launch) {
     if (!__atomic_load_n(&handle, __ATOMIC_ACQUIRE) && !load()) return false;
     void* stream = TVMFFIEnvGetStream(DEVICE_TYPE, launch.ordinal);
-    const LaunchConfig config = {{launch.blocks, 1, 1}, {launch.threads, 1, 1}, 0, stream,
-                                 &DEPENDENT_LAUNCH, launch.dependent};
+    Attribute attributes[2];
+    unsigned count = 0;
+    if (launch.pdl != Pdl::off) attributes[count++] = {PROGRAMMATIC_STREAM_SERIALIZATION, {1}};
+    if (launch.cluster > 1) attributes[count++] = {CLUSTER_DIMENSION, {int(launch.cluster), 1, 1}};
+    const LaunchConfig config = {{launch.blocks, 1, 1}, {launch.threads, 1, 1}, 0, stream, attributes, count};
     return driver().run(driver().launch, &config, handle, &launch.parameter, nullptr);
   }
 

@@ -2,12 +2,6 @@
 #pragma once
 #include "common/keys.h"
 
-template <Dtype DTYPE>
-INLINE u32 load_bits(const char* address) {
-  if constexpr (DTYPE == Dtype::float32) return *reinterpret_cast<const u32*>(address);
-  else return *reinterpret_cast<const u16*>(address);
-}
-
 // The value in a word, or in its lower (0) or upper (1) half.
 template <Dtype DTYPE>
 INLINE float decode(u32 word, int half = 0) {

@@ -1,15 +1,19 @@
-// Ranking keys: integers that order as the floats they stand for. Floats and Ints are the backend's types.
+// Ranking keys: integers that order as the floats they stand for. F and I are numbers, or a CPU's vectors of them.
 #pragma once
 #include "common/base.h"
 
-INLINE Floats without_nan(Floats x) { return larger(x, float_from(Ints{} + NEGATIVE_INFINITY_BITS)); }
+template <class F>
+INLINE F without_nan(F x) { return larger(x, float_from(NEGATIVE_INFINITY_BITS) - F{}); }
 
 // Reverses the order of the negative numbers, and so is its own inverse.
-INLINE Ints flip_negative(Ints bits) { return bits ^ ((bits >> 31) & 0x7fffffff); }
+template <class I>
+INLINE I flip_negative(I bits) { return bits ^ ((bits >> 31) & 0x7fffffff); }
 
 // x is not NaN. Adding zero turns -0.0 into 0.0, so that they tie.
-INLINE Ints key_of(Floats x) { return flip_negative(bits_of(x + 0.0f)); }
-INLINE Floats value_of(Ints key) { return float_from(flip_negative(key)); }
+template <class F>
+INLINE auto key_of(F x) { return flip_negative(bits_of(x + 0.0f)); }
+template <class I>
+INLINE auto value_of(I key) { return float_from(flip_negative(key)); }
 
 // A key whose low bits are replaced by an inverted id: one comparison then also gives ties to the lower id.
 template <int ID_BITS>

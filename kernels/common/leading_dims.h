@@ -5,7 +5,7 @@
 
 // A tensor with a row, or a single value, for each row of the input. It may be None.
 struct Operand {
-  const Tensor& tensor;
+  const Tensor* tensor;
   bool has_columns;
 };
 
@@ -69,7 +69,7 @@ class LeadingDims {
         }
         const i64 left = along.size - start;
         Line<N> line = {{}, left < MOST_ROWS ? left : MOST_ROWS, offsets[N], along.strides[N]};
-        for (int o = 0; o < N; o++) line.operands[o] = {operands[o].tensor.data() + offsets[o], along.strides[o]};
+        for (int o = 0; o < N; o++) line.operands[o] = {operands[o].tensor->data() + offsets[o], along.strides[o]};
         if (!run(line)) return false;
       }
     }
@@ -97,7 +97,7 @@ class LeadingDims {
       next.strides[N] = inner_rows;
       bool joins = count > 0;
       for (int o = 0; o < N; o++) {
-        const Tensor& tensor = operands[o].tensor;
+        const Tensor& tensor = *operands[o].tensor;
         if (!tensor) continue;
         const bool flat = tensor.dims() == 1 + operands[o].has_columns;
         next.strides[o] = flat ? tensor.byte_stride(0) * inner_rows : tensor.byte_stride(dim);

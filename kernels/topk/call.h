@@ -41,7 +41,7 @@ class Call {
 
   template <class Run>
   bool for_each_batch(Run run) const {
-    const Operand operands[] = {{logits, true}, {weights, true}, {ids, true}, {sources, true}, {padding, false}};
+    const Operand operands[] = {{&logits, true}, {&weights, true}, {&ids, true}, {&sources, true}, {&padding, false}};
     return leading.for_each_line(operands, [&](const Line<OPERANDS>& line) {
       Batch batch = make_batch(line);
       return run(batch);

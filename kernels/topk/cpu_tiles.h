@@ -121,8 +121,7 @@ void widen_bias(const Batch& batch, float* bias) {
 template <class Op, bool BY_NETWORK>
 int route_on_cpu(const TVMFFIAny* args) {
   using Tile = ::Tile<Op, BY_NETWORK>;
-  constexpr int LOGITS_PER_TASK = 32768;  // some ten microseconds, which repays waking a thread
-  constexpr int TASK_ROWS = ceil_div(LOGITS_PER_TASK, Op::EXPERTS * WIDTH) * WIDTH;
+  constexpr int TASK_ROWS = ceil_div(VALUES_PER_TASK, Op::EXPERTS * WIDTH) * WIDTH;
   constexpr int BIAS_BYTES = ceil_div(Op::EXPERTS, WIDTH) * sizeof(Floats);
 
   const auto run = [&](const Batch& batch) {

@@ -2,12 +2,9 @@
 #pragma once
 #include "topk/call.h"
 
-// The capability table's `pdl`: whether to overlap the previous kernel, and when to release the next.
-enum class Pdl { off, early, late };
-
 struct Variant {
   u32 most_rows, threads, rows_per_block;
-  Pdl pdl;
+  gpu::Pdl pdl;
   gpu::Kernel* kernel;
 };
 
@@ -18,9 +15,9 @@ int route_on_gpu(const TVMFFIAny* args, const Variant* variants) {
   const auto launch = [&](Batch& batch) {
     const Variant* variant = variants;
     while (batch.packed && batch.rows > variant->most_rows) variant++;
-    batch.release_early = variant->pdl == Pdl::early;
+    batch.release_early = variant->pdl == gpu::Pdl::early;
     const u32 blocks = ceil_div(batch.rows, variant->rows_per_block);
-    return variant->kernel->launch({call.device(), blocks, variant->threads, variant->pdl != Pdl::off, &batch});
+    return variant->kernel->launch({call.device(), blocks, variant->threads, variant->pdl, &batch});
   };
   return call.check(gpu::DEVICE_TYPE) && call.for_each_batch(launch) ? 0 : -1;
 }

@@ -1,0 +1,110 @@
+"""The one path from every vocabulary operator into module_sample: a dict lookup, then a native call."""
+
+import enum
+import numbers
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from aiter_lite import jit
+from aiter_lite.dispatch import Sampling
+from aiter_lite.ops import arguments
+from aiter_lite.target import target_of
+
+MOST_COLUMNS = 2**24
+LARGEST_INT64 = 2**63 - 1
+
+_loaded: dict[tuple[object, ...], Callable[..., None]] = {}
+
+
+class Report(enum.IntEnum):
+    """What `sample` writes beside each token, as in kernels/sample/batch.h."""
+
+    LOGPROB = 0
+    RAW_LOGPROB = 1
+    PROBABILITY = 2
+
+
+class Options(NamedTuple):
+    """Checked options, in the order of kernels/sample/batch.h."""
+
+    temperature: float | Tensor = 1.0
+    top_k: int | Tensor = 0
+    top_p: float | Tensor = 1.0
+    min_p: float | Tensor = 0.0
+    seed: int | Tensor = 0
+    offset: int | Tensor = 0
+    entropy: int | Tensor = 0
+
+
+def run(
+    names: Mapping[str, str],
+    operator: str,
+    logits: Tensor,
+    values: Tensor,
+    ids: Tensor | None,
+    options: Options,
+    variant: int = 0,
+) -> None:
+    """Writes the operator's results. `names` holds the caller's name for each argument that has another.
+
+    `variant` is whether topk ranks the smallest first, or sample's Report. The caller has checked the numbers, the
+    logits (by `count_columns`) and that the rest are tensors, which the module checks.
+    """
+    key = (operator, logits.device, logits.dtype)
+    module = _loaded.get(key)
+    if module is None:
+        target = target_of(logits.device, names.get("logits", "logits"))
+        module = _loaded[key] = jit.load(Sampling(operator, logits.dtype).spec(target))
+    try:
+        return module(logits, values, ids, *options, variant)
+    except Exception as error:
+        failure = error
+    passed = {"logits": logits, "values": values, "ids": ids} | options._asdict()
+    tensors = {role: value for role, value in passed.items() if isinstance(value, Tensor)}
+    names = {role: names.get(role, role) for role in tensors}
+    arguments.same_device(names, tensors)  # a meta tensor fails before it reaches the module's own checks
+    raise arguments.reword(failure, names, tensors)
+
+
+def count_columns(name: str, logits: object) -> int:
+    shape = arguments.float_tensor(name, logits).shape
+    if not shape or not 1 <= shape[-1] <= MOST_COLUMNS:
+        raise ValueError(f"{name} must have a last dimension of 1 to {MOST_COLUMNS}, got shape {list(shape)}")
+    return shape[-1]
+
+
+def real_option(name: str, value: Any, most: float = 1.0) -> float | Tensor:
+    if type(value) is float and 0.0 <= value <= most:  # every call comes by, and the checks below are slow
+        return value
+    if not isinstance(value, numbers.Real):
+        return _per_row(name, value, "a number")
+    if not 0 <= (number := arguments.finite(name, value)) <= most:
+        raise ValueError(f"{name} must be {'from 0 to 1' if most == 1 else 'at least 0'}, got {value}")
+    return number
+
+
+def integer_option(name: str, value: Any, least: int = -LARGEST_INT64 - 1) -> int | Tensor:
+    if type(value) is int and least <= value <= LARGEST_INT64:
+        return value
+    if not isinstance(value, numbers.Integral):
+        return _per_row(name, value, "an integer")
+    return arguments.integer(name, value, least, LARGEST_INT64)
+
+
+def entropy(generator: object, device: torch.device, needed: bool) -> int | Tensor:
+    """63 bits from the generator, drawn on the device so that each replay of a CUDA graph gets new ones."""
+    if generator is not None:
+        if not isinstance(generator, torch.Generator):
+            raise TypeError(f"generator must be a torch.Generator, got {type(generator).__name__}")
+        if generator.device.type != device.type:
+            raise ValueError(f"generator must be on the device of logits, {device}, got {generator.device}")
+    return torch.empty((), dtype=torch.int64, device=device).random_(generator=generator) if needed else 0
+
+
+def _per_row(name: str, value: object, number: str) -> Tensor:
+    if not isinstance(value, Tensor):
+        raise TypeError(f"{name} must be {number} or a tensor with one for each row, got {type(value).__name__}")
+    return arguments.tensor(name, value)

@@ -1,0 +1,131 @@
+"""`topk`, `sample`, `mask_logits` and `top_k_sampling`."""
+
+import math
+import numbers
+
+import torch
+from torch import Tensor
+
+from aiter_lite.ops import arguments, module_sample
+from aiter_lite.ops.module_sample import LARGEST_INT64, Options, Report, integer_option, real_option
+
+_TOPK_NAMES = {"logits": "x"}
+_SAMPLE_NAMES = {"ids": "out[0]", "values": "out[1]"}
+_MASK_NAMES = {"values": "out"}
+
+
+def topk(x: Tensor, k: int, *, largest: bool = True) -> tuple[Tensor, Tensor]:
+    """The k largest (or smallest) values of each row of x, sorted, and their int64 indices, both [..., k].
+
+    Ties go to the lower index, and NaN ranks last.
+    """
+    k = arguments.integer("k", k, 1, module_sample.count_columns("x", x), " (the last dimension of x)")
+    negate = largest is not True and not arguments.flag("largest", largest)
+    shape = (*x.shape[:-1], k)
+    values = torch.empty(*shape, dtype=x.dtype, device=x.device)
+    indices = torch.empty(*shape, dtype=torch.int64, device=x.device)
+    module_sample.run(_TOPK_NAMES, "topk", x, values, indices, Options(top_k=k), int(negate))
+    return values, indices
+
+
+def sample(
+    logits: Tensor,
+    *,
+    temperature: float | Tensor = 1.0,
+    top_k: int | Tensor = 0,
+    top_p: float | Tensor = 1.0,
+    min_p: float | Tensor = 0.0,
+    seed: int | Tensor | None = None,
+    offset: int | Tensor = 0,
+    generator: torch.Generator | None = None,
+    raw_logprobs: bool = False,
+    out: tuple[Tensor, Tensor] | None = None,
+) -> tuple[Tensor, Tensor]:
+    """Draws a token from each row, and returns the int64 tokens and their float32 logprobs, both [...].
+
+    Each numeric option is a number, or a tensor with one for each row. The filters apply in the order below, and
+    the best token always stays. A row with nothing above -inf gives token 0 and logprob -inf.
+
+    Args:
+        logits: [..., V] in float32, float16 or bfloat16, with any strides.
+        temperature: divides the logits. 0 takes the first largest.
+        top_k: keeps exactly so many tokens. 0 or less keeps all.
+        top_p: keeps the fewest best tokens whose probabilities reach it.
+        min_p: keeps the tokens that are at least this many times as likely as the best.
+        seed: with `offset`, fixes the draw. Where it is None or negative, `generator` supplies the randomness.
+        offset: counts the draws made with one seed.
+        generator: on the device of the logits. The default is torch's.
+        raw_logprobs: give the logprob under softmax(logits), rather than under the distribution drawn from.
+        out: a (tokens, logprobs) pair to write to and return.
+    """
+    module_sample.count_columns("logits", logits)
+    tokens, logprobs = _outputs(logits) if out is None else _tensor_pair(out)
+    raw = raw_logprobs is not False and arguments.flag("raw_logprobs", raw_logprobs)
+    options = Options(
+        real_option("temperature", temperature, arguments.LARGEST_FLOAT32),
+        integer_option("top_k", top_k),
+        real_option("top_p", top_p),
+        real_option("min_p", min_p),
+        seed := -1 if seed is None else integer_option("seed", seed),
+        integer_option("offset", offset, 0),
+        module_sample.entropy(generator, logits.device, needed=isinstance(seed, Tensor) or seed < 0),
+    )
+    report = Report.RAW_LOGPROB if raw else Report.LOGPROB
+    module_sample.run(_SAMPLE_NAMES, "sample", logits, logprobs, tokens, options, report.value)
+    return tokens, logprobs
+
+
+def mask_logits(
+    logits: Tensor,
+    *,
+    top_k: int | Tensor = 0,
+    top_p: float | Tensor = 1.0,
+    min_p: float | Tensor = 0.0,
+    out: Tensor | None = None,
+) -> Tensor:
+    """The logits of the tokens that `sample` keeps with these filters, and -inf for the rest and for NaN.
+
+    `out` has the shape and dtype of the logits, and may be the logits themselves.
+    """
+    module_sample.count_columns("logits", logits)
+    options = Options(1.0, integer_option("top_k", top_k), real_option("top_p", top_p), real_option("min_p", min_p))
+    if out is None:
+        out = torch.empty(*logits.shape, dtype=logits.dtype, device=logits.device)
+    module_sample.run(_MASK_NAMES, "mask_logits", logits, arguments.tensor("out", out), None, options)
+    return out
+
+
+def top_k_sampling(
+    logits: Tensor,
+    top_k: int = 50,
+    filter_value: float = -math.inf,
+    min_tokens_to_keep: int = 1,
+    *,
+    generator: torch.Generator | None = None,
+) -> tuple[Tensor, Tensor]:
+    """mojo_opset's operator: one draw from the softmax of each row's max(top_k, min_tokens_to_keep) best logits.
+
+    Returns the drawn token's float32 probability under that softmax, and the int64 token, both [..., 1].
+    `filter_value` changes no result.
+    """
+    module_sample.count_columns("logits", logits)
+    least = arguments.integer("min_tokens_to_keep", min_tokens_to_keep, 0, LARGEST_INT64)
+    k = max(arguments.integer("top_k", top_k, -LARGEST_INT64, LARGEST_INT64), least)
+    if k < 1:
+        raise ValueError(f"top_k or min_tokens_to_keep must be at least 1, got {top_k} and {min_tokens_to_keep}")
+    if not isinstance(filter_value, numbers.Real):
+        raise TypeError(f"filter_value must be a number, got {type(filter_value).__name__}")
+    options = Options(top_k=k, seed=-1, entropy=module_sample.entropy(generator, logits.device, needed=True))
+    tokens, probabilities = _outputs(logits)
+    module_sample.run(_SAMPLE_NAMES, "sample", logits, probabilities, tokens, options, Report.PROBABILITY.value)
+    return probabilities.unsqueeze(-1), tokens.unsqueeze(-1)
+
+
+def _outputs(logits: Tensor) -> tuple[Tensor, Tensor]:
+    shape, device = logits.shape[:-1], logits.device
+    return torch.empty(shape, dtype=torch.int64, device=device), torch.empty(shape, dtype=torch.float32, device=device)
+
+
+def _tensor_pair(out: object) -> tuple[Tensor, Tensor]:
+    tokens, logprobs = arguments.pair("out", out, "(tokens, logprobs)")
+    return arguments.tensor("out[0]", tokens), arguments.tensor("out[1]", logprobs)

@@ -1,0 +1,35 @@
+// Steps that all the blocks of a cluster take together, on their shared memory. Each synchronises the cluster before
+// and after, and leaves the result in every block.
+#pragma once
+#include "common/base.h"
+
+namespace cluster {
+
+template <int THREADS>
+INLINE void sum_everywhere(u64* values, int count) {
+  const int blocks = size();
+  sync();
+  for (int i = (threadIdx.x / wave::SIZE * blocks + rank()) * wave::SIZE + wave::lane(); i < count; i += blocks * THREADS) {
+    u64 sum = 0;
+    UNROLL for (int block = 0; block < LARGEST; block++) sum += block < blocks ? *in_block(block, values + i) : 0;
+    NO_UNROLL for (int block = 0; block < blocks; block++) *in_block(block, values + i) = sum;
+  }
+  sync();
+}
+
+// Joins the blocks' lists, of `*count` items each, into `joined`. Returns its length.
+template <int THREADS, class T>
+INLINE int concatenate(T* own, int* count, T* joined) {
+  const int blocks = size(), lane = wave::lane();
+  const int source = threadIdx.x / wave::SIZE & (blocks - 1), part = threadIdx.x / wave::SIZE / blocks;
+  sync();
+  const u32 length = lane < blocks ? *in_block(lane, count) : 0;
+  const int start = wave::team_sum<wave::SIZE>(lane < source ? length : 0);
+  const int source_length = wave::team_read<wave::SIZE>(length, source);
+  for (int i = part * wave::SIZE + lane; i < source_length; i += THREADS / blocks)
+    joined[start + i] = *in_block(source, own + i);
+  sync();
+  return wave::team_sum<wave::SIZE>(length);
+}
+
+}  // namespace cluster

@@ -1,0 +1,127 @@
+// The GPU kernels of module_sample. A cluster of blocks takes a row, and uses no memory but its shared memory.
+#pragma once
+#include "sample/gpu_shortlist.h"
+#include "sample/gpu_tally.h"
+
+template <Operator OPERATOR, Dtype DTYPE>
+struct Job {
+  using Row = ::Row<DTYPE, OPERATOR == Operator::topk>;
+  const Batch& batch;
+  const Crew crew = Crew::whole_cluster();
+  const u32 number = cluster::index();
+  const Row row{batch, number};
+  const Tokens<Row> tokens = Tokens<Row>::all(row, crew);
+
+  INLINE void run() const {
+    prepare_survey();
+    crew.sync();
+    await_previous_kernel(row.data);
+    release_next_kernel_if(batch.release_early);
+    // The options arrive while the row does.
+    const bool fetches = OPERATOR != Operator::topk && threadIdx.x < OPTIONS;
+    const u64 option = fetches ? batch.options[threadIdx.x].bits(number) : 0;
+    survey(row, crew);
+    if (fetches) shared.options[threadIdx.x] = option;
+    crew.sync();
+
+    if constexpr (OPERATOR == Operator::topk) topk(batch.options[TOP_K].number);
+    else if constexpr (OPERATOR == Operator::sample) sample({batch, number, shared.options});
+    else mask_logits({batch, number, shared.options});
+  }
+
+ private:
+  INLINE bool row_is_empty() const { return shared.peak < value_key_in(LOWEST_FINITE_KEY); }
+
+  INLINE Ranked ranked(int k, const Scale& scale) const {
+    const int count = shortlist(row, k, LOWEST_FINITE_KEY);
+    weigh_list(count, scale);
+    return {shared.list.keys, shared.list.running, count};
+  }
+
+  // The list's keys have lost the sign of zero and the bits of NaN, so values are read again.
+  INLINE void store_list(int first_rank, int count) const {
+    for (int i = threadIdx.x; i < count; i += THREADS) {
+      const int index = index_in(shared.list.keys[i]);
+      reinterpret_cast<i64*>(batch.ids[number])[first_rank + i] = index;
+      store_bits<DTYPE>(batch.values[number] + (first_rank + i) * Row::SIZE, row.bits_at(index));
+    }
+  }
+
+  INLINE void topk(int k) const {
+    if (k <= LONGEST_LIST) {
+      if (crew.rank == 0) store_list(0, shortlist(row, k, LOWEST_KEY));
+      return;
+    }
+    Range rest = {LOWEST_KEY, highest_with(shared.peak)};
+    for (int done = 0; done < k;) {
+      const Key floor = floor_of_best(tokens, rest, at_most(LONGEST_LIST, k - done), SLOTS - LONGEST_LIST);
+      const int count = gather(tokens, {floor, rest.high}, NO_KEYS);
+      if (crew.rank == 0) {
+        sort_list(count);
+        store_list(done, at_most(count, k - done));
+      }
+      done += count;
+      rest.high = floor - 1;
+    }
+  }
+
+  INLINE void sample(const Request& request) const {
+    const bool writes = crew.thread() == 0, raw = batch.report == Report::raw_logprob;
+    if (row_is_empty()) {
+      if (writes) store_failure(batch, number);
+      return;
+    }
+    const Scale scale(shared.peak, request.temperature), raw_scale(shared.peak, 1);
+    const u64 raw_total = raw ? total_mass(tokens, raw_scale) : 0;
+    Draw draw;
+    if (request.top_k > LONGEST_LIST) {
+      RowTally<Tokens<Row>> tally = {tokens, scale};
+      draw = filter_and_draw(tally, floor_of_top_k(tokens, request.top_k), scale, request);
+    } else if (crew.rank == 0) {
+      Ranked tally = ranked(request.top_k, scale);
+      draw = filter_and_draw(tally, LOWEST_FINITE_KEY, scale, request);
+    }
+    if (writes) store_token(batch, number, {draw.key, raw ? raw_total : draw.total}, raw ? raw_scale : scale);
+  }
+
+  INLINE void mask_logits(const Request& request) const {
+    const Scale scale(shared.peak, 1);
+    Key floor = LOWEST_FINITE_KEY;
+    if (row_is_empty()) {
+    } else if (request.top_k > LONGEST_LIST) {
+      RowTally<Tokens<Row>> tally = {tokens, scale};
+      floor = filter(tally, floor_of_top_k(tokens, request.top_k), scale, request, nullptr).floor;
+    } else {
+      if (crew.rank == 0) {
+        Ranked tally = ranked(request.top_k, scale);
+        floor = filter(tally, tally.keys[tally.count - 1], scale, request, nullptr).floor;
+        if (threadIdx.x < crew.blocks) *cluster::in_block(threadIdx.x, &shared.floor) = floor;
+      }
+      crew.sync();
+      floor = shared.floor;
+    }
+    store_masked(floor, crew.blocks == 1 && request.top_k <= LONGEST_LIST);
+  }
+
+  // A block that has the peaks at hand need not read the chunks that keep nothing.
+  INLINE void store_masked(Key floor, bool has_peaks) const {
+    constexpr int LOADS = 16;
+    constexpr u32 MASKED = negative_infinity_bits(DTYPE);
+    const auto may_stay = [&](int index) {
+      const u32 vector = u32(index - row.head) / Row::PER_VECTOR;
+      return !has_peaks || vector >= row.vectors || shared.peaks[vector >> row.chunk_shift] >= value_key_in(floor);
+    };
+    NO_UNROLL for (int start = crew.thread(); start < row.columns; start += LOADS * crew.threads()) {
+      Array<u32, LOADS> bits;
+      UNROLL for (int i = 0; i < LOADS; i++) {
+        const int index = start + i * crew.threads();
+        bits[i] = index < row.columns && may_stay(index) ? row.bits_at(index) : MASKED;
+      }
+      UNROLL for (int i = 0; i < LOADS; i++) {
+        const int index = start + i * crew.threads();
+        const bool stays = token_key(key_of(without_nan(row.value(bits[i]))), index) >= floor;
+        if (index < row.columns) store_bits<DTYPE>(batch.values[number] + index * batch.value_step, stays ? bits[i] : MASKED);
+      }
+    }
+  }
+};

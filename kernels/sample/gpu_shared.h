@@ -1,0 +1,35 @@
+// A block's shared memory. It stays below the 48 KB that every GPU gives a block unasked.
+#pragma once
+#include "sample/rules.h"
+
+constexpr int PEAKS_PER_THREAD = 10, MOST_CHUNKS = PEAKS_PER_THREAD * THREADS;
+constexpr int SLOTS_PER_THREAD = 3, SLOTS = SLOTS_PER_THREAD * THREADS;  // of a list, or bins of a histogram
+constexpr int CELLS = 2 * SLOTS;                                         // of a histogram: bins times their copies
+constexpr int GROUPS = 128;
+
+struct alignas(16) Shared {
+  union {
+    int peaks[MOST_CHUNKS];  // each chunk's largest value, as a key
+    u64 coarse[SLOTS];       // the running mass by distance from the row's peak
+  };
+  union {
+    struct {
+      u32 low[CELLS], high[CELLS];  // halves, since 64-bit atomics are slow here
+    } cells;
+    struct {
+      Key keys[SLOTS];
+      union {
+        u64 running[SLOTS];
+        Key own_keys[SLOTS];  // this block's part of `keys`
+        int group_peaks[GROUPS];
+      };
+    } list;
+  };
+  u16 chunks[SLOTS];  // those that may hold winners
+  u64 options[OPTIONS];
+  u64 block_masses[cluster::LARGEST];
+  Key floor;
+  int peak, bound, count;
+};
+
+__shared__ Shared shared;

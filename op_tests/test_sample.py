@@ -1,0 +1,154 @@
+"""sample and top_k_sampling."""
+
+import math
+
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from support import DTYPES, INF, NAN, randn, random_bits
+from vocab_support import FILTERS, assert_follows, assert_identical, checked_sample, hard_rows, philox, sampled
+
+from aiter_lite import mask_logits, sample, top_k_sampling
+
+
+def test_the_tests_philox_gives_the_published_answers():
+    assert philox(0, 0, 0) == 0x9B00DBD8_BC57AC4C_E169C58D_6627E8D5
+    assert philox(2**64 - 1, 2**64 - 1, 2**64 - 1) == 0x6D5451FD_A20BC7C6_41C83B0E_408F276D
+
+
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+@pytest.mark.parametrize("vocab", [1, 5, 1000, 33001])
+def test_hard_rows(device, dtype, vocab):
+    logits = hard_rows(vocab, dtype, device)
+    for number, filters in enumerate(FILTERS):
+        temperature = [1.0, 0.6, 1.7][number % 3]
+        checked_sample(logits, offset=number, temperature=temperature, raw_logprobs=number % 5 == 2, **filters)
+
+
+@pytest.mark.parametrize(("vocab", "dtype"), [(151936, torch.float32), (248320, torch.bfloat16), (2**20, torch.float32)])
+def test_large_vocabularies(device, vocab, dtype):
+    logits = (randn(3, vocab) * torch.tensor([[1.0], [3.0], [0.0]])).to(device, dtype)
+    for filters in ({"top_k": 50, "top_p": 0.9}, {"top_p": 0.9}, {"top_k": 5000}, {"raw_logprobs": True}):
+        checked_sample(logits, **filters)
+
+
+@pytest.mark.parametrize("temperature", [1e-38, 1e-6, 1e6, 3e38])
+@pytest.mark.parametrize("top_k", [0, 7])
+def test_extreme_temperatures(device, temperature, top_k):
+    checked_sample(hard_rows(3001, torch.float32, device), temperature=temperature, top_k=top_k, top_p=0.9)
+
+
+def test_greedy_takes_the_first_largest(device):
+    logits = torch.tensor([[1.0, 3.0, NAN, 3.0], [0.0, INF, 5.0, INF]], device=device)
+    tokens, logprobs = sample(logits, temperature=0, top_k=3, top_p=0.1)
+    assert (tokens.tolist(), logprobs.tolist()) == ([1, 1], [0.0, 0.0])
+    raw = sample(logits, temperature=0, raw_logprobs=True)[1]
+    assert raw.tolist() == pytest.approx([-math.log(2 + math.exp(-2)), -math.log(2)], rel=1e-6)
+
+
+@pytest.mark.parametrize("float_dtype", [*DTYPES, torch.float64], ids=str)
+def test_a_mixed_batch_gives_each_row_what_it_gets_alone(device, float_dtype):
+    logits = randn(len(FILTERS), 33001, device=device) * 2
+    rows = torch.arange(len(FILTERS), device=device)
+    options = {
+        "temperature": (rows % 4 * 0.5).to(float_dtype),
+        "top_k": torch.tensor([filters.get("top_k", 0) for filters in FILTERS], dtype=torch.int32, device=device),
+        "top_p": torch.tensor([filters.get("top_p", 1) for filters in FILTERS], dtype=float_dtype, device=device),
+        "min_p": torch.tensor([filters.get("min_p", 0) for filters in FILTERS], dtype=float_dtype, device=device),
+        "seed": 2**63 - 1 - rows,
+        "offset": rows * 2**40,
+    }
+    tokens, logprobs = checked_sample(logits, **options)
+    for row in range(len(logits)):
+        alone = sample(logits[row], **{name: values[row].item() for name, values in options.items()})
+        assert_identical(alone, (tokens[row], logprobs[row]))
+
+
+def test_values_in_tensors_are_clamped(device):
+    logits = randn(4, 2000, device=device)
+    for name, given_values, meant in [
+        ("temperature", [NAN, -1, -INF, INF], [1, 0, 0, torch.finfo().max]),
+        ("top_p", [NAN, -1, 2, INF], [1.0, 0, 1, 1]),
+        ("min_p", [NAN, -1, 2, INF], [0.0, 0, 1, 1]),
+        ("top_k", [-(2**63), 2**63 - 1, 2**32 + 1, 2001], [0, 0, 0, 0]),
+        ("offset", [-1, -(2**63), 0, 1], [0, 0, 0, 1]),
+    ]:
+        wild, tame = (torch.tensor(values, device=device) for values in (given_values, meant))
+        assert_identical(sampled(logits, seed=7, **{name: wild}), checked_sample(logits, **{name: tame}))
+
+
+@pytest.mark.parametrize("filters", FILTERS, ids=str)
+def test_the_draw_depends_only_on_the_tokens_kept(device, filters):
+    """Masked rows take the path with no filter, and so tie the paths together."""
+    logits = hard_rows(9001, torch.float32, device)
+    assert_identical(sampled(mask_logits(logits, **filters), seed=3), sampled(logits, seed=3, **filters))
+
+
+@pytest.mark.parametrize(
+    "filters",
+    [{}, {"top_k": 30, "temperature": 0.7}, {"top_k": 40, "top_p": 0.8}, {"top_p": 0.7}, {"min_p": 0.1}, {"top_k": 1100}],
+    ids=str,
+)
+@pytest.mark.parametrize("randomness", ["one seed", "seeds", "offsets", "generator"])
+def test_draws_follow_the_distribution(device, filters, randomness):
+    draws, row = 20000, randn(1200, device=device)
+    counting = torch.arange(draws, device=device)
+    options = {
+        "one seed": {"seed": 1},
+        "seeds": {"seed": counting},
+        "offsets": {"seed": counting * 0, "offset": counting},
+        "generator": {"generator": torch.Generator(device).manual_seed(0)},
+    }[randomness]
+    tokens, _ = sample(row.expand(draws, -1), **filters, **options)
+
+    ordered, order = (row.double() / filters.get("temperature", 1)).sort(descending=True)
+    shares = ordered[: filters.get("top_k")].softmax(0)
+    shares = shares[(shares.cumsum(0) - shares < filters.get("top_p", 2)) & (shares >= filters.get("min_p", 0) * shares[0])]
+    assert_follows(tokens, torch.zeros_like(ordered).scatter(0, order[: len(shares)], shares / shares.sum()))
+
+
+def test_unseeded_rows_follow_the_generator_and_seeded_ones_do_not(device):
+    logits, seeds = torch.zeros(64, 5000, device=device), torch.tensor([5, -1] * 32, device=device)
+    generator = torch.Generator(device).manual_seed(1)
+    first, second = (sample(logits, seed=seeds, generator=generator)[0] for _ in range(2))
+    assert len({*first[::2].tolist(), *second[::2].tolist()}) == 1
+    assert len({*first[1::2].tolist(), *second[1::2].tolist()}) > 55
+    torch.manual_seed(1)
+    assert torch.equal(sample(logits, seed=seeds)[0], first)
+
+
+def test_a_seed_that_is_a_number_leaves_the_generator_alone(device):
+    generator = torch.Generator(device).manual_seed(1)
+    state = generator.get_state()
+    sample(randn(2, 50, device=device), seed=0, generator=generator)
+    assert torch.equal(generator.get_state(), state)
+
+
+@pytest.mark.parametrize(("top_k", "least", "kept"), [(2, 1, 2), (2, 3, 3), (0, 2, 2), (50, 1, 5), (1, 2**40, 5)])
+def test_top_k_sampling(device, top_k, least, kept):
+    weights = torch.tensor([2.0, 5.0, 1.0, 4.0, 3.0], device=device)
+    generator = torch.Generator(device).manual_seed(0)
+    probabilities, tokens = top_k_sampling(weights.log().expand(50, 100, 5), top_k, 0.0, least, generator=generator)
+    assert probabilities.shape == tokens.shape == (50, 100, 1)
+    weights = weights.where(weights > 5 - kept, 0)
+    torch.testing.assert_close(probabilities, weights[tokens] / weights.sum(), rtol=2e-6, atol=0)
+    assert_follows(tokens, weights / weights.sum())
+
+
+@settings(max_examples=60)
+@given(st.data())
+def test_any_values(device, data):
+    dtype, vocab = data.draw(st.sampled_from(DTYPES)), data.draw(st.integers(1, 9000))
+    seed = data.draw(st.integers(0, 2**63 - 1))
+    plain = randn(2, vocab, seed=seed % 99) * data.draw(st.floats(0, 8))
+    logits = torch.cat([random_bits(1, vocab, dtype=dtype, seed=seed % 99), plain.to(dtype)]).to(device)
+    checked_sample(
+        logits,
+        seed=seed,
+        temperature=data.draw(st.just(0) | st.floats(2**-6, 16, width=32)),
+        top_k=data.draw(st.just(0) | st.integers(-1, vocab + 1)),
+        top_p=data.draw(st.just(1) | st.floats(0, 1, width=32)),
+        min_p=data.draw(st.just(0) | st.floats(0, 1, width=32)),
+        raw_logprobs=data.draw(st.booleans()),
+    )

@@ -1,0 +1,76 @@
+"""A row gives the same bits in any layout and batch, for each of the vocabulary operators."""
+
+import pytest
+import torch
+from support import DTYPES, randn
+from vocab_support import BATCH_SIZES, assert_identical, checked_mask, checked_sample, checked_topk, hard_rows
+
+from aiter_lite import mask_logits, sample, top_k_sampling, topk
+
+PATHS = [{"top_k": 40, "top_p": 0.9}, {"top_p": 0.9}, {"top_k": 2000, "min_p": 0.1}]
+
+
+def every_result(logits, seeds):
+    results = [*topk(logits, 30), *topk(logits, 500), *topk(logits, 1600)]
+    for filters in PATHS:
+        results += [*sample(logits, seed=seeds, raw_logprobs="min_p" in filters, **filters)]
+        results.append(mask_logits(logits, **filters))
+    return results
+
+
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+def test_any_batch_size(device, dtype):
+    logits = hard_rows(70001 if device.type == "cuda" else 4001, dtype, device).repeat(2, 1)
+    seeds = torch.arange(len(logits), device=device)
+    checked_topk(logits, 30)
+    for filters in PATHS:
+        checked_sample(logits, seed=seeds, **filters)
+        checked_mask(logits, **filters)
+    expected = every_result(logits, seeds)
+    assert len(logits) > BATCH_SIZES[-2]
+    for size in (1, *BATCH_SIZES[:-1]):
+        parts = map(every_result, logits.split(size), seeds.split(size))
+        assert_identical(map(torch.cat, zip(*parts, strict=True)), expected)
+
+
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+def test_any_alignment_and_strides(device, dtype):
+    logits = hard_rows(9000, dtype, device)
+    seeds = torch.arange(len(logits), device=device)
+    expected = every_result(logits, seeds)
+    wide = torch.full((len(logits), 18016), 1e4, dtype=dtype, device=device)
+    for columns in [*(slice(start, start + 9000) for start in range(1, 8)), slice(0, 18000, 2)]:
+        view = wide.fill_(1e4)[:, columns].copy_(logits)
+        assert_identical(every_result(view, seeds), expected)
+        assert_identical([mask_logits(view, out=view, **PATHS[0])], [mask_logits(logits, **PATHS[0])])
+        assert (wide == 1e4).sum() - (view == 1e4).sum() == wide.numel() - view.numel()
+    assert_identical(every_result(logits.T.contiguous().T, seeds.repeat_interleave(3)[::3]), expected)
+
+
+def test_leading_dimensions(device):
+    logits = randn(3, 5, 4, 2001, device=device).permute(2, 0, 1, 3)[:, :, ::2]
+    flat, seeds = logits.reshape(-1, 2001), torch.arange(36, device=device)
+    assert_identical(every_result(logits, seeds.view(4, 3, 3)), every_result(flat, seeds))
+    assert_identical(every_result(logits, seeds), every_result(flat, seeds))
+    assert_identical(checked_sample(logits), checked_sample(flat))
+    assert [result.shape for result in sample(logits)] == [(4, 3, 3)] * 2
+    assert [result.shape for result in topk(logits, 2)] == [(4, 3, 3, 2)] * 2
+
+
+def test_one_row_and_no_rows(device):
+    row, none = randn(100, device=device), torch.empty(0, 100, device=device)
+    assert [result.shape for result in (*sample(row), *topk(row, 3), *top_k_sampling(row))] == [(), (), (3,), (3,), (1,), (1,)]
+    results = (*sample(none, top_k=torch.empty(0, dtype=torch.int32, device=device)), *topk(none, 3), mask_logits(none))
+    assert [result.shape for result in results] == [(0,), (0,), (0, 3), (0, 3), (0, 100)]
+
+
+def test_results_carry_no_gradient(device):
+    logits = randn(2, 2000, device=device).requires_grad_()
+    assert not any(result.requires_grad for result in every_result(logits, 0))
+
+
+def test_tens_of_thousands_of_rows(device):
+    logits = randn(70000, 37, dtype=torch.bfloat16, device=device)
+    checked_topk(logits, 5)
+    checked_sample(logits, top_k=9, top_p=0.9)
+    checked_mask(logits, top_p=0.8)

@@ -1,0 +1,135 @@
+"""What the tests of the vocabulary operators share."""
+
+import torch
+from support import INF, hard_logits, randn
+
+import aiter_lite
+from aiter_lite import capability
+from aiter_lite.ops import module_sample
+from aiter_lite.reference_sampling import Distribution, check_topk
+
+POISON_BYTE = 0x5A
+FILTERS = [
+    {},
+    {"top_k": 1},
+    {"top_k": 50},
+    {"top_k": 20, "top_p": 0.9, "min_p": 0.05},
+    {"top_k": 1024, "top_p": 0.5},
+    {"top_k": 1025},
+    {"top_k": 4000, "top_p": 0.97},
+    {"top_p": 0.9},
+    {"top_p": 0.0},
+    {"top_p": 0.99999},
+    {"min_p": 0.01},
+    {"top_p": 0.6, "min_p": 0.2},
+]
+# Row counts that meet each way of sharing a row among a GPU's blocks.
+BATCH_SIZES = [row.most_rows or 999 for row in capability.table()["module_sample"] if row.backend == "cuda"]
+
+
+def hard_rows(vocab, dtype, device="cpu", seed=0):
+    """One or two rows of every kind that troubles a selection, and those that overflow a fast path."""
+    plain = randn(vocab, seed=seed)
+    index = torch.arange(vocab)
+    kinds = [
+        torch.zeros(vocab),
+        torch.full((vocab,), -INF),
+        torch.full((vocab,), torch.nan),
+        torch.full((vocab,), INF),
+        plain.sort().values,
+        plain.sort(descending=True).values,
+        (index % 2).float(),
+        plain.where(index % 997 == 5, -INF),
+        plain.where(index >= vocab - 3, -INF),
+        plain * 0.01,
+        plain * 2 + 25 * (index == 0),
+        plain * 2 + 25 * (index == vocab - 1),
+        torch.where(index == vocab // 2, 17.0, 0.0),
+        plain * 1e-41,
+        plain[index // 32],
+    ]
+    return torch.cat([torch.stack(kinds).to(dtype), hard_logits(vocab, dtype, seed=seed)[::4]]).to(device)
+
+
+def framed(*shape, dtype, device):
+    """A view into the middle of a poisoned buffer, and a check that nothing around it was written."""
+    buffer = torch.empty([size + 2 for size in shape], dtype=dtype, device=device)
+    buffer.view(torch.uint8).fill_(POISON_BYTE)
+    view = buffer[(slice(1, -1),) * len(shape)]
+
+    def result():
+        written = view.clone()
+        view.copy_(buffer.flatten()[0].clone())
+        assert (buffer.view(torch.uint8) == POISON_BYTE).all()
+        return written
+
+    return view, result
+
+
+def checked_topk(x, k, largest=True):
+    """Through the module, since `topk` makes its own outputs."""
+    (values, get_values), (ids, get_ids) = (
+        framed(*x.shape[:-1], k, dtype=dtype, device=x.device) for dtype in (x.dtype, torch.int64)
+    )
+    module_sample.run({}, "topk", x, values, ids, module_sample.Options(top_k=k), int(not largest))
+    result = get_values(), get_ids()
+    check_topk(x, *result, largest=largest)
+    return result
+
+
+def sampled(logits, **options):
+    (tokens, get_tokens), (logprobs, get_logprobs) = (
+        framed(*logits.shape[:-1], dtype=dtype, device=logits.device) for dtype in (torch.int64, torch.float32)
+    )
+    aiter_lite.sample(logits, out=(tokens, logprobs), **options)
+    return get_tokens(), get_logprobs()
+
+
+def checked_sample(logits, seed=7, offset=0, raw_logprobs=False, **filters):
+    """Compares the very token with the reference's, for the same random number."""
+    result = sampled(logits, seed=seed, offset=offset, raw_logprobs=raw_logprobs, **filters)
+    rows = result[0].numel()
+    seeds, offsets = (torch.as_tensor(option).flatten().expand(rows).tolist() for option in (seed, offset))
+    streams = [0] * rows if torch.is_tensor(seed) else range(rows)
+    shares = [philox(*numbers) % 2**64 / 2**64 for numbers in zip(seeds, offsets, streams, strict=True)]
+    uniforms = torch.tensor(shares, dtype=torch.float64, device=logits.device)
+    Distribution(logits, **filters).check_sample(*result, uniforms=uniforms, raw_logprobs=raw_logprobs)
+    return result
+
+
+def checked_mask(logits, **filters):
+    out, result = framed(*logits.shape, dtype=logits.dtype, device=logits.device)
+    assert aiter_lite.mask_logits(logits, out=out, **filters) is out
+    masked = result()
+    Distribution(logits, **filters).check_mask(masked)
+    return masked
+
+
+def philox(key, counter_low, counter_high):
+    """Philox4x32-10 in Python's integers. The first word of each is the lowest."""
+    word = 2**32
+    (b, a), (d, c) = divmod(counter_low, word), divmod(counter_high, word)
+    for step in range(10):
+        first, second = divmod(a * 0xD2511F53, word), divmod(c * 0xCD9E8D57, word)
+        keys = (key + step * 0x9E3779B9) % word, (key // word + step * 0xBB67AE85) % word
+        a, b, c, d = second[0] ^ b ^ keys[0], second[1], first[0] ^ d ^ keys[1], first[1]
+    return a + b * word + c * word**2 + d * word**3
+
+
+def assert_identical(got, expected):
+    for left, right in zip(got, expected, strict=True):
+        assert torch.equal(*(side.flatten().contiguous().view(torch.uint8) for side in (left, right)))
+
+
+def assert_follows(tokens, probabilities):
+    """A chi-square test at the level of one in a million, with the rare tokens pooled."""
+    counts = torch.bincount(tokens.cpu().flatten(), minlength=len(probabilities)).double()
+    expected = probabilities.double().cpu() * tokens.numel()
+    assert counts[expected == 0].sum() == 0
+    # Rare neighbours share a cell, so that cells expect about twenty draws.
+    cells = ((expected.cumsum(0) - expected) / 20).long().clamp(max=max(0, tokens.numel() // 20 - 1))
+    counts, expected = (torch.bincount(cells, weights=values) for values in (counts, expected))
+    counts, expected = counts[expected > 0], expected[expected > 0]
+    statistic = ((counts - expected) ** 2 / expected).sum()
+    assert len(expected) > 1
+    assert torch.special.gammaincc(torch.tensor((len(expected) - 1) / 2).double(), statistic / 2) > 1e-6
