@@ -23,7 +23,7 @@ enum class Dtype { none, float32, float16, bfloat16 };
 constexpr float LARGEST_FLOAT = 0x1.fffffep127f;
 constexpr float SMALLEST_NORMAL_FLOAT = 0x1p-126f;
 constexpr int LOWEST_INT = -0x7fffffff - 1;
-constexpr int NEGATIVE_INFINITY_BITS = -0x800000, NAN_BITS = 0x7fffffff;
+constexpr int NEGATIVE_INFINITY_BITS = -0x800000;
 
 INLINE constexpr int size_of(Dtype dtype) { return dtype == Dtype::float32 ? 4 : 2; }
 INLINE constexpr u32 negative_infinity_bits(Dtype dtype) {
@@ -57,11 +57,3 @@ struct Array {
   INLINE T& operator[](int i) { return items[i]; }
   INLINE const T& operator[](int i) const { return items[i]; }
 };
-
-// array[index] for an index that is no constant, which would otherwise move the array out of the registers.
-template <class T, int N>
-INLINE T pick(const Array<T, N>& array, u32 index) {
-  T picked = array[0];
-  UNROLL for (int i = 1; i < N; i++) picked = index == i ? array[i] : picked;
-  return picked;
-}

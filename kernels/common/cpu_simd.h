@@ -108,3 +108,14 @@ INLINE void transpose(Array<Words, WIDTH>& square) {
   }
   if constexpr (BLOCK > 1) transpose<BLOCK / 2>(square);
 }
+
+// The first number from `first` on that passes a test which, once passed, stays passed; `last` is taken to pass.
+template <class Test>
+INLINE int first_passing(int first, int last, Test passes) {
+  while (first < last) {
+    const int middle = first + (u32(last) - u32(first)) / 2;
+    if (passes(middle)) last = middle;
+    else first = middle + 1;
+  }
+  return first;
+}

@@ -15,6 +15,7 @@ INLINE float larger(float a, float b) { return fmaxf(a, b); }  // b if a is NaN
 INLINE float smaller(float a, float b) { return fminf(a, b); }
 INLINE int lowest_set_bit(u32 bits) { return __ffs(bits) - 1; }
 INLINE int lowest_set_bit(u64 bits) { return __ffsll(bits) - 1; }
+INLINE int bit_count(u32 bits) { return __popc(bits); }
 INLINE int bit_length(u64 bits) { return 64 - __clzll(bits); }
 INLINE u64 high_product(u64 a, u64 b) { return __umul64hi(a, b); }
 INLINE float logarithm(float x) { return logf(x); }
@@ -84,6 +85,17 @@ INLINE void load_vector(u32 (&words)[4], const char* address) {
 #endif
 }
 
+// As one predicated instruction, where the compiler would branch around each load.
+INLINE void load_vector_if(bool condition, u32 (&words)[4], const char* address) {
+  asm volatile("{ .reg .pred p; setp.ne.s32 p, %5, 0; @p ld.global.v4.u32 {%0, %1, %2, %3}, [%4]; }"
+               : "+r"(words[0]), "+r"(words[1]), "+r"(words[2]), "+r"(words[3])
+               : "l"(address), "r"(int(condition)));
+}
+
+// atomicAdd on a shared counter, for when few lanes take part. Given one address for all, the compiler would first
+// add up the lanes, which takes longer. It cannot see that threadIdx.y is 0.
+INLINE int take_slots(int* counter, int count) { return atomicAdd(counter + threadIdx.y, count); }
+
 // With programmatic dependent launch a kernel starts while its predecessor still runs. It may touch no global
 // memory before this call, and whatever it computes before it is free. Left alone, the compiler would move the wait
 // to the top; so the wait is made to depend on the values to have `ready`, which must not all be zero.
@@ -111,6 +123,7 @@ namespace wave {
 constexpr int SIZE = 32;
 
 INLINE int lane() { return threadIdx.x % SIZE; }
+INLINE int index() { return threadIdx.x / SIZE; }  // in the block
 INLINE bool any(bool condition) { return __any_sync(~0u, condition); }
 
 template <class T>
@@ -151,7 +164,32 @@ template <>
 INLINE u32 team_sum<SIZE, u32>(u32 value) { return __reduce_add_sync(~0u, value); }
 #endif
 
+// The sum over the lanes below this one.
+template <class T>
+INLINE T sum_before(T value) {
+  T before = 0;
+  UNROLL for (int distance = 1; distance < SIZE; distance *= 2) {
+    const T other = exchange(value, distance);
+    if (lane() & distance) before += other;
+    value += other;
+  }
+  return before;
+}
+
 }  // namespace wave
+
+// The first number from `first` on that passes a test which, once passed, stays passed; `last` is taken to pass.
+// The lanes of a wave call it together, and each tests a number.
+template <class Test>
+INLINE int first_passing(int first, int last, Test passes) {
+  NO_UNROLL while (first < last) {
+    const u32 span = u32(last) - u32(first), step = span / wave::SIZE + 1, offset = wave::lane() * step + step - 1;
+    const u32 skipped = step * bit_count(wave::team_ballot<wave::SIZE>(offset < span && !passes(int(first + offset))));
+    last = first + min(span, skipped + step - 1);
+    first += skipped;
+  }
+  return first;
+}
 
 // Blocks that run at once and can reach each other's shared memory. Before sm_90 a cluster is one block.
 namespace cluster {
@@ -161,7 +199,8 @@ constexpr int LARGEST = 8;
 #if __CUDA_ARCH__ >= 900
 INLINE int size() { return __clusterSizeInBlocks(); }
 INLINE int rank() { return __clusterRelativeBlockRank(); }
-INLINE u32 index() { return __clusterIdx().x; }
+// The size is a power of two. The compiler derives %clusterid through a float, which holds only 24 bits.
+INLINE u32 index() { return blockIdx.x >> lowest_set_bit(u32(size())); }
 INLINE void sync() { asm volatile("barrier.cluster.arrive; barrier.cluster.wait;" ::: "memory"); }
 
 template <class T>

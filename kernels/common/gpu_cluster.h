@@ -9,7 +9,7 @@ template <int THREADS>
 INLINE void sum_everywhere(u64* values, int count) {
   const int blocks = size();
   sync();
-  for (int i = (threadIdx.x / wave::SIZE * blocks + rank()) * wave::SIZE + wave::lane(); i < count; i += blocks * THREADS) {
+  for (int i = (wave::index() * blocks + rank()) * wave::SIZE + wave::lane(); i < count; i += blocks * THREADS) {
     u64 sum = 0;
     UNROLL for (int block = 0; block < LARGEST; block++) sum += block < blocks ? *in_block(block, values + i) : 0;
     NO_UNROLL for (int block = 0; block < blocks; block++) *in_block(block, values + i) = sum;
@@ -21,7 +21,7 @@ INLINE void sum_everywhere(u64* values, int count) {
 template <int THREADS, class T>
 INLINE int concatenate(T* own, int* count, T* joined) {
   const int blocks = size(), lane = wave::lane();
-  const int source = threadIdx.x / wave::SIZE & (blocks - 1), part = threadIdx.x / wave::SIZE / blocks;
+  const int source = wave::index() & (blocks - 1), part = wave::index() / blocks;
   sync();
   const u32 length = lane < blocks ? *in_block(lane, count) : 0;
   const int start = wave::team_sum<wave::SIZE>(lane < source ? length : 0);

@@ -37,7 +37,7 @@ struct Job {
     const Request request = read_request();
     Key kept = LOWEST_FINITE_KEY;
     with_tally(request, [&](auto& tally, Key floor, const Scale& scale) {
-      kept = filter(tally, floor, scale, request, nullptr).floor;
+      kept = filter(tally, floor, scale, request, false).floor;
     });
     char* out = batch.values[number];
     for (int first = 0; first < row.columns; first += WIDTH) {
@@ -70,7 +70,7 @@ struct Job {
     if (request.top_k <= LONGEST_LIST) {
       const int count = sorted_best(request.top_k, LOWEST_FINITE_KEY);
       if (count == 0) return false;
-      const Scale scale(value_key_in(keys[0]), request.temperature);
+      const Scale scale(value_key_in(keys[0]), request.coldness);
       u64 running[LONGEST_LIST];
       Ranked tally = weigh_list(keys, count, scale, running);
       use(tally, keys[count - 1], scale);
@@ -81,7 +81,7 @@ struct Job {
     Key floor = LOWEST_FINITE_KEY;
     if (request.top_k < row.columns)
       floor = *std::min_element(keys, keys + shortlist(row, request.top_k, floor, scratch.keys, scratch.chunks));
-    const Scale scale(peak, request.temperature);
+    const Scale scale(peak, request.coldness);
     RowTally<Row<DTYPE>> tally = {row, scale, scratch};
     use(tally, floor, scale);
     return true;

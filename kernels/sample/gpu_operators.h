@@ -10,33 +10,35 @@ struct Job {
   const Crew crew = Crew::whole_cluster();
   const u32 number = cluster::index();
   const Row row{batch, number};
-  const Tokens<Row> tokens = Tokens<Row>::all(row, crew);
+  const Tokens<Row> tokens{row};
 
   INLINE void run() const {
     prepare_survey();
     crew.sync();
     await_previous_kernel(row.data);
     release_next_kernel_if(batch.release_early);
-    // The options arrive while the row does.
-    const bool fetches = OPERATOR != Operator::topk && threadIdx.x < OPTIONS;
-    const u64 option = fetches ? batch.options[threadIdx.x].bits(number) : 0;
+    if (OPERATOR != Operator::topk && wave::index() == THREADS / wave::SIZE - 1) read_request();
     survey(row, crew);
-    if (fetches) shared.options[threadIdx.x] = option;
     crew.sync();
 
     if constexpr (OPERATOR == Operator::topk) topk(batch.options[TOP_K].number);
-    else if constexpr (OPERATOR == Operator::sample) sample({batch, number, shared.options});
-    else mask_logits({batch, number, shared.options});
+    else if constexpr (OPERATOR == Operator::sample) sample(shared.request);
+    else mask_logits(shared.request);
   }
 
  private:
   INLINE bool row_is_empty() const { return shared.peak < value_key_in(LOWEST_FINITE_KEY); }
 
-  INLINE Ranked ranked(int k, const Scale& scale) const {
-    const int count = shortlist(row, k, LOWEST_FINITE_KEY);
-    weigh_list(count, scale);
-    return {shared.list.keys, shared.list.running, count};
+  // For the wave with the least of the row to read. Each lane fetches an option, so that they arrive together.
+  INLINE void read_request() const {
+    const u64 own = batch.options[at_most(OPTIONS - 1, wave::lane())].bits(number);
+    u64 bits[OPTIONS];
+    UNROLL for (int option = 0; option < OPTIONS; option++) bits[option] = wave::team_read<wave::SIZE>(own, option);
+    const Request request(batch, number, bits);
+    if (wave::lane() == 0) shared.request = request;
   }
+
+  INLINE Ranked ranked(int k, const Scale& scale) const { return weigh_list(shortlist(row, k, LOWEST_FINITE_KEY), scale); }
 
   // The list's keys have lost the sign of zero and the bits of NaN, so values are read again.
   INLINE void store_list(int first_rank, int count) const {
@@ -49,17 +51,14 @@ struct Job {
 
   INLINE void topk(int k) const {
     if (k <= LONGEST_LIST) {
-      if (crew.rank == 0) store_list(0, shortlist(row, k, LOWEST_KEY));
+      if (crew.rank == 0) store_list(0, shortlist(row, k, row.lowest_key()));
       return;
     }
-    Range rest = {LOWEST_KEY, highest_with(shared.peak)};
+    Range rest = {row.lowest_key(), highest_with(shared.peak)};
     for (int done = 0; done < k;) {
-      const Key floor = floor_of_best(tokens, rest, at_most(LONGEST_LIST, k - done), SLOTS - LONGEST_LIST);
-      const int count = gather(tokens, {floor, rest.high}, NO_KEYS);
-      if (crew.rank == 0) {
-        sort_list(count);
-        store_list(done, at_most(count, k - done));
-      }
+      const Key floor = bracket_rank(tokens, rest, at_most(LONGEST_LIST, k - done), SLOTS - LONGEST_LIST).range.low;
+      const int count = gather_sorted(tokens, {floor, rest.high}, NO_KEYS);
+      if (crew.rank == 0) store_list(done, at_most(count, k - done));
       done += count;
       rest.high = floor - 1;
     }
@@ -71,7 +70,7 @@ struct Job {
       if (writes) store_failure(batch, number);
       return;
     }
-    const Scale scale(shared.peak, request.temperature), raw_scale(shared.peak, 1);
+    const Scale scale(shared.peak, request.coldness), raw_scale(shared.peak, 1);
     const u64 raw_total = raw ? total_mass(tokens, raw_scale) : 0;
     Draw draw;
     if (request.top_k > LONGEST_LIST) {
@@ -79,7 +78,7 @@ struct Job {
       draw = filter_and_draw(tally, floor_of_top_k(tokens, request.top_k), scale, request);
     } else if (crew.rank == 0) {
       Ranked tally = ranked(request.top_k, scale);
-      draw = filter_and_draw(tally, LOWEST_FINITE_KEY, scale, request);
+      if (wave::index() == 0) draw = filter_and_draw(tally, LOWEST_FINITE_KEY, scale, request);
     }
     if (writes) store_token(batch, number, {draw.key, raw ? raw_total : draw.total}, raw ? raw_scale : scale);
   }
@@ -90,11 +89,11 @@ struct Job {
     if (row_is_empty()) {
     } else if (request.top_k > LONGEST_LIST) {
       RowTally<Tokens<Row>> tally = {tokens, scale};
-      floor = filter(tally, floor_of_top_k(tokens, request.top_k), scale, request, nullptr).floor;
+      floor = filter(tally, floor_of_top_k(tokens, request.top_k), scale, request, false).floor;
     } else {
       if (crew.rank == 0) {
         Ranked tally = ranked(request.top_k, scale);
-        floor = filter(tally, tally.keys[tally.count - 1], scale, request, nullptr).floor;
+        floor = filter(tally, tally.keys[tally.count - 1], scale, request, false).floor;
         if (threadIdx.x < crew.blocks) *cluster::in_block(threadIdx.x, &shared.floor) = floor;
       }
       crew.sync();
@@ -119,7 +118,7 @@ struct Job {
       }
       UNROLL for (int i = 0; i < LOADS; i++) {
         const int index = start + i * crew.threads();
-        const bool stays = token_key(key_of(without_nan(row.value(bits[i]))), index) >= floor;
+        const bool stays = row.key_of_bits(bits[i], index) >= floor;
         if (index < row.columns) store_bits<DTYPE>(batch.values[number] + index * batch.value_step, stays ? bits[i] : MASKED);
       }
     }

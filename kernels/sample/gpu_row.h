@@ -10,37 +10,53 @@ struct Crew {
   static INLINE Crew whole_cluster() { return {cluster::size(), cluster::rank()}; }
   static INLINE Crew alone() { return {1, 0}; }
   INLINE int threads() const { return blocks * THREADS; }
-  // Waves alternate between the blocks, so that a short job is spread over all.
-  INLINE int wave() const { return threadIdx.x / wave::SIZE * blocks + rank; }
+  INLINE int waves() const { return threads() / wave::SIZE; }
+  // Waves alternate between the blocks, so that a short job is spread over all, and leaves the last waves idle.
+  INLINE int wave() const { return wave::index() * blocks + rank; }
   INLINE int thread() const { return wave() * wave::SIZE + wave::lane(); }
   INLINE int thread_from_end() const { return threads() - 1 - thread(); }
   INLINE void sync() const { blocks > 1 ? cluster::sync() : __syncthreads(); }
 };
 
-// A few tokens of one thread, in runs of consecutive indices. NaN has become -inf and -0.0 has become 0.0; a place
-// that holds no token is NaN, whose key is in no range.
+// A few tokens of one thread, in runs of consecutive indices, with NaN as -inf. A place that holds no token is -inf
+// with an index outside the row, so that its key is below every token's.
 template <int RUNS, int RUN>
 struct Handful {
   static constexpr int SIZE = RUNS * RUN;
   Array<float, SIZE> x;
   Array<int, RUNS> first_indices;
 
-  INLINE int index(u32 i) const { return pick(first_indices, i / RUN) + i % RUN; }
-  INLINE Key key(u32 i) const { return token_key(flip_negative(bits_of(pick(x, i))), index(i)); }
+  INLINE int index(u32 i) const {
+    int first = first_indices[0];
+    UNROLL for (int run = 1; run < RUNS; run++) first = i >= run * RUN ? first_indices[run] : first;
+    return first + i % RUN;
+  }
+  INLINE Key key(int i) const { return token_key(key_of(x[i]), index(i)); }
 };
-
-INLINE float zero_or_nan(bool is_token) { return is_token ? 0.0f : float_from(NAN_BITS); }
 
 struct Vector {
-  u32 words[4];
+  u32 words[4] = {~0u, ~0u, ~0u, ~0u};  // NaN in every dtype
 };
+
+// A vector made of single loads, with NaN for the indices outside the row.
+template <Dtype DTYPE>
+NO_INLINE Vector gather_vector(const char* row, i64 step, int first, u32 columns) {
+  constexpr int PER_WORD = 4 / size_of(DTYPE);
+  Vector vector;
+  UNROLL for (int i = 0; i < 4 * PER_WORD; i++) {
+    const u32 bits = first + i < columns ? load_bits<DTYPE>(row + (first + i) * step) : ~0u;
+    u32& word = vector.words[i / PER_WORD];
+    word = i % PER_WORD ? (word & 0xffff) | bits << 16 : bits;
+  }
+  return vector;
+}
 
 // A row is aligned vectors, and loose values before and after them. In a strided row all are loose.
 // A chunk is a run of vectors, of at least 32 values.
 template <Dtype DTYPE, bool MAY_NEGATE>
 struct Row {
   static constexpr int SIZE = size_of(DTYPE), PER_VECTOR = sizeof(Vector) / SIZE, PER_WORD = PER_VECTOR / 4;
-  static constexpr int LEAST_CHUNK_SHIFT = ceil_log2(32 / PER_VECTOR);
+  static constexpr int LEAST_CHUNK = 32 / PER_VECTOR;
   const char* data;
   i64 step;
   int columns, head, vectors, chunk_shift;
@@ -50,84 +66,84 @@ struct Row {
       : data(batch.logits[row]), step(batch.logit_step), columns(batch.columns), sign(batch.negate ? -1.0f : 1.0f) {
     head = step == SIZE ? at_most(columns, -reinterpret_cast<u64>(data) % sizeof(Vector) / SIZE) : columns;
     vectors = u32(columns - head) / PER_VECTOR;
-    chunk_shift = LEAST_CHUNK_SHIFT;
+    chunk_shift = ceil_log2(LEAST_CHUNK);
     while (vectors > MOST_CHUNKS << chunk_shift) chunk_shift++;
   }
 
+  INLINE Key lowest_key() const { return token_key(value_key_in(LOWEST_KEY), columns - 1); }
   INLINE int first_index(int vector) const { return head + vector * PER_VECTOR; }
-
-  INLINE u32 bits_at(int index) const { return load_bits<DTYPE>(data + index * step); }
-  INLINE void load(Vector& into, int vector) const {
-    load_vector(into.words, data + head * SIZE + u64(u32(vector)) * sizeof(Vector));
-  }
+  INLINE u32 bits_at(u32 index) const { return load_bits<DTYPE>(data + index * step); }
+  INLINE const char* address(u32 vector) const { return data + u32(head * SIZE + vector * u32(sizeof(Vector))); }
 
   // These may be NaN.
   INLINE float value(u32 word, int half = 0) const { return decode<DTYPE>(word, half) * (MAY_NEGATE ? sign : 1.0f); }
   INLINE float value(const Vector& vector, int i) const { return value(vector.words[i / PER_WORD], i % PER_WORD); }
-
-  // Loose values come in runs that are no longer than a vector.
-  INLINE int loose_runs() const { return ceil_div(head, PER_VECTOR) + (first_index(vectors) < columns); }
-  INLINE Handful<1, PER_VECTOR> loose_run(int run) const {
-    const bool in_head = run * PER_VECTOR < head;
-    const int first = in_head ? run * PER_VECTOR : first_index(vectors), end = in_head ? head : columns;
-    Handful<1, PER_VECTOR> loose = {{}, {first}};
-    UNROLL for (int i = 0; i < PER_VECTOR; i++) {
-      const float x = value(bits_at(at_most(end - 1, first + i)));
-      loose.x[i] = without_nan(x) + zero_or_nan(first + i < end);
-    }
-    return loose;
+  INLINE float peak(const Vector& vector) const {
+    float peak = value(vector, 0);
+    UNROLL for (int i = 1; i < PER_VECTOR; i++) peak = larger(value(vector, i), peak);
+    return peak;
   }
+
+  INLINE Key key_of_bits(u32 bits, int index) const { return token_key(key_of(without_nan(value(bits))), index); }
+
+  // Loose values come in runs as long as a vector, which may reach past either end of the row.
+  INLINE int loose_runs() const { return ceil_div(head, PER_VECTOR) + (first_index(vectors) < columns); }
+  INLINE int loose_index(int run) const { return first_index(run * PER_VECTOR < head ? -1 - run : vectors); }
+  INLINE Vector loose_vector(int run) const { return gather_vector<DTYPE>(data, step, loose_index(run), columns); }
 };
 
-// Tokens that a crew goes through: a row's loose values, and all its vectors or those of shared.chunks.
+// Tokens to go through: the whole row, for a cluster; or its loose values and the listed chunks, for one block.
 template <class Row>
 struct Tokens {
-  static constexpr int PER_VECTOR = Row::PER_VECTOR, LOADS = 16 / PER_VECTOR;
+  static constexpr int PER_VECTOR = Row::PER_VECTOR, LOADS = 16 / PER_VECTOR, TILE = LOADS * wave::SIZE;
   using Handful = ::Handful<LOADS, PER_VECTOR>;
   Row row;
-  Crew crew;
-  int vectors;
-  bool listed;
+  bool listed = false;
+  int chunks = 0;
 
-  static INLINE Tokens all(const Row& row, Crew crew) { return {row, crew, row.vectors, false}; }
-  static INLINE Tokens of_chunks(const Row& row, int count) {
-    return {row, Crew::alone(), count << row.chunk_shift, true};
-  }
+  INLINE Crew crew() const { return listed ? Crew::alone() : Crew::whole_cluster(); }
 
   // Calls visit(handful) until all are seen. A pass that turns back finds the end of the last one in L2.
   template <class Visit>
   INLINE void for_each(bool backward, Visit visit) const {
-    const int threads = crew.threads(), stride = LOADS * threads;
-    const auto vector_at = [&](int number) {
-      number = at_most(vectors - 1, number);
-      if (!listed) return backward ? vectors - 1 - number : number;
-      return shared.chunks[number >> row.chunk_shift] << row.chunk_shift | number & ((1 << row.chunk_shift) - 1);
-    };
-    Array<Vector, LOADS> next = {};
-    Array<int, LOADS> next_at = {};
+    const int waves = crew().waves(), loose_runs = row.loose_runs();
+    const int tiles = u32((listed ? chunks << row.chunk_shift : row.vectors) + TILE - 1) / TILE;
+    int turn = crew().wave(), loose_run = crew().thread_from_end();
+    Array<Vector, LOADS> next;
+    Array<int, LOADS> next_indices = {};
 
     // Each turn starts the loads for the next. One loop serves vectors and loose values, to compile `visit` once.
-    int start = crew.thread() - stride, loose_run = crew.thread_from_end();
-    NO_UNROLL for (; start < vectors || loose_run < row.loose_runs(); start += stride) {
-      Handful handful;
-      UNROLL for (int i = 0; i < LOADS; i++) {
-        const float blank = zero_or_nan(start + i * threads < vectors && next_at[i] < row.vectors);
-        handful.first_indices[i] = row.first_index(next_at[i]);
-        UNROLL for (int j = 0; j < PER_VECTOR; j++)
-          handful.x[i * PER_VECTOR + j] = without_nan(row.value(next[i], j)) + blank;
+    bool loaded = false;
+    NO_UNROLL do {
+      const bool visits = loaded;
+      Handful handful = {{}, next_indices};
+      UNROLL for (int i = 0; i < Handful::SIZE; i++)
+        handful.x[i] = without_nan(row.value(next[i / PER_VECTOR], i % PER_VECTOR));
+      loaded = turn < tiles || loose_run < loose_runs;
+      if (loaded) {
+        const int tile = backward && turn < tiles ? tiles - 1 - turn : turn;
+        UNROLL for (int i = 0; i < LOADS; i++) {
+          const int vector = vector_at(tile * TILE + i * wave::SIZE + wave::lane());
+          next[i] = {};
+          next_indices[i] = vector < row.vectors ? row.first_index(vector) : row.columns;
+          load_vector_if(vector < row.vectors, next[i].words, row.address(vector));
+        }
+        if (turn >= tiles) {
+          next[0] = row.loose_vector(loose_run);
+          next_indices[0] = row.loose_index(loose_run);
+          loose_run += crew().threads();
+        }
+        turn += waves;
       }
-      if (start + stride < vectors) {
-        UNROLL for (int i = 0; i < LOADS; i++) next_at[i] = vector_at(start + stride + i * threads);
-        UNROLL for (int i = 0; i < LOADS; i++) row.load(next[i], at_most(row.vectors - 1, next_at[i]));
-      }
-      if (start < 0) continue;
-      if (start >= vectors) {
-        const auto loose = row.loose_run(loose_run);
-        handful.first_indices[0] = loose.index(0);
-        UNROLL for (int j = 0; j < PER_VECTOR; j++) handful.x[j] = loose.x[j];
-        loose_run += threads;
-      }
-      visit(handful);
-    }
+      if (visits) visit(handful);
+    } while (loaded);
+  }
+
+ private:
+  INLINE int vector_at(int number) const {
+    if (!listed) return number;
+    const int slot = number >> row.chunk_shift;
+    const int chunk = slot < chunks ? shared.chunks[slot] : MOST_CHUNKS;
+    return number + ((chunk - slot) << row.chunk_shift);
   }
 };

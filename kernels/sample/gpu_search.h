@@ -2,30 +2,25 @@
 // histogram of the range still in question, until that is small enough to gather and sort. All blocks of the crew end
 // up with the same results in their own shared memory.
 #pragma once
-#include "common/gpu_block.h"
 #include "common/gpu_cluster.h"
 #include "sample/gpu_row.h"
+#include "sample/gpu_sort.h"
 
 INLINE u64 mass_of(float exponent) { return exponential(exponent) * BEST_MASS; }
 
-// A range of keys, with the measure of the tokens above it and in it.
-struct Bracket {
-  Range range;
-  u64 above, inside;
-  INLINE bool spans(u64 target) const { return above < target && target <= above + inside; }
-};
 constexpr Range NO_KEYS = {0x7fffffffffffffff, LOWEST_KEY};
 
 // Additions to one cell take turns, so each bin has COPIES cells, shared out among the lanes.
-template <int COPIES>
+template <int COPIES_>
 struct Histogram {
-  static constexpr int BINS = CELLS / COPIES, SLOTS_PER_BIN = COPIES / 2;
+  static constexpr int COPIES = COPIES_, BINS = CELLS / COPIES;
   const int copy = wave::lane() % COPIES;
 
   INLINE Histogram() {
     __syncthreads();
     UNROLL for (int i = 0; i < sizeof shared.cells / sizeof(uint4); i += THREADS)
       reinterpret_cast<uint4*>(&shared.cells)[i + threadIdx.x] = {};
+    if (threadIdx.x < 2) shared.extremes[threadIdx.x] = LOWEST_INT;
     __syncthreads();
   }
 
@@ -37,24 +32,27 @@ struct Histogram {
     UNROLL for (int i = 0; i < N; i++) masses[i] += atomicAdd(&shared.cells.low[cells[i]], u32(masses[i]));
     UNROLL for (int i = 0; i < N; i++) atomicAdd(&shared.cells.high[cells[i]], u32(masses[i] >> 32));
   }
-
-  // The bin in which `running`, from total_up, reaches the target. Sets the bracket's measures to that bin's.
-  // The last bin has all the cells that follow it.
-  static INLINE int locate(const u64* running, u64 target, Bracket& bracket, int last = BINS - 1) {
-    const auto through = [&](int bin) { return running[(bin + 1) * SLOTS_PER_BIN - 1]; };
-    const int bin = first_passing(0, last, [&](int bin) { return through(bin) >= target - bracket.above; });
-    const u64 before = bin ? through(bin - 1) : 0;
-    bracket.above += before;
-    bracket.inside = through(bin == last ? BINS - 1 : bin) - before;
-    return bin;
-  }
 };
 
-// The running sum of the crew's histograms, for each pair of cells.
+// The bin in which `running`, from total_up, reaches the target. Sets the bracket's measures to that bin's.
+// The last bin has all the cells that follow it.
+INLINE int locate(const u64* running, int copies, int last, u64 target, Bracket& bracket) {
+  const auto through = [&](int bin) { return running[(bin + 1) * (copies / 2) - 1]; };
+  const int bin = first_passing(0, last, [&](int bin) { return through(bin) >= target - bracket.above; });
+  const u64 before = bin ? through(bin - 1) : 0;
+  bracket.above += before;
+  bracket.inside = (bin == last ? running[SLOTS - 1] : through(bin)) - before;
+  return bin;
+}
+
+NO_INLINE void add_up(Array<u64, SLOTS_PER_THREAD> terms, int count, u64* running) {
+  block::running_sums<THREADS>(terms, count, running);
+}
+
+// The running sum of the crew's histograms, for each pair of cells. The block has synchronised since it added.
 NO_INLINE void total_up(Crew crew, u64* running) {
   const int first = threadIdx.x * SLOTS_PER_THREAD;
   Array<u64, SLOTS_PER_THREAD> sums;
-  __syncthreads();
   UNROLL for (int i = 0; i < SLOTS_PER_THREAD; i++) {
     const uint2 low = reinterpret_cast<uint2*>(shared.cells.low)[first + i];
     const uint2 high = reinterpret_cast<uint2*>(shared.cells.high)[first + i];
@@ -66,7 +64,7 @@ NO_INLINE void total_up(Crew crew, u64* running) {
     cluster::sum_everywhere<THREADS>(running, SLOTS);
     UNROLL for (int i = 0; i < SLOTS_PER_THREAD; i++) sums[i] = running[first + i];
   }
-  block::running_sums<THREADS>(sums, running);
+  add_up(sums, SLOTS, running);
 }
 
 struct ByCount {
@@ -102,76 +100,118 @@ struct ByMass {
   }
 };
 
+// After a histogram of the bracket's range: the bin that holds the target, or the whole if the tokens fall short of
+// it. Each thread brings the extremes of the value keys it saw, so that a range crowded by ties shrinks to them at once.
+NO_INLINE Bracket choose_bin(Crew crew, int copies, int shift, Bracket bracket, u64 target, int lowest, int highest,
+                             int columns) {
+  const int own[] = {wave::team_max<wave::SIZE>(~lowest), wave::team_max<wave::SIZE>(highest)};
+  if (wave::lane() < 2) atomicMax(&shared.extremes[wave::lane()], wave::lane() ? own[1] : own[0]);
+  crew.sync();
+  const int* extremes = cluster::in_block(crew.blocks > 1 ? wave::lane() & (crew.blocks - 1) : cluster::rank(), shared.extremes);
+  const Range seen = {token_key(~wave::team_max<wave::SIZE>(extremes[0]), columns - 1),
+                      highest_with(wave::team_max<wave::SIZE>(extremes[1]))};
+  total_up(crew, shared.list.running);
+  if (bracket.above + shared.list.running[SLOTS - 1] < target) return {bracket.range, 0, 0};
+
+  const u64 bin = locate(shared.list.running, copies, CELLS / copies - 1, target, bracket);
+  const Key high = bracket.range.high - (bin << shift);
+  const Key low = high - min(u64(high) - u64(bracket.range.low), (1ull << shift) - 1);
+  bracket.range = {max(low, seen.low), min(high, seen.high)};
+  return bracket;
+}
+
 // Narrows the bracket around the target until at most `room` tokens are in it. If the tokens fall short of the
-// target, the bracket stays as it is.
+// target, its range stays as it is, and its measures become 0.
 template <class Tokens, class Measure>
-NO_INLINE Bracket narrow(Tokens tokens, Measure measure, Bracket bracket, u64 target, int room) {
+INLINE Bracket narrow(Tokens tokens, Measure measure, Bracket bracket, u64 target, int room) {
   using Bins = typename Measure::Bins;
+  const Crew crew = tokens.crew();
   for (bool backward = true; measure.most_tokens(bracket) > room; backward = !backward) {
     const Range range = bracket.range;
     const int shift = bit_length(range.width() / Bins::BINS);
     const Bins bins;
+    int highest = LOWEST_INT, lowest = ~LOWEST_INT;
     tokens.for_each(backward, [&](const typename Tokens::Handful& handful) {
       Array<int, Tokens::Handful::SIZE> cells;
       UNROLL for (int i = 0; i < handful.SIZE; i++) {
-        const u64 distance = u64(range.high) - u64(handful.key(i));
-        cells[i] = distance <= range.width() ? bins.cell(distance >> shift) : -1;
+        const Key key = handful.key(i);
+        const u64 distance = u64(range.high) - u64(key);
+        const bool inside = distance <= range.width();
+        cells[i] = inside ? bins.cell(u32(distance >> shift) & 0xffff) : -1;
+        if (inside) highest = max(highest, value_key_in(key)), lowest = min(lowest, value_key_in(key));
       }
       measure.add(cells, handful.x);
     });
-    total_up(tokens.crew, shared.list.running);
-    if (bracket.above + shared.list.running[SLOTS - 1] < target) break;
-
-    const u64 bin = Bins::locate(shared.list.running, target, bracket);
-    bracket.range.high -= bin << shift;
-    bracket.range.low = bracket.range.high - min(bracket.range.width(), (1ull << shift) - 1);
+    bracket = choose_bin(crew, Bins::COPIES, shift, bracket, target, lowest, highest, tokens.row.columns);
   }
   return bracket;
 }
 
-// A floor that the best `count` keys of the range reach, and at most `slack` more.
+// A bracket around the range's `count`-th best key, of at most `room` keys. The best `count` reach its low end.
 template <class Tokens>
-INLINE Key floor_of_best(const Tokens& tokens, Range range, int count, int slack) {
-  return narrow(tokens, ByCount{}, {range, 0, ~0ull}, count, slack).range.low;
+NO_INLINE Bracket bracket_rank(Tokens tokens, Range range, int count, int room) {
+  return narrow(tokens, ByCount{}, {range, 0, ~0ull}, count, room);
 }
 
-// Lists the keys in either range, and returns their number. Only a block that is alone may find more than SLOTS,
-// and then the list is incomplete.
-template <class Tokens>
-NO_INLINE int gather(Tokens tokens, Range first, Range second) {
-  const Crew crew = tokens.crew;
-  Key* own = crew.blocks > 1 ? shared.list.own_keys : shared.list.keys;
+INLINE void clear_list() {
   __syncthreads();
-  if (threadIdx.x == 0) shared.count = 0;
+  if (threadIdx.x == 0) shared.key_count = 0;
   __syncthreads();
-  const float ends[] = {value_in(first.low), value_in(first.high), value_in(second.low), value_in(second.high)};
+}
+
+// Adds the wanted keys to this block's list, while it has room. `near` is a quick test that their values pass.
+template <class Tokens, class Near, class Wanted>
+INLINE void append(const Tokens& tokens, Key* list, Near near, Wanted wanted) {
+  bool full = false;
   tokens.for_each(false, [&](const typename Tokens::Handful& handful) {
-    u32 near = 0;
-    UNROLL for (int i = 0; i < handful.SIZE; i++) {
-      const float x = handful.x[i];
-      if ((x >= ends[0] & x <= ends[1]) | (x >= ends[2] & x <= ends[3])) near |= 1 << i;
-    }
-    NO_UNROLL for (; near; near &= near - 1) {
-      const int i = lowest_set_bit(near);
-      const Key key = handful.key(i);
-      if (!(first.holds(key) | second.holds(key))) continue;
-      const int slot = atomicAdd(&shared.count, 1);
-      if (slot < SLOTS) own[slot] = key;
+    u32 places = 0;
+    UNROLL for (int i = 0; i < handful.SIZE; i++)
+      if (near(handful.x[i])) places |= 1 << i;
+    NO_UNROLL for (; places && !full; places &= places - 1) {
+      const u32 index = handful.index(lowest_set_bit(places));
+      if (index >= tokens.row.columns) continue;
+      const Key key = tokens.row.key_of_bits(tokens.row.bits_at(index), index);  // L1 beats indexing the registers
+      if (!wanted(key)) continue;
+      const int slot = take_slots(&shared.key_count, 1);
+      full = slot >= SLOTS;
+      if (!full) list[slot] = key;
     }
   });
-  if (crew.blocks > 1) return cluster::concatenate<THREADS>(own, &shared.count, shared.list.keys);
-  __syncthreads();
-  return shared.count;
 }
 
-NO_INLINE void sort_list(int count) { block::sort<THREADS>(shared.list.keys, count, LOWEST_KEY); }
+// Fills an empty list with the listed chunks' keys that reach the floor. Returns their number, or any above SLOTS.
+template <class Row>
+INLINE int gather(const Tokens<Row>& tokens, Key floor) {
+  const float least = value_in(floor);
+  append(tokens, shared.list.keys, [&](float x) { return x >= least; }, [&](Key key) { return key >= floor; });
+  __syncthreads();
+  return shared.key_count;
+}
+
+// Sorts the row's keys that are in either range, at most SLOTS, into the list. Returns their number.
+template <class Row>
+NO_INLINE int gather_sorted(Tokens<Row> tokens, Range first, Range second) {
+  const bool alone = tokens.crew().blocks == 1;
+  const float ends[] = {value_in(first.low), value_in(first.high), value_in(second.low), value_in(second.high)};
+  const auto near = [&](float x) { return (x >= ends[0] & x <= ends[1]) | (x >= ends[2] & x <= ends[3]); };
+  const auto wanted = [&](Key key) { return first.holds(key) | second.holds(key); };
+  clear_list();
+  append(tokens, alone ? shared.list.keys : shared.list.own_keys, near, wanted);
+  __syncthreads();
+  const int count =
+      alone ? shared.key_count : cluster::concatenate<THREADS>(shared.list.own_keys, &shared.key_count, shared.list.keys);
+  sort_list(count);
+  return count;
+}
 
 // The first `count` keys of the sorted list, with their running mass.
-NO_INLINE void weigh_list(int count, Scale scale) {
-  Array<u64, SLOTS_PER_THREAD> masses;
-  UNROLL for (int i = 0; i < SLOTS_PER_THREAD; i++) {
-    const int slot = threadIdx.x * SLOTS_PER_THREAD + i;
-    masses[i] = slot < count ? mass_of(scale.exponent(value_in(shared.list.keys[slot]))) : 0;
+INLINE Ranked weigh_list(int count, const Scale& scale) {
+  const int first = threadIdx.x * SLOTS_PER_THREAD;
+  Array<u64, SLOTS_PER_THREAD> masses = {};
+  if (first < count) {
+    UNROLL for (int i = 0; i < SLOTS_PER_THREAD; i++)
+      masses[i] = mass_of(scale.exponent(value_in(shared.list.keys[at_most(count - 1, first + i)])));
   }
-  block::running_sums<THREADS>(masses, shared.list.running);
+  add_up(masses, count, shared.list.running);
+  return {shared.list.keys, shared.list.running, count};
 }

@@ -5,7 +5,15 @@
 constexpr int PEAKS_PER_THREAD = 10, MOST_CHUNKS = PEAKS_PER_THREAD * THREADS;
 constexpr int SLOTS_PER_THREAD = 3, SLOTS = SLOTS_PER_THREAD * THREADS;  // of a list, or bins of a histogram
 constexpr int CELLS = 2 * SLOTS;                                         // of a histogram: bins times their copies
-constexpr int GROUPS = 128;
+constexpr int GROUPS = 128;                                              // of chunks
+constexpr int BUCKETS = 128;                                             // of a sort
+
+// A range of keys, with the count or mass of the tokens above it and in it.
+struct Bracket {
+  Range range;
+  u64 above, inside;
+  INLINE bool spans(u64 target) const { return above < target && target <= above + inside; }
+};
 
 struct alignas(16) Shared {
   union {
@@ -22,14 +30,20 @@ struct alignas(16) Shared {
         u64 running[SLOTS];
         Key own_keys[SLOTS];  // this block's part of `keys`
         int group_peaks[GROUPS];
+        struct {
+          Key splitters[BUCKETS];
+          int starts[BUCKETS + 1];
+          unsigned char buckets[SLOTS];
+        } sorting;
       };
     } list;
   };
   u16 chunks[SLOTS];  // those that may hold winners
-  u64 options[OPTIONS];
+  Request request;
   u64 block_masses[cluster::LARGEST];
+  Bracket brackets[2];
   Key floor;
-  int peak, bound, count;
+  int peak, bound, extremes[2], chunk_count, key_count;
 };
 
 __shared__ Shared shared;

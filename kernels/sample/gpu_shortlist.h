@@ -7,46 +7,58 @@
 INLINE void prepare_survey() {
   UNROLL for (int i = 0; i < PEAKS_PER_THREAD; i++) shared.peaks[i * THREADS + threadIdx.x] = LOWEST_INT;
   if (threadIdx.x < GROUPS) shared.list.group_peaks[threadIdx.x] = LOWEST_INT;
-  if (threadIdx.x == 0) shared.peak = LOWEST_INT, shared.bound = ~LOWEST_INT, shared.count = 0;
+  if (threadIdx.x == 0) {
+    shared.peak = shared.bound = LOWEST_INT;
+    shared.chunk_count = shared.key_count = 0;
+  }
 }
 
-// Gives the crew's first block the chunks' peaks, and every block the row's. Both are ready after the next sync.
+// The maxima over teams of LANES lanes, shared out: result i of a team's lane l is that of value i * LANES + l.
+// Each step halves the values that a lane holds, so there are far fewer exchanges than a maximum for each would take.
+template <int LANES, int DISTANCE = 1, int N>
+INLINE auto team_maxima(const Array<float, N>& values) {
+  if constexpr (DISTANCE == LANES) {
+    return values;
+  } else {
+    const bool odd = wave::lane() & DISTANCE;
+    Array<float, ceil_div(N, 2)> halved;
+    UNROLL for (int i = 0; i < N; i += 2) {
+      const float first = values[i], second = values[at_most(N - 1, i + 1)];
+      halved[i / 2] = larger(odd ? second : first, wave::exchange(odd ? first : second, DISTANCE));
+    }
+    return team_maxima<LANES, 2 * DISTANCE>(halved);
+  }
+}
+
+// Gives the crew's first block the peaks of the chunks and of their groups, and every block the row's.
+// They are ready after the next sync.
 template <class Row>
 INLINE void survey(const Row& row, Crew crew) {
-  constexpr int LOADS = 40 / Row::PER_VECTOR, TILE = LOADS * wave::SIZE;
+  constexpr int TEAM = Row::LEAST_CHUNK, LOADS = 40 / Row::PER_VECTOR, TILE = LOADS * wave::SIZE;
   const float lowest = float_from(NEGATIVE_INFINITY_BITS);
-  const int team = at_most(wave::SIZE, 1 << row.chunk_shift);
-  float own_peak = lowest;
+  int own_peak = key_of(lowest);
 
   NO_UNROLL for (int run = crew.thread_from_end(); run < row.loose_runs(); run += crew.threads()) {
-    const auto loose = row.loose_run(run);
-    UNROLL for (int i = 0; i < loose.SIZE; i++) own_peak = larger(loose.x[i], own_peak);
+    own_peak = larger(own_peak, key_of(without_nan(row.peak(row.loose_vector(run)))));
   }
-  NO_UNROLL for (int tile = crew.wave() * TILE; tile < row.vectors; tile += crew.threads() * LOADS) {
+  NO_UNROLL for (int tile = crew.wave() * TILE; tile < row.vectors; tile += crew.waves() * TILE) {
     const int start = tile + wave::lane();
     Array<Vector, LOADS> loaded;
-    UNROLL for (int i = 0; i < LOADS; i++) {
-      loaded[i] = {~0u, ~0u, ~0u, ~0u};
-      if (start + i * wave::SIZE < row.vectors) row.load(loaded[i], start + i * wave::SIZE);
-    }
-    Array<float, LOADS> peaks;
-    UNROLL for (int i = 0; i < LOADS; i++) {
-      peaks[i] = lowest;
-      UNROLL for (int j = 0; j < Row::PER_VECTOR; j++) peaks[i] = larger(row.value(loaded[i], j), peaks[i]);
-      own_peak = larger(own_peak, peaks[i]);
-    }
-    NO_UNROLL for (int distance = 1; distance < team; distance *= 2)
-      UNROLL for (int i = 0; i < LOADS; i++) peaks[i] = larger(peaks[i], wave::exchange(peaks[i], distance));
-    if ((wave::lane() & (team - 1)) != 0) continue;
-    UNROLL for (int i = 0; i < LOADS; i++) {
-      const int vector = start + i * wave::SIZE;
-      if (vector >= row.vectors) continue;
-      int* peak = &shared.peaks[vector >> row.chunk_shift];
-      if (team == 1 << row.chunk_shift) *cluster::in_block(0, peak) = key_of(peaks[i]);
-      else cluster::raise(0, peak, key_of(peaks[i]));
+    UNROLL for (int i = 0; i < LOADS; i++)
+      load_vector_if(i * wave::SIZE < row.vectors - start, loaded[i].words, row.address(start) + i * wave::SIZE * sizeof(Vector));
+    Array<float, LOADS> vector_peaks;
+    UNROLL for (int i = 0; i < LOADS; i++) vector_peaks[i] = row.peak(loaded[i]);
+    const auto peaks = team_maxima<TEAM>(vector_peaks);
+    UNROLL for (int i = 0; i < ceil_div(LOADS, TEAM); i++) {
+      const int load = i * TEAM + wave::lane() % TEAM, vector = (start & -TEAM) + load * wave::SIZE;
+      const int peak = key_of(without_nan(peaks[i])), chunk = vector >> row.chunk_shift;
+      own_peak = larger(own_peak, peak);
+      if (load >= LOADS || vector >= row.vectors) continue;
+      cluster::raise(0, &shared.peaks[chunk], peak);
+      cluster::raise(0, &shared.list.group_peaks[u32(chunk) % GROUPS], peak);
     }
   }
-  const int wave_peak = wave::team_max<wave::SIZE>(key_of(own_peak));
+  const int wave_peak = wave::team_max<wave::SIZE>(own_peak);
   if (wave::lane() < crew.blocks) cluster::raise(wave::lane(), &shared.peak, wave_peak);
 }
 
@@ -55,8 +67,9 @@ template <class Row>
 struct Chunks {
   using Handful = ::Handful<PEAKS_PER_THREAD, 1>;
   Row row;
-  Crew crew = Crew::alone();
 
+  static INLINE Crew crew() { return Crew::alone(); }
+  static INLINE int own(int i) { return i * THREADS + threadIdx.x; }
   INLINE int last_index(int chunk) const {
     return row.first_index(at_most(row.vectors, (chunk + 1) << row.chunk_shift)) - 1;
   }
@@ -65,78 +78,79 @@ struct Chunks {
   INLINE void for_each(bool, Visit visit) const {
     Handful handful;
     UNROLL for (int i = 0; i < PEAKS_PER_THREAD; i++) {
-      const int chunk = i * THREADS + threadIdx.x;
-      handful.x[i] = value_of(shared.peaks[chunk]);  // NaN past the last chunk
-      handful.first_indices[i] = last_index(chunk);
+      handful.x[i] = value_of(shared.peaks[own(i)]);  // past the last chunk NaN, whose key is in no range
+      handful.first_indices[i] = last_index(own(i));
     }
     visit(handful);
   }
 
-  // Lists those whose keys reach the floor, and returns their number. shared.count starts at 0.
+  // Lists those whose keys reach the floor, and returns their number.
   INLINE int list(Key floor) const {
     u32 passing = 0;
     UNROLL for (int i = 0; i < PEAKS_PER_THREAD; i++)
-      passing |= u32(shared.peaks[i * THREADS + threadIdx.x] >= value_key_in(floor)) << i;
-    NO_UNROLL for (; passing; passing &= passing - 1) {
-      const int chunk = lowest_set_bit(passing) * THREADS + threadIdx.x;
-      if (token_key(shared.peaks[chunk], last_index(chunk)) < floor) continue;
-      const int slot = atomicAdd(&shared.count, 1);
-      if (slot < SLOTS) shared.chunks[slot] = chunk;
+      if (shared.peaks[own(i)] >= value_key_in(floor)) passing |= 1 << i;
+    if (index_in(floor) < row.columns - 1) {  // the floor cuts through a tie
+      UNROLL for (int i = 0; i < PEAKS_PER_THREAD; i++)
+        if (token_key(shared.peaks[own(i)], last_index(own(i))) < floor) passing &= ~(1 << i);
     }
+    int slot = passing ? take_slots(&shared.chunk_count, bit_count(passing)) : 0;
+    NO_UNROLL for (; passing && slot < SLOTS; passing &= passing - 1) shared.chunks[slot++] = own(lowest_set_bit(passing));
     __syncthreads();
-    return shared.count;
+    return shared.chunk_count;
   }
 };
 
-// The k-th largest of GROUPS peaks of groups of chunks. Few more than k chunks reach it while k is well below GROUPS.
-INLINE int bound_for_few(int k) {
-  constexpr int HELPERS = THREADS / GROUPS;
-  int* group_peaks = shared.list.group_peaks;
-  int own = LOWEST_INT;
-  UNROLL for (int i = 0; i < PEAKS_PER_THREAD; i++) own = larger(own, shared.peaks[i * THREADS + threadIdx.x]);
-  atomicMax(&group_peaks[threadIdx.x % GROUPS], own);
+constexpr int FEW = 100;  // a k for which the groups give a bound that is close enough
+
+// Sets shared.bound to a value that k of the groups reach, and few more: each wave tries a few of their peaks.
+INLINE void bound_for_few(int k) {
+  constexpr int PER_LANE = GROUPS / wave::SIZE, TRIES = 4, TRIED_EVERY = GROUPS / (TRIES * THREADS / wave::SIZE);
+  const int* peaks = shared.list.group_peaks;
+  const int* tried = peaks + wave::index() * TRIES * TRIED_EVERY;
+  u32 counts = 0;  // a byte for each try
+  UNROLL for (int i = 0; i < TRIES; i++)
+    UNROLL for (int j = 0; j < PER_LANE; j++)
+      if (peaks[wave::lane() * PER_LANE + j] >= tried[i * TRIED_EVERY]) counts += 1 << 8 * i;
+  counts = wave::team_sum<wave::SIZE>(counts);
+  if (wave::lane() < TRIES && (counts >> 8 * wave::lane() & 0xff) >= k)
+    atomicMax(&shared.bound, tried[wave::lane() * TRIED_EVERY]);
   __syncthreads();
-  const int peak = group_peaks[threadIdx.x / HELPERS];
-  int above = 0;
-  UNROLL for (int i = 0; i < GROUPS / 4; i += HELPERS) {
-    const int4 others = reinterpret_cast<int4*>(group_peaks)[i + threadIdx.x % HELPERS];
-    above += (others.x > peak) + (others.y > peak) + (others.z > peak) + (others.w > peak);
-  }
-  return wave::team_sum<HELPERS>(above) < k ? peak : ~LOWEST_INT;
 }
 
-// This thread's second largest peak. 2 * THREADS chunks reach the least of those.
+// A value that 2 * THREADS chunks reach: the least of the threads' second largest peaks.
 INLINE int bound_for_many() {
   static_assert(2 * THREADS >= LONGEST_LIST);
   Array<int, PEAKS_PER_THREAD> own;
   UNROLL for (int i = 0; i < PEAKS_PER_THREAD; i++) own[i] = shared.peaks[i * THREADS + threadIdx.x];
-  return largest<2>(own)[1];
+  return ~block::max<THREADS>(~largest<2>(own)[1]);
 }
 
 // After the survey, the first block sorts the best k keys that reach `floor` into the list. Returns their number.
 template <class Row>
 INLINE int shortlist(const Row& row, int k, Key floor) {
-  const bool few = k <= GROUPS / 2;
-  const int wave_bound = ~wave::team_max<wave::SIZE>(~(few ? bound_for_few(k) : bound_for_many()));
-  if (wave::lane() == 0) atomicMin(&shared.bound, wave_bound);
-  __syncthreads();
-  Range range = {larger(floor, lowest_with(shared.bound)), highest_with(shared.peak)};
-
-  // Ties and sorted rows let too many pass. Narrowing then finds an exact floor, among the chunks and then in them.
-  const int slack = k / 4 + 96;
+  const int slack = k / 8 + 96;
   const Chunks<Row> chunks = {row};
-  int listed = few ? chunks.list(range.low) : MOST_CHUNKS;
-  if (listed > k + slack) {
-    range.low = floor_of_best(chunks, range, k, slack);
-    if (threadIdx.x == 0) shared.count = 0;
+  Range range = {floor, highest_with(shared.peak)};
+  int listed = MOST_CHUNKS;
+  if (k <= FEW) {
+    bound_for_few(k);
+    range.low = larger(floor, lowest_with(shared.bound));
+    listed = chunks.list(range.low);
+  } else {
+    range.low = larger(floor, lowest_with(bound_for_many()));
+  }
+  // Ties and clustered winners let too many pass. Narrowing then raises the floor, among the chunks and then in them.
+  if (listed > 2 * k + slack) {
+    range.low = bracket_rank(chunks, range, k, slack).range.low;
+    if (threadIdx.x == 0) shared.chunk_count = 0;
     __syncthreads();
     listed = chunks.list(range.low);
   }
-  const auto tokens = Tokens<Row>::of_chunks(row, listed);
-  int count = gather(tokens, range, NO_KEYS);
-  if (count > SLOTS) {
-    range.low = floor_of_best(tokens, range, k, slack);
-    count = gather(tokens, range, NO_KEYS);
+  const Tokens<Row> tokens = {row, true, listed};
+  int count;
+  NO_UNROLL while ((count = gather(tokens, range.low)) > SLOTS) {
+    range.low = bracket_rank(tokens, range, k, slack).range.low;
+    clear_list();
   }
   sort_list(count);
   return at_most(k, count);

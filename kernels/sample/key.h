@@ -4,7 +4,7 @@
 
 using Key = i64;
 
-constexpr int INDEX_SHIFT = 8;  // so a row has at most 2^24 columns
+constexpr int INDEX_SHIFT = 7;  // a row has at most 2^24 columns, and indices just outside it rank below them
 constexpr Key PER_VALUE = 1ll << 32;
 constexpr Key LOWEST_KEY = (NEGATIVE_INFINITY_BITS ^ 0x7fffffff) * PER_VALUE, LOWEST_FINITE_KEY = LOWEST_KEY + PER_VALUE;
 
@@ -21,14 +21,3 @@ struct Range {
   INLINE bool holds(Key key) const { return low <= key && key <= high; }
   INLINE u64 width() const { return u64(high) - u64(low); }
 };
-
-// The first number from `first` on that passes a test which, once passed, stays passed. `last` is taken to pass.
-template <class Test>
-INLINE int first_passing(int first, int last, Test passes) {
-  NO_UNROLL while (first < last) {
-    const int middle = first + (u32(last) - u32(first)) / 2;
-    if (passes(middle)) last = middle;
-    else first = middle + 1;
-  }
-  return first;
-}

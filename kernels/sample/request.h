@@ -4,9 +4,13 @@
 #include "sample/batch.h"
 
 struct Request {
-  float temperature, top_p, min_p;
-  int top_k;  // from 1 to the number of columns
-  u64 seed, offset, stream;
+  float coldness;        // 1 / temperature
+  float top_p;
+  float least_exponent;  // the logarithm of min_p
+  int top_k;             // from 1 to the number of columns
+  u64 random_bits;
+
+  Request() = default;
 
   // `bits` holds each option's bits for this row.
   INLINE Request(const Batch& batch, u32 row, const u64* bits) {
@@ -17,19 +21,17 @@ struct Request {
       const float value = widen(batch.options[option].type, bits[option]);
       return value == value ? smaller(larger(value, 0.0f), most) : otherwise;
     };
-    temperature = real(TEMPERATURE, 1.0f, LARGEST_FLOAT);
+    const float temperature = real(TEMPERATURE, 1.0f, LARGEST_FLOAT), min_p = real(MIN_P, 0.0f, 1.0f);
+    coldness = temperature > 0 ? 1 / temperature : 1;
     top_p = real(TOP_P, 1.0f, 1.0f);
-    min_p = real(MIN_P, 0.0f, 1.0f);
-    top_k = integer(TOP_K) > 0 && integer(TOP_K) < batch.columns ? integer(TOP_K) : batch.columns;
-    if (temperature == 0) temperature = top_k = 1;
+    least_exponent = min_p > 0 ? logarithm(min_p) : -LARGEST_FLOAT;
+    top_k = temperature == 0 ? 1 : integer(TOP_K) > 0 && integer(TOP_K) < batch.columns ? integer(TOP_K) : batch.columns;
 
-    const bool seeded = integer(SEED) >= 0;
-    seed = seeded ? integer(SEED) : integer(ENTROPY);
-    offset = integer(OFFSET) > 0 ? integer(OFFSET) : 0;
-    stream = seeded && batch.options[SEED].values.data ? 0 : batch.first_row + row * batch.row_step;
+    // Rows that share one seed differ by their number.
+    const bool seeded = integer(SEED) >= 0, own_seed = seeded && batch.options[SEED].values.data;
+    random_bits = philox(seeded ? integer(SEED) : integer(ENTROPY), integer(OFFSET) > 0 ? integer(OFFSET) : 0,
+                         own_seed ? 0 : batch.first_row + row * batch.row_step);
   }
-
-  INLINE u64 random_bits() const { return philox(seed, offset, stream); }
 
  private:
   static INLINE float widen(Option::Type type, u64 bits) {

@@ -17,9 +17,9 @@ struct Scale {
   int peak;  // a key
   float half_peak, factor;
 
-  INLINE Scale(int peak, float temperature)
+  INLINE Scale(int peak, float coldness)
       : peak(peak), half_peak(0.5f * smaller(value_of(peak), LARGEST_FLOAT)),
-        factor(smaller(2 / temperature, LARGEST_FLOAT)) {}
+        factor(smaller(2 * coldness, LARGEST_FLOAT)) {}
 
   template <class F>
   INLINE F exponent(F x) const { return (0.5f * smaller(x, LARGEST_FLOAT - F{}) - half_peak) * factor; }
@@ -59,16 +59,15 @@ INLINE u64 random_share(u64 random_bits, u64 mass) { return high_product(random_
 
 // Applies top-p and min-p to the tokens that top-k left, whose keys reach `floor`.
 template <class Tally>
-INLINE Prefix filter(Tally& tally, Key floor, const Scale& scale, const Request& request, const u64* random_bits) {
+INLINE Prefix filter(Tally& tally, Key floor, const Scale& scale, const Request& request, bool then_draw) {
   Key likely_enough = floor;
-  if (request.min_p > 0) {
-    const float least = logarithm(request.min_p);
+  if (const float least = request.least_exponent; least > -LARGEST_FLOAT) {
     likely_enough = larger(floor, scale.lowest_key([&](float exponent) { return exponent >= least; }));
   }
   if (request.top_p < 1) {
     // float32 may have rounded top_p up, and 0.3 should keep three of ten equal tokens.
     const u64 wanted = u64(double(tally.weigh(floor)) * request.top_p * (1 - 0x1p-24)) + 1;
-    const Prefix nucleus = tally.reach(wanted, random_bits ? random_share(*random_bits, wanted) : 0);
+    const Prefix nucleus = tally.reach(wanted, then_draw ? random_share(request.random_bits, wanted) : 0);
     if (nucleus.floor >= likely_enough) return nucleus;
   }
   return {likely_enough, 0};
@@ -82,10 +81,9 @@ struct Draw {
 
 template <class Tally>
 INLINE Draw filter_and_draw(Tally& tally, Key floor, const Scale& scale, const Request& request) {
-  const u64 random_bits = request.random_bits();
-  const Prefix kept = filter(tally, floor, scale, request, &random_bits);
+  const Prefix kept = filter(tally, floor, scale, request, true);
   const u64 total = kept.mass ? kept.mass : tally.weigh(kept.floor);
-  return {tally.reach(random_share(random_bits, total)).floor, total};
+  return {tally.reach(random_share(request.random_bits, total)).floor, total};
 }
 
 INLINE void store_token(const Batch& batch, u32 row, int token, float logprob) {

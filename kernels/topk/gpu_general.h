@@ -8,7 +8,7 @@
 template <class Op, int THREADS>
 INLINE void route_general(const Batch& batch) {
   using Scorer = ::Scorer<Op>;
-  constexpr int E = Op::EXPERTS, K = Op::K, PAGE = at_most(8, ceil_div(K, THREADS)) * THREADS;
+  constexpr int E = Op::EXPERTS, K = Op::K, PAGE = at_most(4096, ceil_power_of_two(K));
   constexpr int ID_BITS = 16, ID_MASK = (1 << ID_BITS) - 1, KEY_BITS = 32 + ID_BITS;
   __shared__ u64 page[PAGE];
   __shared__ int gathered;
@@ -44,12 +44,13 @@ INLINE void route_general(const Batch& batch) {
   for (int done = 0; done < K; done += PAGE) {
     const int count = at_most(PAGE, K - done);
     if (thread == 0) gathered = 0;
+    for (int i = count + thread; i < PAGE; i += THREADS) page[i] = 0;
     const u64 floor = block::threshold<THREADS, KEY_BITS>(E, done + count, key_of_expert);
     for (int expert = thread; expert < E; expert += THREADS) {
       const u64 key = key_of_expert(expert);
       if (floor <= key && key < ceiling) page[atomicAdd(&gathered, 1)] = key;
     }
-    block::sort<THREADS>(page, count, 0ull);
+    block::sort<THREADS>(page);
     for (int i = thread; i < count; i += THREADS) {
       const int id = ~page[i] & ID_MASK;
       const float score = scorer.score(logit_of(id));
