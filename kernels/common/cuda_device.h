@@ -45,10 +45,26 @@ INLINE float from_float16(u16 bits) {
   return x;
 }
 
+INLINE u16 to_float16(float x) {
+  u16 bits;
+  asm("cvt.rn.f16.f32 %0, %1;" : "=h"(bits) : "f"(x));
+  return bits;
+}
+
 // (a & mask) | (b & ~mask) in one instruction; the compiler makes two of it when both are constants.
 INLINE int blend_bits(int mask, int a, int b) {
   asm("lop3.b32 %0, %1, %2, %3, 0xca;" : "=r"(a) : "r"(mask), "r"(a), "r"(b));
   return a;
+}
+
+// list[START + index] for an index below COUNT, and some item of that range for any other. A tree of blends:
+// registers cannot be indexed, and nested conditionals would become branches.
+template <int START, int COUNT, int N>
+INLINE int pick(const Array<int, N>& list, int index) {
+  constexpr int HALF = ceil_power_of_two(COUNT) / 2;
+  if constexpr (COUNT == 1) return list[START];
+  else return blend_bits(index & HALF ? ~0 : 0, pick<START + HALF, COUNT - HALF>(list, index),
+                         pick<START, HALF>(list, index));
 }
 
 // Two 16-bit floats in a word, with NaN turned into -inf and -0.0 into 0.0.
@@ -203,6 +219,18 @@ INLINE int rank() { return __clusterRelativeBlockRank(); }
 INLINE u32 index() { return blockIdx.x >> lowest_set_bit(u32(size())); }
 INLINE void sync() { asm volatile("barrier.cluster.arrive; barrier.cluster.wait;" ::: "memory"); }
 
+// Much quicker, and enough if each block has written only its own shared memory.
+INLINE void sync_own_writes() {
+#if __CUDACC_VER_MAJOR__ * 100 + __CUDACC_VER_MINOR__ >= 1208
+  asm volatile("fence.release.sync_restrict::shared::cta.cluster; barrier.cluster.arrive.relaxed; barrier.cluster.wait;"
+               :
+               :
+               : "memory");
+#else
+  sync();
+#endif
+}
+
 template <class T>
 INLINE T* in_block(int rank, T* own) { return static_cast<T*>(__cluster_map_shared_rank(own, rank)); }
 
@@ -218,6 +246,7 @@ INLINE int size() { return 1; }
 INLINE int rank() { return 0; }
 INLINE u32 index() { return blockIdx.x; }
 INLINE void sync() { __syncthreads(); }
+INLINE void sync_own_writes() { __syncthreads(); }
 
 template <class T>
 INLINE T* in_block(int, T* own) { return own; }

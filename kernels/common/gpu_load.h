@@ -10,6 +10,13 @@ INLINE float decode(u32 word, int half = 0) {
   else return from_float16(half ? word >> 16 : word);
 }
 
+// The bits of a value that the dtype holds exactly.
+template <Dtype DTYPE>
+INLINE u32 encode(float x) {
+  if constexpr (DTYPE == Dtype::float16) return to_float16(x);
+  else return u32(bits_of(x)) >> (32 - 8 * size_of(DTYPE));
+}
+
 template <Dtype DTYPE>
 INLINE float load_float(const char* address) { return decode<DTYPE>(load_bits<DTYPE>(address)); }
 

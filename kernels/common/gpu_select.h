@@ -32,16 +32,6 @@ struct SharedQueue {
   }
 };
 
-// list[START + index] for an index below COUNT, and some item of that range for any other. A tree of blends:
-// registers cannot be indexed, and nested conditionals would become branches.
-template <int START, int COUNT, int N>
-INLINE int pick(const Array<int, N>& list, int index) {
-  constexpr int HALF = ceil_power_of_two(COUNT) / 2;
-  if constexpr (COUNT == 1) return list[START];
-  else return blend_bits(index & HALF ? ~0 : 0, pick<START + HALF, COUNT - HALF>(list, index),
-                         pick<START, HALF>(list, index));
-}
-
 // EXACT says that only the upper half of a key counts, so that tagging loses nothing.
 template <class Deal, int K, bool EXACT, int MOST_THREADS>
 class Selection {

@@ -14,10 +14,10 @@ struct Job {
 
   INLINE void run() const {
     prepare_survey();
-    crew.sync();
+    crew.sync_own_writes();
     await_previous_kernel(row.data);
     release_next_kernel_if(batch.release_early);
-    if (OPERATOR != Operator::topk && wave::index() == THREADS / wave::SIZE - 1) read_request();
+    if (OPERATOR != Operator::topk && wave::index() == WAVES - 1) read_request();
     survey(row, crew);
     crew.sync();
 
@@ -40,12 +40,14 @@ struct Job {
 
   INLINE Ranked ranked(int k, const Scale& scale) const { return weigh_list(shortlist(row, k, LOWEST_FINITE_KEY), scale); }
 
-  // The list's keys have lost the sign of zero and the bits of NaN, so values are read again.
   INLINE void store_list(int first_rank, int count) const {
-    for (int i = threadIdx.x; i < count; i += THREADS) {
+    NO_UNROLL for (int i = threadIdx.x; i < count; i += THREADS) {
       const int index = index_in(shared.list.keys[i]);
+      const float x = value_in(shared.list.keys[i]);
+      const bool lost_bits = x == 0 || x < -LARGEST_FLOAT;  // a key has neither the sign of zero nor the bits of NaN
       reinterpret_cast<i64*>(batch.ids[number])[first_rank + i] = index;
-      store_bits<DTYPE>(batch.values[number] + (first_rank + i) * Row::SIZE, row.bits_at(index));
+      store_bits<DTYPE>(batch.values[number] + (first_rank + i) * Row::SIZE,
+                        lost_bits ? row.bits_at(index) : encode<DTYPE>(x * row.sign));
     }
   }
 
@@ -65,13 +67,12 @@ struct Job {
   }
 
   INLINE void sample(const Request& request) const {
-    const bool writes = crew.thread() == 0, raw = batch.report == Report::raw_logprob;
+    const bool writes = crew.thread() == 0;
     if (row_is_empty()) {
       if (writes) store_failure(batch, number);
       return;
     }
-    const Scale scale(shared.peak, request.coldness), raw_scale(shared.peak, 1);
-    const u64 raw_total = raw ? total_mass(tokens, raw_scale) : 0;
+    Scale scale(shared.peak, request.coldness);
     Draw draw;
     if (request.top_k > LONGEST_LIST) {
       RowTally<Tokens<Row>> tally = {tokens, scale};
@@ -80,7 +81,11 @@ struct Job {
       Ranked tally = ranked(request.top_k, scale);
       if (wave::index() == 0) draw = filter_and_draw(tally, LOWEST_FINITE_KEY, scale, request);
     }
-    if (writes) store_token(batch, number, {draw.key, raw ? raw_total : draw.total}, raw ? raw_scale : scale);
+    if (batch.report == Report::raw_logprob) {
+      scale = {shared.peak, 1};
+      draw.total = weigh_row(tokens, scale, LOWEST_FINITE_KEY, false);
+    }
+    if (writes) store_token(batch, number, draw, scale);
   }
 
   INLINE void mask_logits(const Request& request) const {

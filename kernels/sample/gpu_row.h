@@ -16,6 +16,7 @@ struct Crew {
   INLINE int thread() const { return wave() * wave::SIZE + wave::lane(); }
   INLINE int thread_from_end() const { return threads() - 1 - thread(); }
   INLINE void sync() const { blocks > 1 ? cluster::sync() : __syncthreads(); }
+  INLINE void sync_own_writes() const { blocks > 1 ? cluster::sync_own_writes() : __syncthreads(); }
 };
 
 // A few tokens of one thread, in runs of consecutive indices, with NaN as -inf. A place that holds no token is -inf
@@ -26,12 +27,14 @@ struct Handful {
   Array<float, SIZE> x;
   Array<int, RUNS> first_indices;
 
-  INLINE int index(u32 i) const {
-    int first = first_indices[0];
-    UNROLL for (int run = 1; run < RUNS; run++) first = i >= run * RUN ? first_indices[run] : first;
-    return first + i % RUN;
+  INLINE Key key(int i) const { return token_key(key_of(x[i]), first_indices[i / RUN] + i % RUN); }
+
+  // The same, where i is no constant.
+  INLINE Key picked_key(u32 i) const {
+    Array<int, SIZE> bits;
+    UNROLL for (int j = 0; j < SIZE; j++) bits[j] = bits_of(x[j]);
+    return token_key(key_of(float_from(pick<0, SIZE>(bits, i))), pick<0, RUNS>(first_indices, i / RUN) + i % RUN);
   }
-  INLINE Key key(int i) const { return token_key(key_of(x[i]), index(i)); }
 };
 
 struct Vector {

@@ -10,13 +10,11 @@ INLINE u64 mass_of(float exponent) { return exponential(exponent) * BEST_MASS; }
 
 constexpr Range NO_KEYS = {0x7fffffffffffffff, LOWEST_KEY};
 
-// Additions to one cell take turns, so each bin has COPIES cells, shared out among the lanes.
-template <int COPIES_>
+// Additions to one cell take turns, so each bin has several cells, shared out among the lanes.
 struct Histogram {
-  static constexpr int COPIES = COPIES_, BINS = CELLS / COPIES;
-  const int copy = wave::lane() % COPIES;
+  const int copies, copy = wave::lane() % copies;
 
-  INLINE Histogram() {
+  INLINE explicit Histogram(int copies) : copies(copies) {
     __syncthreads();
     UNROLL for (int i = 0; i < sizeof shared.cells / sizeof(uint4); i += THREADS)
       reinterpret_cast<uint4*>(&shared.cells)[i + threadIdx.x] = {};
@@ -24,7 +22,7 @@ struct Histogram {
     __syncthreads();
   }
 
-  INLINE int cell(int bin) const { return bin * COPIES + copy; }
+  INLINE int cell(int bin) const { return bin * copies + copy; }
 
   // No branch and no carry comes between the first additions, so that they overlap.
   template <int N>
@@ -67,32 +65,35 @@ NO_INLINE void total_up(Crew crew, u64* running) {
   add_up(sums, SLOTS, running);
 }
 
-struct ByCount {
-  using Bins = Histogram<2>;  // the hardware merges increments of one cell
+// What is added up: tokens, or their masses.
+struct Measure {
+  bool by_mass;
+  Scale scale;
+
+  static INLINE Measure count() { return {false, {0, 1}}; }
+
+  // The hardware merges increments of one cell. Masses are narrowed only where many logits crowd together.
+  INLINE int copies() const { return by_mass ? 12 : 2; }
+  INLINE int bins() const { return CELLS / copies(); }
 
   // A negative cell is left out.
   template <int N>
-  INLINE void add(const Array<int, N>& cells, const Array<float, N>&) const {
-    UNROLL for (int i = 0; i < N; i++)
-      if (cells[i] >= 0) atomicAdd(&shared.cells.low[cells[i]], 1);
-  }
-  INLINE u64 most_tokens(const Bracket& bracket) const { return bracket.inside; }
-};
-
-struct ByMass {
-  using Bins = Histogram<12>;  // needed only where many logits crowd together
-  Scale scale;
-
-  template <int N>
   INLINE void add(Array<int, N> cells, const Array<float, N>& x) const {
+    if (!by_mass) {
+      UNROLL for (int i = 0; i < N; i++)
+        if (cells[i] >= 0) atomicAdd(&shared.cells.low[cells[i]], 1);
+      return;
+    }
     Array<u64, N> masses;
     UNROLL for (int i = 0; i < N; i++) {
       masses[i] = mass_of(cells[i] >= 0 ? scale.exponent(x[i]) : -LARGEST_FLOAT);
       if (cells[i] < 0) cells[i] = wave::lane();
     }
-    Bins::add(cells, masses);
+    Histogram::add(cells, masses);
   }
+
   INLINE u64 most_tokens(const Bracket& bracket) const {
+    if (!by_mass) return bracket.inside;
     const u64 keys = (bracket.range.width() >> INDEX_SHIFT) + 1;
     // The margins cover the rounding of masses, which may be out of order in their last bits.
     const float lightest = 0.999f * mass_of(scale.exponent(value_in(bracket.range.low))) - 1;
@@ -100,57 +101,54 @@ struct ByMass {
   }
 };
 
-// After a histogram of the bracket's range: the bin that holds the target, or the whole if the tokens fall short of
-// it. Each thread brings the extremes of the value keys it saw, so that a range crowded by ties shrinks to them at once.
-NO_INLINE Bracket choose_bin(Crew crew, int copies, int shift, Bracket bracket, u64 target, int lowest, int highest,
-                             int columns) {
+// All the keys that have the crew's values, given each thread's lowest and highest as keys.
+INLINE Range extremes_of(Crew crew, int lowest, int highest, int columns) {
   const int own[] = {wave::team_max<wave::SIZE>(~lowest), wave::team_max<wave::SIZE>(highest)};
   if (wave::lane() < 2) atomicMax(&shared.extremes[wave::lane()], wave::lane() ? own[1] : own[0]);
-  crew.sync();
-  const int* extremes = cluster::in_block(crew.blocks > 1 ? wave::lane() & (crew.blocks - 1) : cluster::rank(), shared.extremes);
-  const Range seen = {token_key(~wave::team_max<wave::SIZE>(extremes[0]), columns - 1),
-                      highest_with(wave::team_max<wave::SIZE>(extremes[1]))};
-  total_up(crew, shared.list.running);
-  if (bracket.above + shared.list.running[SLOTS - 1] < target) return {bracket.range, 0, 0};
-
-  const u64 bin = locate(shared.list.running, copies, CELLS / copies - 1, target, bracket);
-  const Key high = bracket.range.high - (bin << shift);
-  const Key low = high - min(u64(high) - u64(bracket.range.low), (1ull << shift) - 1);
-  bracket.range = {max(low, seen.low), min(high, seen.high)};
-  return bracket;
+  crew.sync_own_writes();
+  const int block = crew.blocks > 1 ? wave::lane() & (crew.blocks - 1) : cluster::rank();
+  const int* extremes = cluster::in_block(block, shared.extremes);
+  return {token_key(~wave::team_max<wave::SIZE>(extremes[0]), columns - 1),
+          highest_with(wave::team_max<wave::SIZE>(extremes[1]))};
 }
 
 // Narrows the bracket around the target until at most `room` tokens are in it. If the tokens fall short of the
 // target, its range stays as it is, and its measures become 0.
-template <class Tokens, class Measure>
-INLINE Bracket narrow(Tokens tokens, Measure measure, Bracket bracket, u64 target, int room) {
-  using Bins = typename Measure::Bins;
-  const Crew crew = tokens.crew();
+template <class Tokens>
+NO_INLINE Bracket narrow(Tokens tokens, Measure measure, Bracket bracket, u64 target, int room) {
   for (bool backward = true; measure.most_tokens(bracket) > room; backward = !backward) {
     const Range range = bracket.range;
-    const int shift = bit_length(range.width() / Bins::BINS);
-    const Bins bins;
-    int highest = LOWEST_INT, lowest = ~LOWEST_INT;
+    int shift = larger(0, bit_length(range.width()) - bit_length(measure.bins()));
+    shift += range.width() >> shift >= measure.bins();
+    const Histogram histogram(measure.copies());
+    int lowest = ~LOWEST_INT, highest = LOWEST_INT;
     tokens.for_each(backward, [&](const typename Tokens::Handful& handful) {
       Array<int, Tokens::Handful::SIZE> cells;
       UNROLL for (int i = 0; i < handful.SIZE; i++) {
         const Key key = handful.key(i);
         const u64 distance = u64(range.high) - u64(key);
         const bool inside = distance <= range.width();
-        cells[i] = inside ? bins.cell(u32(distance >> shift) & 0xffff) : -1;
-        if (inside) highest = max(highest, value_key_in(key)), lowest = min(lowest, value_key_in(key));
+        cells[i] = inside ? histogram.cell(distance >> shift) : -1;
+        if (inside) lowest = min(lowest, value_key_in(key)), highest = max(highest, value_key_in(key));
       }
       measure.add(cells, handful.x);
     });
-    bracket = choose_bin(crew, Bins::COPIES, shift, bracket, target, lowest, highest, tokens.row.columns);
+    const Range seen = extremes_of(tokens.crew(), lowest, highest, tokens.row.columns);
+    total_up(tokens.crew(), shared.list.running);
+    if (bracket.above + shared.list.running[SLOTS - 1] < target) return {range, 0, 0};
+
+    const u64 bin = locate(shared.list.running, measure.copies(), measure.bins() - 1, target, bracket);
+    const Key high = range.high - (bin << shift), low = high - min(u64(high) - u64(range.low), (1ull << shift) - 1);
+    // A range that ties crowd shrinks to their value at once, rather than a few bits a pass.
+    bracket.range = {max(low, seen.low), min(high, seen.high)};
   }
   return bracket;
 }
 
 // A bracket around the range's `count`-th best key, of at most `room` keys. The best `count` reach its low end.
 template <class Tokens>
-NO_INLINE Bracket bracket_rank(Tokens tokens, Range range, int count, int room) {
-  return narrow(tokens, ByCount{}, {range, 0, ~0ull}, count, room);
+INLINE Bracket bracket_rank(const Tokens& tokens, Range range, int count, int room) {
+  return narrow(tokens, Measure::count(), {range, 0, ~0ull}, count, room);
 }
 
 INLINE void clear_list() {
@@ -168,9 +166,7 @@ INLINE void append(const Tokens& tokens, Key* list, Near near, Wanted wanted) {
     UNROLL for (int i = 0; i < handful.SIZE; i++)
       if (near(handful.x[i])) places |= 1 << i;
     NO_UNROLL for (; places && !full; places &= places - 1) {
-      const u32 index = handful.index(lowest_set_bit(places));
-      if (index >= tokens.row.columns) continue;
-      const Key key = tokens.row.key_of_bits(tokens.row.bits_at(index), index);  // L1 beats indexing the registers
+      const Key key = handful.picked_key(lowest_set_bit(places));
       if (!wanted(key)) continue;
       const int slot = take_slots(&shared.key_count, 1);
       full = slot >= SLOTS;
@@ -197,9 +193,8 @@ NO_INLINE int gather_sorted(Tokens<Row> tokens, Range first, Range second) {
   const auto wanted = [&](Key key) { return first.holds(key) | second.holds(key); };
   clear_list();
   append(tokens, alone ? shared.list.keys : shared.list.own_keys, near, wanted);
-  __syncthreads();
-  const int count =
-      alone ? shared.key_count : cluster::concatenate<THREADS>(shared.list.own_keys, &shared.key_count, shared.list.keys);
+  const int count = alone ? (__syncthreads(), shared.key_count)
+                          : cluster::concatenate<THREADS>(shared.list.own_keys, &shared.key_count, shared.list.keys);
   sort_list(count);
   return count;
 }

@@ -2,6 +2,7 @@
 #pragma once
 #include "sample/rules.h"
 
+constexpr int WAVES = THREADS / wave::SIZE;
 constexpr int PEAKS_PER_THREAD = 10, MOST_CHUNKS = PEAKS_PER_THREAD * THREADS;
 constexpr int SLOTS_PER_THREAD = 3, SLOTS = SLOTS_PER_THREAD * THREADS;  // of a list, or bins of a histogram
 constexpr int CELLS = 2 * SLOTS;                                         // of a histogram: bins times their copies
@@ -40,8 +41,9 @@ struct alignas(16) Shared {
   };
   u16 chunks[SLOTS];  // those that may hold winners
   Request request;
-  u64 block_masses[cluster::LARGEST];
   Bracket brackets[2];
+  int most_tokens[2];  // in those
+  int wave_counts[2][WAVES];
   Key floor;
   int peak, bound, extremes[2], chunk_count, key_count;
 };

@@ -34,7 +34,7 @@ INLINE auto team_maxima(const Array<float, N>& values) {
 // They are ready after the next sync.
 template <class Row>
 INLINE void survey(const Row& row, Crew crew) {
-  constexpr int TEAM = Row::LEAST_CHUNK, LOADS = 40 / Row::PER_VECTOR, TILE = LOADS * wave::SIZE;
+  constexpr int TEAM = Row::LEAST_CHUNK, LOADS = 48 / Row::PER_VECTOR, TILE = LOADS * wave::SIZE;
   const float lowest = float_from(NEGATIVE_INFINITY_BITS);
   int own_peak = key_of(lowest);
 
@@ -65,23 +65,32 @@ INLINE void survey(const Row& row, Crew crew) {
 // Each chunk as one token, with its peak and its last index: its best token's key is at least that.
 template <class Row>
 struct Chunks {
-  using Handful = ::Handful<PEAKS_PER_THREAD, 1>;
   Row row;
 
-  static INLINE Crew crew() { return Crew::alone(); }
   static INLINE int own(int i) { return i * THREADS + threadIdx.x; }
   INLINE int last_index(int chunk) const {
     return row.first_index(at_most(row.vectors, (chunk + 1) << row.chunk_shift)) - 1;
   }
+  INLINE Key key(int i) const { return token_key(shared.peaks[own(i)], last_index(own(i))); }
 
-  template <class Visit>
-  INLINE void for_each(bool, Visit visit) const {
-    Handful handful;
-    UNROLL for (int i = 0; i < PEAKS_PER_THREAD; i++) {
-      handful.x[i] = value_of(shared.peaks[own(i)]);  // past the last chunk NaN, whose key is in no range
-      handful.first_indices[i] = last_index(own(i));
+  // The highest floor in the range that k chunks reach, or a lower one that at most `slack` more reach. By bisection.
+  INLINE Key floor_of_best(Range range, int k, int slack) const {
+    Array<Key, PEAKS_PER_THREAD> keys;
+    UNROLL for (int i = 0; i < PEAKS_PER_THREAD; i++) keys[i] = key(i);
+    Key tried = range.low;
+    NO_UNROLL for (int turn = 0; range.low < range.high; turn ^= 1) {
+      u32 reaching = 0;
+      UNROLL for (int i = 0; i < PEAKS_PER_THREAD; i++) reaching += keys[i] >= tried;
+      reaching = wave::team_sum<wave::SIZE>(reaching);
+      if (wave::lane() == 0) shared.wave_counts[turn][wave::index()] = reaching;
+      __syncthreads();
+      reaching = wave::team_sum<wave::SIZE, u32>(wave::lane() < WAVES ? shared.wave_counts[turn][wave::lane()] : 0);
+      if (reaching < k) range.high = tried - 1;
+      else range.low = tried;
+      if (reaching - k <= slack) break;
+      tried = range.high - range.width() / 2;
     }
-    visit(handful);
+    return range.low;
   }
 
   // Lists those whose keys reach the floor, and returns their number.
@@ -90,8 +99,7 @@ struct Chunks {
     UNROLL for (int i = 0; i < PEAKS_PER_THREAD; i++)
       if (shared.peaks[own(i)] >= value_key_in(floor)) passing |= 1 << i;
     if (index_in(floor) < row.columns - 1) {  // the floor cuts through a tie
-      UNROLL for (int i = 0; i < PEAKS_PER_THREAD; i++)
-        if (token_key(shared.peaks[own(i)], last_index(own(i))) < floor) passing &= ~(1 << i);
+      NO_UNROLL for (int i = 0; i < PEAKS_PER_THREAD; i++) passing &= ~(u32(key(i) < floor) << i);
     }
     int slot = passing ? take_slots(&shared.chunk_count, bit_count(passing)) : 0;
     NO_UNROLL for (; passing && slot < SLOTS; passing &= passing - 1) shared.chunks[slot++] = own(lowest_set_bit(passing));
@@ -104,7 +112,7 @@ constexpr int FEW = 100;  // a k for which the groups give a bound that is close
 
 // Sets shared.bound to a value that k of the groups reach, and few more: each wave tries a few of their peaks.
 INLINE void bound_for_few(int k) {
-  constexpr int PER_LANE = GROUPS / wave::SIZE, TRIES = 4, TRIED_EVERY = GROUPS / (TRIES * THREADS / wave::SIZE);
+  constexpr int PER_LANE = GROUPS / wave::SIZE, TRIES = 4, TRIED_EVERY = GROUPS / (TRIES * WAVES);
   const int* peaks = shared.list.group_peaks;
   const int* tried = peaks + wave::index() * TRIES * TRIED_EVERY;
   u32 counts = 0;  // a byte for each try
@@ -141,7 +149,7 @@ INLINE int shortlist(const Row& row, int k, Key floor) {
   }
   // Ties and clustered winners let too many pass. Narrowing then raises the floor, among the chunks and then in them.
   if (listed > 2 * k + slack) {
-    range.low = bracket_rank(chunks, range, k, slack).range.low;
+    range.low = chunks.floor_of_best(range, k, slack);
     if (threadIdx.x == 0) shared.chunk_count = 0;
     __syncthreads();
     listed = chunks.list(range.low);

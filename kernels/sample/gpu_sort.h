@@ -12,13 +12,15 @@ INLINE int count_above(Key key, const Key* keys, int first, int end) {
   return above;
 }
 
-INLINE void sort_few(Key* keys, int count) {
+// Moves each of up to BUCKETS keys to place_of(its rank).
+template <class Place>
+INLINE void place_few(Key* keys, int count, Place place_of) {
   constexpr int TEAM = THREADS / BUCKETS;
   const int slot = threadIdx.x / TEAM, helper = threadIdx.x % TEAM;
   const Key own = keys[slot];
   const int rank = wave::team_sum<TEAM>(slot < count ? count_above<TEAM>(own, keys, helper, count) : 0);
   __syncthreads();
-  if (slot < count && helper == 0) keys[rank] = own;
+  if (slot < count && helper == 0) keys[place_of(rank)] = own;
   __syncthreads();
 }
 
@@ -40,12 +42,14 @@ NO_INLINE void sort_many(int count) {
   if (threadIdx.x < BUCKETS) splitters[threadIdx.x] = keys[threadIdx.x * count / BUCKETS];
   if (threadIdx.x <= BUCKETS) starts[threadIdx.x] = 0;
   __syncthreads();
-  sort_few(splitters, BUCKETS);
+  // A search tree in which node n has children 2n and 2n + 1: in sorted order, its levels would each share one bank.
+  place_few(splitters, BUCKETS, [](u32 rank) { return rank ? (BUCKETS + rank) >> (lowest_set_bit(rank) + 1) : 0; });
 
   UNROLL for (int i = 0; i < SLOTS_PER_THREAD; i++) {
-    own[i] = keys[i * THREADS + threadIdx.x];
-    bucket[i] = 0;
-    UNROLL for (int step = BUCKETS / 2; step > 0; step /= 2) bucket[i] += splitters[bucket[i] + step - 1] > own[i] ? step : 0;
+    own[i] = keys[at_most(count - 1, i * THREADS + threadIdx.x)];
+    int node = 1;
+    UNROLL for (int level = 1; level < BUCKETS; level *= 2) node = 2 * node + (splitters[node] > own[i]);
+    bucket[i] = node - BUCKETS;
   }
   for_each_own(count, [&](int i, int) { place[i] = atomicAdd(&starts[bucket[i] + 1], 1); });
   if (wave::index() == 0) {
@@ -72,4 +76,7 @@ NO_INLINE void sort_many(int count) {
   for_each_own(count, [&](int i, int) { keys[place[i]] = own[i]; });
 }
 
-INLINE void sort_list(int count) { count <= BUCKETS ? sort_few(shared.list.keys, count) : sort_many(count); }
+INLINE void sort_list(int count) {
+  if (count <= BUCKETS) place_few(shared.list.keys, count, [](int rank) { return rank; });
+  else sort_many(count);
+}

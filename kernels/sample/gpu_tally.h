@@ -3,33 +3,40 @@
 #include "sample/gpu_search.h"
 
 // The first histogram's bins are even steps of the exponent, where steps of the key would crowd around zero.
-using CoarseBins = Histogram<2>;
+constexpr int COARSE_COPIES = 2;
 constexpr int BINS_PER_NAT = 96, DEEPEST = NATS_WITH_MASS * BINS_PER_NAT;
 // Most of a real row falls in the last bin, so that one has a cell for each lane.
-constexpr int LAST_BIN = (CELLS - wave::SIZE) / 2;
+constexpr int LAST_BIN = (CELLS - wave::SIZE) / COARSE_COPIES;
 
 INLINE int depth_of(float exponent) {
   constexpr float ROUNDER = 0x1p23f;  // adding it leaves the nearest integer in the low bits
   return bits_of(smaller(exponent * -BINS_PER_NAT, DEEPEST) + ROUNDER) - bits_of(ROUNDER);
 }
 
+// The mass of the tokens that reach the floor. If `binned`, shared.coarse gets their running mass by bin.
 template <class Tokens>
-NO_INLINE u64 make_coarse_histogram(Tokens tokens, Scale scale, Key floor) {
-  const CoarseBins bins;
+NO_INLINE u64 weigh_row(Tokens tokens, Scale scale, Key floor, bool binned) {
+  const Histogram histogram(COARSE_COPIES);
+  u64 unbinned = 0;
   tokens.for_each(true, [&](typename Tokens::Handful handful) {
     if (floor > LOWEST_FINITE_KEY) {
       UNROLL for (int i = 0; i < handful.SIZE; i++)
         if (handful.key(i) < floor) handful.x[i] = float_from(NEGATIVE_INFINITY_BITS);
     }
-    Array<int, Tokens::Handful::SIZE> cells;
     Array<u64, Tokens::Handful::SIZE> masses;
-    UNROLL for (int i = 0; i < handful.SIZE; i++) {
-      const float exponent = scale.exponent(handful.x[i]);
-      cells[i] = at_most(2 * LAST_BIN + wave::lane(), bins.cell(depth_of(exponent)));
-      masses[i] = mass_of(exponent);
+    UNROLL for (int i = 0; i < handful.SIZE; i++) masses[i] = mass_of(scale.exponent(handful.x[i]));
+    if (!binned) {
+      UNROLL for (int i = 0; i < handful.SIZE; i++) unbinned += masses[i];
+      return;
     }
-    bins.add(cells, masses);
+    Array<int, Tokens::Handful::SIZE> cells;
+    UNROLL for (int i = 0; i < handful.SIZE; i++) {
+      const int bin = depth_of(scale.exponent(handful.x[i]));
+      cells[i] = at_most(LAST_BIN * COARSE_COPIES + wave::lane(), histogram.cell(bin));
+    }
+    histogram.add(cells, masses);
   });
+  if (!binned) histogram.add<1>({wave::lane()}, {unbinned});
   __syncthreads();
   total_up(tokens.crew(), shared.coarse);
   return shared.coarse[SLOTS - 1];
@@ -41,13 +48,16 @@ INLINE void find_coarse_brackets(Scale scale, Key floor, u64 first_mass, u64 sec
   if (wave::index() < 4) {
     const bool second = wave::index() / 2, high_end = wave::index() % 2;
     Bracket measures = {};
-    const int bin = locate(shared.coarse, CoarseBins::COPIES, LAST_BIN, second ? second_mass : first_mass, measures);
+    const int bin = locate(shared.coarse, COARSE_COPIES, LAST_BIN, second ? second_mass : first_mass, measures);
     const int depth = high_end ? bin - 1 : bin == LAST_BIN ? DEEPEST - 1 : bin;
     const Key end = scale.lowest_key([&](float exponent) { return depth_of(exponent) <= depth; });
     Bracket& bracket = shared.brackets[second];
     if (wave::lane() == 0 && high_end) bracket.range.high = bin ? end - 1 : highest_with(scale.peak);
-    if (wave::lane() == 0 && !high_end)
-      bracket.range.low = larger(floor, end), bracket.above = measures.above, bracket.inside = measures.inside;
+    if (wave::lane() == 0 && !high_end) {
+      measures.range = {larger(floor, end), highest_with(scale.peak)};
+      bracket.range.low = measures.range.low, bracket.above = measures.above, bracket.inside = measures.inside;
+      shared.most_tokens[second] = min(Measure{true, scale}.most_tokens(measures), SLOTS + 1ull);
+    }
   }
   __syncthreads();
 }
@@ -56,20 +66,20 @@ INLINE void find_coarse_brackets(Scale scale, Key floor, u64 first_mass, u64 sec
 // shared.brackets, and their number is returned.
 template <class Tokens>
 NO_INLINE int list_around(Tokens tokens, Scale scale, Key floor, u64 mass, u64 likely) {
-  const ByMass measure = {scale};
   find_coarse_brackets(scale, floor, mass, likely);
-  const Bracket bracket = narrow(tokens, measure, shared.brackets[0], mass, SLOTS);
-  Bracket spare = shared.brackets[1];
-  if (!likely || measure.most_tokens(bracket) + measure.most_tokens(spare) > SLOTS) spare = {NO_KEYS};
+  Bracket bracket = shared.brackets[0], spare = shared.brackets[1];
+  if (shared.most_tokens[0] > SLOTS) bracket = narrow(tokens, {true, scale}, bracket, mass, SLOTS);
+  if (!likely || shared.most_tokens[0] + shared.most_tokens[1] > SLOTS) spare = {NO_KEYS};
   const int count = gather_sorted(tokens, bracket.range, spare.range);
   if (threadIdx.x == 0) shared.brackets[0] = bracket, shared.brackets[1] = spare;
   return weigh_list(count, scale).count;
 }
 
-NO_INLINE Prefix reach_in_list(int count, Bracket bracket, u64 mass) {
-  const Ranked list = {shared.list.keys, shared.list.running, count};
-  const u64 unlisted = bracket.above - list.weigh(bracket.range.high + 1);
-  const Prefix found = list.reach(mass - unlisted);
+// The spare bracket is the same as the first, or comes before it in the list.
+NO_INLINE Prefix reach_in_list(int count, bool in_spare, u64 mass) {
+  const Bracket &bracket = shared.brackets[in_spare], &spare = shared.brackets[1];
+  const u64 unlisted = bracket.above - (spare.range.low > bracket.range.high ? spare.inside : 0);
+  const Prefix found = Ranked{shared.list.keys, shared.list.running, count}.reach(mass - unlisted);
   return {found.floor, found.mass + unlisted};
 }
 
@@ -83,14 +93,14 @@ struct RowTally {
   INLINE u64 weigh(Key from) {
     floor = from;
     listed = 0;
-    return make_coarse_histogram(tokens, scale, floor);
+    return weigh_row(tokens, scale, floor, true);
   }
 
   // A right guess by the last call saves this one a pass over the row.
   INLINE Prefix reach(u64 mass, u64 likely = 0) {
     const bool guessed = listed && shared.brackets[1].spans(mass);
     if (!guessed) listed = list_around(tokens, scale, floor, mass, likely);
-    return reach_in_list(listed, shared.brackets[guessed], mass);
+    return reach_in_list(listed, guessed, mass);
   }
 };
 
@@ -102,18 +112,4 @@ INLINE Key floor_of_top_k(const Tokens& tokens, int k) {
   if (bracket.inside == 0) return LOWEST_FINITE_KEY;  // there are fewer than k
   gather_sorted(tokens, bracket.range, NO_KEYS);
   return shared.list.keys[k - bracket.above - 1];
-}
-
-// The mass of the whole row. Only the crew's first block gets it.
-template <class Tokens>
-NO_INLINE u64 total_mass(Tokens tokens, Scale scale) {
-  u64 mass = 0;
-  tokens.for_each(true, [&](const typename Tokens::Handful& handful) {
-    UNROLL for (int i = 0; i < handful.SIZE; i++) mass += mass_of(scale.exponent(handful.x[i]));
-  });
-  mass = block::sum<THREADS>(mass);
-  if (threadIdx.x == 0) *cluster::in_block(0, &shared.block_masses[tokens.crew().rank]) = mass;
-  tokens.crew().sync();
-  if (tokens.crew().rank > 0) return 0;
-  return wave::team_sum<wave::SIZE>(wave::lane() < tokens.crew().blocks ? shared.block_masses[wave::lane()] : 0);
 }
