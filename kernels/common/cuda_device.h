@@ -16,6 +16,7 @@ INLINE float smaller(float a, float b) { return fminf(a, b); }
 INLINE int lowest_set_bit(u32 bits) { return __ffs(bits) - 1; }
 INLINE int lowest_set_bit(u64 bits) { return __ffsll(bits) - 1; }
 INLINE int bit_count(u32 bits) { return __popc(bits); }
+INLINE int bit_length(u32 bits) { return 32 - __clz(bits); }
 INLINE int bit_length(u64 bits) { return 64 - __clzll(bits); }
 INLINE u64 high_product(u64 a, u64 b) { return __umul64hi(a, b); }
 INLINE float logarithm(float x) { return logf(x); }
@@ -57,14 +58,18 @@ INLINE int blend_bits(int mask, int a, int b) {
   return a;
 }
 
-// list[START + index] for an index below COUNT, and some item of that range for any other. A tree of blends:
-// registers cannot be indexed, and nested conditionals would become branches.
+// As one instruction, where nested conditionals would become branches.
+INLINE int select(bool condition, int a, int b) {
+  asm("{ .reg .pred p; setp.ne.s32 p, %1, 0; selp.b32 %0, %2, %3, p; }" : "=r"(a) : "r"(int(condition)), "r"(a), "r"(b));
+  return a;
+}
+
+// list[START + index] for an index below COUNT, and some item of that range for any other. Registers cannot be indexed.
 template <int START, int COUNT, int N>
 INLINE int pick(const Array<int, N>& list, int index) {
   constexpr int HALF = ceil_power_of_two(COUNT) / 2;
   if constexpr (COUNT == 1) return list[START];
-  else return blend_bits(index & HALF ? ~0 : 0, pick<START + HALF, COUNT - HALF>(list, index),
-                         pick<START, HALF>(list, index));
+  else return select(index & HALF, pick<START + HALF, COUNT - HALF>(list, index), pick<START, HALF>(list, index));
 }
 
 // Two 16-bit floats in a word, with NaN turned into -inf and -0.0 into 0.0.
@@ -106,6 +111,11 @@ INLINE void load_vector_if(bool condition, u32 (&words)[4], const char* address)
   asm volatile("{ .reg .pred p; setp.ne.s32 p, %5, 0; @p ld.global.v4.u32 {%0, %1, %2, %3}, [%4]; }"
                : "+r"(words[0]), "+r"(words[1]), "+r"(words[2]), "+r"(words[3])
                : "l"(address), "r"(int(condition)));
+}
+
+INLINE u32 set_bit_if(bool condition, u32 bits, int bit) {
+  asm("{ .reg .pred p; setp.ne.s32 p, %1, 0; @p or.b32 %0, %0, %2; }" : "+r"(bits) : "r"(int(condition)), "r"(1 << bit));
+  return bits;
 }
 
 // atomicAdd on a shared counter, for when few lanes take part. Given one address for all, the compiler would first
@@ -169,6 +179,8 @@ INLINE int team_max(int value) {
   return value;
 }
 
+INLINE u32 largest(u32 value) { return team_max<SIZE>(value ^ LOWEST_INT) ^ LOWEST_INT; }
+
 template <int LANES, class T>
 INLINE T team_sum(T value) {
   UNROLL for (int distance = LANES / 2; distance > 0; distance /= 2) value += exchange(value, distance);
@@ -219,17 +231,15 @@ INLINE int rank() { return __clusterRelativeBlockRank(); }
 INLINE u32 index() { return blockIdx.x >> lowest_set_bit(u32(size())); }
 INLINE void sync() { asm volatile("barrier.cluster.arrive; barrier.cluster.wait;" ::: "memory"); }
 
-// Much quicker, and enough if each block has written only its own shared memory.
-INLINE void sync_own_writes() {
+// The halves of a much quicker sync, which is enough if each block has written only its own shared memory.
+INLINE void publish_own_writes() {
 #if __CUDACC_VER_MAJOR__ * 100 + __CUDACC_VER_MINOR__ >= 1208
-  asm volatile("fence.release.sync_restrict::shared::cta.cluster; barrier.cluster.arrive.relaxed; barrier.cluster.wait;"
-               :
-               :
-               : "memory");
+  asm volatile("fence.release.sync_restrict::shared::cta.cluster; barrier.cluster.arrive.relaxed;" ::: "memory");
 #else
-  sync();
+  asm volatile("barrier.cluster.arrive;" ::: "memory");
 #endif
 }
+INLINE void await_others() { asm volatile("barrier.cluster.wait;" ::: "memory"); }
 
 template <class T>
 INLINE T* in_block(int rank, T* own) { return static_cast<T*>(__cluster_map_shared_rank(own, rank)); }
@@ -246,11 +256,14 @@ INLINE int size() { return 1; }
 INLINE int rank() { return 0; }
 INLINE u32 index() { return blockIdx.x; }
 INLINE void sync() { __syncthreads(); }
-INLINE void sync_own_writes() { __syncthreads(); }
+INLINE void publish_own_writes() { __syncthreads(); }
+INLINE void await_others() {}
 
 template <class T>
 INLINE T* in_block(int, T* own) { return own; }
 INLINE void raise(int, int* own, int value) { atomicMax(own, value); }
 #endif
+
+INLINE void sync_own_writes() { publish_own_writes(), await_others(); }
 
 }  // namespace cluster

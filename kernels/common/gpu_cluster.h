@@ -9,7 +9,7 @@ template <int THREADS>
 INLINE void sum_everywhere(u64* values, int count) {
   const int blocks = size();
   sync_own_writes();
-  for (int i = (wave::index() * blocks + rank()) * wave::SIZE + wave::lane(); i < count; i += blocks * THREADS) {
+  NO_UNROLL for (int i = (wave::index() * blocks + rank()) * wave::SIZE + wave::lane(); i < count; i += blocks * THREADS) {
     u64 sum = 0;
     UNROLL for (int block = 0; block < LARGEST; block++) sum += block < blocks ? *in_block(block, values + i) : 0;
     NO_UNROLL for (int block = 0; block < blocks; block++) *in_block(block, values + i) = sum;
@@ -20,13 +20,13 @@ INLINE void sum_everywhere(u64* values, int count) {
 // Joins the blocks' lists, of `*count` items each, into `joined`. Returns its length.
 template <int THREADS, class T>
 INLINE int concatenate(T* own, int* count, T* joined) {
-  const int blocks = size(), lane = wave::lane();
-  const int source = wave::index() & (blocks - 1), part = wave::index() / blocks;
+  const int blocks = size(), shift = lowest_set_bit(u32(blocks)), lane = wave::lane();
+  const int source = wave::index() & (blocks - 1), part = wave::index() >> shift;
   sync_own_writes();
   const u32 length = lane < blocks ? *in_block(lane, count) : 0;
   const int start = wave::team_sum<wave::SIZE>(lane < source ? length : 0);
   const int source_length = wave::team_read<wave::SIZE>(length, source);
-  for (int i = part * wave::SIZE + lane; i < source_length; i += THREADS / blocks)
+  NO_UNROLL for (int i = part * wave::SIZE + lane; i < source_length; i += THREADS >> shift)
     joined[start + i] = *in_block(source, own + i);
   sync_own_writes();
   return wave::team_sum<wave::SIZE>(length);

@@ -10,11 +10,10 @@ struct Job {
   const Crew crew = Crew::whole_cluster();
   const u32 number = cluster::index();
   const Row row{batch, number};
-  const Tokens<Row> tokens{row};
 
   INLINE void run() const {
     prepare_survey();
-    crew.sync_own_writes();
+    cluster::publish_own_writes();  // the survey awaits the others, once its loads are under way
     await_previous_kernel(row.data);
     release_next_kernel_if(batch.release_early);
     if (OPERATOR != Operator::topk && wave::index() == WAVES - 1) read_request();
@@ -58,8 +57,9 @@ struct Job {
     }
     Range rest = {row.lowest_key(), highest_with(shared.peak)};
     for (int done = 0; done < k;) {
-      const Key floor = bracket_rank(tokens, rest, at_most(LONGEST_LIST, k - done), SLOTS - LONGEST_LIST).range.low;
-      const int count = gather_sorted(tokens, {floor, rest.high}, NO_KEYS);
+      const int page = at_most(LONGEST_LIST, k - done);
+      const Key floor = bracket_rank(Tokens<Row>{row}, rest, page, SLOTS - LONGEST_LIST).range.low;
+      const int count = gather_sorted(row, {floor, rest.high}, NO_KEYS);
       if (crew.rank == 0) store_list(done, at_most(count, k - done));
       done += count;
       rest.high = floor - 1;
@@ -75,15 +75,15 @@ struct Job {
     Scale scale(shared.peak, request.coldness);
     Draw draw;
     if (request.top_k > LONGEST_LIST) {
-      RowTally<Tokens<Row>> tally = {tokens, scale};
-      draw = filter_and_draw(tally, floor_of_top_k(tokens, request.top_k), scale, request);
+      RowTally<Row> tally = {row, scale};
+      draw = filter_and_draw(tally, floor_of_top_k(row, request.top_k), scale, request);
     } else if (crew.rank == 0) {
       Ranked tally = ranked(request.top_k, scale);
       if (wave::index() == 0) draw = filter_and_draw(tally, LOWEST_FINITE_KEY, scale, request);
     }
     if (batch.report == Report::raw_logprob) {
       scale = {shared.peak, 1};
-      draw.total = weigh_row(tokens, scale, LOWEST_FINITE_KEY, false);
+      draw.total = weigh_row(row, scale, LOWEST_FINITE_KEY, false);
     }
     if (writes) store_token(batch, number, draw, scale);
   }
@@ -93,8 +93,8 @@ struct Job {
     Key floor = LOWEST_FINITE_KEY;
     if (row_is_empty()) {
     } else if (request.top_k > LONGEST_LIST) {
-      RowTally<Tokens<Row>> tally = {tokens, scale};
-      floor = filter(tally, floor_of_top_k(tokens, request.top_k), scale, request, false).floor;
+      RowTally<Row> tally = {row, scale};
+      floor = filter(tally, floor_of_top_k(row, request.top_k), scale, request, false).floor;
     } else {
       if (crew.rank == 0) {
         Ranked tally = ranked(request.top_k, scale);

@@ -39,6 +39,7 @@ struct Handful {
 
 struct Vector {
   u32 words[4] = {~0u, ~0u, ~0u, ~0u};  // NaN in every dtype
+  INLINE void load_if(bool condition, const char* address) { load_vector_if(condition, words, address); }
 };
 
 // A vector made of single loads, with NaN for the indices outside the row.
@@ -87,6 +88,12 @@ struct Row {
     return peak;
   }
 
+  INLINE Handful<1, PER_VECTOR> handful(const Vector& vector, int first_index) const {
+    Handful<1, PER_VECTOR> handful = {{}, {first_index}};
+    UNROLL for (int i = 0; i < PER_VECTOR; i++) handful.x[i] = without_nan(value(vector, i));
+    return handful;
+  }
+
   INLINE Key key_of_bits(u32 bits, int index) const { return token_key(key_of(without_nan(value(bits))), index); }
 
   // Loose values come in runs as long as a vector, which may reach past either end of the row.
@@ -106,12 +113,20 @@ struct Tokens {
 
   INLINE Crew crew() const { return listed ? Crew::alone() : Crew::whole_cluster(); }
 
+  // The vector at this place among the listed chunks', or one past the row's end.
+  INLINE int listed_vector(int place) const {
+    const int slot = place >> row.chunk_shift;
+    const int chunk = slot < chunks ? shared.chunks[slot] : MOST_CHUNKS;
+    return place + ((chunk - slot) << row.chunk_shift);
+  }
+
   // Calls visit(handful) until all are seen. A pass that turns back finds the end of the last one in L2.
   template <class Visit>
   INLINE void for_each(bool backward, Visit visit) const {
     const int waves = crew().waves(), loose_runs = row.loose_runs();
     const int tiles = u32((listed ? chunks << row.chunk_shift : row.vectors) + TILE - 1) / TILE;
-    int turn = crew().wave(), loose_run = crew().thread_from_end();
+    const u32 whole_tiles = listed ? 0 : u32(row.vectors) / TILE;
+    int tile = backward ? tiles - 1 - crew().wave() : crew().wave(), loose_run = crew().thread_from_end();
     Array<Vector, LOADS> next;
     Array<int, LOADS> next_indices = {};
 
@@ -122,31 +137,30 @@ struct Tokens {
       Handful handful = {{}, next_indices};
       UNROLL for (int i = 0; i < Handful::SIZE; i++)
         handful.x[i] = without_nan(row.value(next[i / PER_VECTOR], i % PER_VECTOR));
-      loaded = turn < tiles || loose_run < loose_runs;
-      if (loaded) {
-        const int tile = backward && turn < tiles ? tiles - 1 - turn : turn;
+      const int start = tile * TILE + wave::lane();
+      loaded = true;
+      if (u32(tile) < whole_tiles) {
         UNROLL for (int i = 0; i < LOADS; i++) {
-          const int vector = vector_at(tile * TILE + i * wave::SIZE + wave::lane());
-          next[i] = {};
+          next[i].load_if(true, row.address(start) + i * wave::SIZE * sizeof(Vector));
+          next_indices[i] = row.first_index(start + i * wave::SIZE);
+        }
+      } else if (u32(tile) < tiles) {
+        UNROLL for (int i = 0; i < LOADS; i++) {
+          const int vector = listed ? listed_vector(start + i * wave::SIZE) : start + i * wave::SIZE;
+          (next[i] = {}).load_if(vector < row.vectors, row.address(vector));
           next_indices[i] = vector < row.vectors ? row.first_index(vector) : row.columns;
-          load_vector_if(vector < row.vectors, next[i].words, row.address(vector));
         }
-        if (turn >= tiles) {
-          next[0] = row.loose_vector(loose_run);
-          next_indices[0] = row.loose_index(loose_run);
-          loose_run += crew().threads();
+      } else if (loose_run < loose_runs) {
+        UNROLL for (int i = 0; i < LOADS; i++) {
+          next[i] = i ? Vector{} : row.loose_vector(loose_run);
+          next_indices[i] = i ? row.columns : row.loose_index(loose_run);
         }
-        turn += waves;
+        loose_run += crew().threads();
+      } else {
+        loaded = false;
       }
+      tile += backward ? -waves : waves;
       if (visits) visit(handful);
     } while (loaded);
-  }
-
- private:
-  INLINE int vector_at(int number) const {
-    if (!listed) return number;
-    const int slot = number >> row.chunk_shift;
-    const int chunk = slot < chunks ? shared.chunks[slot] : MOST_CHUNKS;
-    return number + ((chunk - slot) << row.chunk_shift);
   }
 };

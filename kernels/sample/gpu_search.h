@@ -8,6 +8,8 @@
 
 INLINE u64 mass_of(float exponent) { return exponential(exponent) * BEST_MASS; }
 
+constexpr int HEAVY_UNIT = 256;  // divides each mass from 2^31 up, since it comes from a float
+
 constexpr Range NO_KEYS = {0x7fffffffffffffff, LOWEST_KEY};
 
 // Additions to one cell take turns, so each bin has several cells, shared out among the lanes.
@@ -24,11 +26,22 @@ struct Histogram {
 
   INLINE int cell(int bin) const { return bin * copies + copy; }
 
+  // The hardware merges increments of one word, so this is quicker than a branch.
+  static INLINE void increment_if(bool condition, u32& cell) { atomicAdd(condition ? &cell : &shared.unread, 1); }
+
   // No branch and no carry comes between the first additions, so that they overlap.
   template <int N>
   static INLINE void add(const Array<int, N>& cells, Array<u64, N> masses) {
     UNROLL for (int i = 0; i < N; i++) masses[i] += atomicAdd(&shared.cells.low[cells[i]], u32(masses[i]));
     UNROLL for (int i = 0; i < N; i++) atomicAdd(&shared.cells.high[cells[i]], u32(masses[i] >> 32));
+  }
+
+  // Small masses seldom carry, which spares most of the second additions.
+  template <int N>
+  static INLINE void add(const Array<int, N>& cells, const Array<u32, N>& masses) {
+    Array<u32, N> before;
+    UNROLL for (int i = 0; i < N; i++) before[i] = atomicAdd(&shared.cells.low[cells[i]], masses[i]);
+    UNROLL for (int i = 0; i < N; i++) increment_if(before[i] + masses[i] < masses[i], shared.cells.high[cells[i]]);
   }
 };
 
@@ -48,13 +61,15 @@ NO_INLINE void add_up(Array<u64, SLOTS_PER_THREAD> terms, int count, u64* runnin
 }
 
 // The running sum of the crew's histograms, for each pair of cells. The block has synchronised since it added.
-NO_INLINE void total_up(Crew crew, u64* running) {
+// The first `heavy_pairs` count in units of HEAVY_UNIT.
+NO_INLINE void total_up(Crew crew, u64* running, int heavy_pairs = 0) {
   const int first = threadIdx.x * SLOTS_PER_THREAD;
   Array<u64, SLOTS_PER_THREAD> sums;
   UNROLL for (int i = 0; i < SLOTS_PER_THREAD; i++) {
     const uint2 low = reinterpret_cast<uint2*>(shared.cells.low)[first + i];
     const uint2 high = reinterpret_cast<uint2*>(shared.cells.high)[first + i];
     sums[i] = (u64(high.x + high.y) << 32) + low.x + low.y;
+    if (first + i < heavy_pairs) sums[i] *= HEAVY_UNIT;
   }
   if (crew.blocks > 1) {
     __syncthreads();
@@ -80,8 +95,7 @@ struct Measure {
   template <int N>
   INLINE void add(Array<int, N> cells, const Array<float, N>& x) const {
     if (!by_mass) {
-      UNROLL for (int i = 0; i < N; i++)
-        if (cells[i] >= 0) atomicAdd(&shared.cells.low[cells[i]], 1);
+      UNROLL for (int i = 0; i < N; i++) Histogram::increment_if(cells[i] >= 0, shared.cells.low[cells[i]]);
       return;
     }
     Array<u64, N> masses;
@@ -118,7 +132,7 @@ template <class Tokens>
 NO_INLINE Bracket narrow(Tokens tokens, Measure measure, Bracket bracket, u64 target, int room) {
   for (bool backward = true; measure.most_tokens(bracket) > room; backward = !backward) {
     const Range range = bracket.range;
-    int shift = larger(0, bit_length(range.width()) - bit_length(measure.bins()));
+    int shift = larger(0, bit_length(range.width()) - bit_length(u32(measure.bins())));
     shift += range.width() >> shift >= measure.bins();
     const Histogram histogram(measure.copies());
     int lowest = ~LOWEST_INT, highest = LOWEST_INT;
@@ -157,42 +171,59 @@ INLINE void clear_list() {
   __syncthreads();
 }
 
-// Adds the wanted keys to this block's list, while it has room. `near` is a quick test that their values pass.
-template <class Tokens, class Near, class Wanted>
-INLINE void append(const Tokens& tokens, Key* list, Near near, Wanted wanted) {
-  bool full = false;
-  tokens.for_each(false, [&](const typename Tokens::Handful& handful) {
-    u32 places = 0;
-    UNROLL for (int i = 0; i < handful.SIZE; i++)
-      if (near(handful.x[i])) places |= 1 << i;
-    NO_UNROLL for (; places && !full; places &= places - 1) {
-      const Key key = handful.picked_key(lowest_set_bit(places));
-      if (!wanted(key)) continue;
-      const int slot = take_slots(&shared.key_count, 1);
-      full = slot >= SLOTS;
-      if (!full) list[slot] = key;
-    }
-  });
+// Adds the wanted keys to this block's list, and counts those it has no room for. `near` is a quick test that their
+// values pass.
+template <class Handful, class Near, class Wanted>
+INLINE void append(const Handful& handful, Key* list, Near near, Wanted wanted) {
+  u32 places = 0;
+  UNROLL for (int i = 0; i < handful.SIZE; i++) places = set_bit_if(near(handful.x[i]), places, i);
+  NO_UNROLL while (places) {
+    const int place = bit_length(places) - 1;
+    places ^= 1 << place;
+    const Key key = handful.picked_key(place);
+    if (!wanted(key)) continue;
+    const int slot = take_slots(&shared.key_count, 1);
+    if (slot >= SLOTS) break;
+    list[slot] = key;
+  }
 }
 
 // Fills an empty list with the listed chunks' keys that reach the floor. Returns their number, or any above SLOTS.
+// Few threads have more than a vector to look at, so this is built for latency, unlike Tokens::for_each.
 template <class Row>
 INLINE int gather(const Tokens<Row>& tokens, Key floor) {
+  constexpr int LOADS = 4;
+  const Row& row = tokens.row;
   const float least = value_in(floor);
-  append(tokens, shared.list.keys, [&](float x) { return x >= least; }, [&](Key key) { return key >= floor; });
+  const auto take = [&](const Vector& vector, int first_index) {
+    append(row.handful(vector, first_index), shared.list.keys, [&](float x) { return x >= least; },
+           [&](Key key) { return key >= floor; });
+  };
+  NO_UNROLL for (int start = threadIdx.x; start < tokens.chunks << row.chunk_shift; start += LOADS * THREADS) {
+    Array<Vector, LOADS> loaded;
+    Array<int, LOADS> vectors;
+    UNROLL for (int i = 0; i < LOADS; i++) vectors[i] = tokens.listed_vector(start + i * THREADS);
+    UNROLL for (int i = 0; i < LOADS; i++) loaded[i].load_if(vectors[i] < row.vectors, row.address(vectors[i]));
+    UNROLL for (int i = 0; i < LOADS; i++)
+      if (vectors[i] < row.vectors) take(loaded[i], row.first_index(vectors[i]));
+  }
+  NO_UNROLL for (int run = Crew::alone().thread_from_end(); run < row.loose_runs(); run += THREADS)
+    take(row.loose_vector(run), row.loose_index(run));
   __syncthreads();
   return shared.key_count;
 }
 
 // Sorts the row's keys that are in either range, at most SLOTS, into the list. Returns their number.
 template <class Row>
-NO_INLINE int gather_sorted(Tokens<Row> tokens, Range first, Range second) {
-  const bool alone = tokens.crew().blocks == 1;
+NO_INLINE int gather_sorted(Row row, Range first, Range second) {
+  const bool alone = cluster::size() == 1;
   const float ends[] = {value_in(first.low), value_in(first.high), value_in(second.low), value_in(second.high)};
   const auto near = [&](float x) { return (x >= ends[0] & x <= ends[1]) | (x >= ends[2] & x <= ends[3]); };
   const auto wanted = [&](Key key) { return first.holds(key) | second.holds(key); };
   clear_list();
-  append(tokens, alone ? shared.list.keys : shared.list.own_keys, near, wanted);
+  Tokens<Row>{row}.for_each(false, [&](const typename Tokens<Row>::Handful& handful) {
+    append(handful, alone ? shared.list.keys : shared.list.own_keys, near, wanted);
+  });
   const int count = alone ? (__syncthreads(), shared.key_count)
                           : cluster::concatenate<THREADS>(shared.list.own_keys, &shared.key_count, shared.list.keys);
   sort_list(count);

@@ -43,8 +43,9 @@ struct alignas(16) Shared {
   Request request;
   Bracket brackets[2];
   int most_tokens[2];  // in those
-  int wave_counts[2][WAVES];
+  uint4 wave_parts[2][WAVES];  // of a sum or maximum, in even and odd turns
   Key floor;
+  u32 unread;
   int peak, bound, extremes[2], chunk_count, key_count;
 };
 

@@ -1,7 +1,6 @@
 // The best k tokens, for k up to LONGEST_LIST, from one read of the row. That read keeps only each chunk's peak. The
 // winners lie in the k chunks with the best peaks, so one block then reads about k chunks again, from the cache.
 #pragma once
-#include "common/network.h"
 #include "sample/gpu_search.h"
 
 INLINE void prepare_survey() {
@@ -41,11 +40,13 @@ INLINE void survey(const Row& row, Crew crew) {
   NO_UNROLL for (int run = crew.thread_from_end(); run < row.loose_runs(); run += crew.threads()) {
     own_peak = larger(own_peak, key_of(without_nan(row.peak(row.loose_vector(run)))));
   }
+  bool awaited = false;
   NO_UNROLL for (int tile = crew.wave() * TILE; tile < row.vectors; tile += crew.waves() * TILE) {
     const int start = tile + wave::lane();
     Array<Vector, LOADS> loaded;
     UNROLL for (int i = 0; i < LOADS; i++)
-      load_vector_if(i * wave::SIZE < row.vectors - start, loaded[i].words, row.address(start) + i * wave::SIZE * sizeof(Vector));
+      loaded[i].load_if(i * wave::SIZE < row.vectors - start, row.address(start) + i * wave::SIZE * sizeof(Vector));
+    if (!awaited) cluster::await_others(), awaited = true;
     Array<float, LOADS> vector_peaks;
     UNROLL for (int i = 0; i < LOADS; i++) vector_peaks[i] = row.peak(loaded[i]);
     const auto peaks = team_maxima<TEAM>(vector_peaks);
@@ -58,6 +59,7 @@ INLINE void survey(const Row& row, Crew crew) {
       cluster::raise(0, &shared.list.group_peaks[u32(chunk) % GROUPS], peak);
     }
   }
+  if (!awaited) cluster::await_others();
   const int wave_peak = wave::team_max<wave::SIZE>(own_peak);
   if (wave::lane() < crew.blocks) cluster::raise(wave::lane(), &shared.peak, wave_peak);
 }
@@ -73,24 +75,17 @@ struct Chunks {
   }
   INLINE Key key(int i) const { return token_key(shared.peaks[own(i)], last_index(own(i))); }
 
-  // The highest floor in the range that k chunks reach, or a lower one that at most `slack` more reach. By bisection.
-  INLINE Key floor_of_best(Range range, int k, int slack) const {
-    Array<Key, PEAKS_PER_THREAD> keys;
-    UNROLL for (int i = 0; i < PEAKS_PER_THREAD; i++) keys[i] = key(i);
-    Key tried = range.low;
-    NO_UNROLL for (int turn = 0; range.low < range.high; turn ^= 1) {
-      u32 reaching = 0;
-      UNROLL for (int i = 0; i < PEAKS_PER_THREAD; i++) reaching += keys[i] >= tried;
-      reaching = wave::team_sum<wave::SIZE>(reaching);
-      if (wave::lane() == 0) shared.wave_counts[turn][wave::index()] = reaching;
-      __syncthreads();
-      reaching = wave::team_sum<wave::SIZE, u32>(wave::lane() < WAVES ? shared.wave_counts[turn][wave::lane()] : 0);
-      if (reaching < k) range.high = tried - 1;
-      else range.low = tried;
-      if (reaching - k <= slack) break;
-      tried = range.high - range.width() / 2;
+  // A floor, from `least` up, that k chunks reach if any does, and at most `slack` more. By bisection.
+  INLINE Key floor_of_best(Key least, int k, int slack) const {
+    constexpr int EVEN_TURNS = 8;  // they halve the values, which is quick; the later ones the keys, which is sure
+    int low = value_key_in(least), high = shared.peak, above = 0;
+    NO_UNROLL for (int turn = 0; low < high; turn++) {
+      const int middle = turn < EVEN_TURNS ? key_of(0.5f * value_of(low) + 0.5f * value_of(high)) : low / 2 + high / 2;
+      const Split split = split_at(at_most(high, larger(low + 1, middle)), turn);
+      if (split.reaching < k) high = split.below, above = split.reaching;
+      else if (low = split.from; split.reaching <= k + slack) return lowest_with(low);
     }
-    return range.low;
+    return floor_in_tie(larger(least, lowest_with(low)), k - above);
   }
 
   // Lists those whose keys reach the floor, and returns their number.
@@ -105,6 +100,46 @@ struct Chunks {
     NO_UNROLL for (; passing && slot < SLOTS; passing &= passing - 1) shared.chunks[slot++] = own(lowest_set_bit(passing));
     __syncthreads();
     return shared.chunk_count;
+  }
+
+ private:
+  // How many peaks reach a value, and the nearest on each side of it.
+  struct Split {
+    int reaching, from, below;
+  };
+
+  static INLINE Split split_at(int value, int turn) {
+    u32 reaching = 0, nearest = ~0u, farthest = 0;  // going up from the value, and around
+    UNROLL for (int i = 0; i < PEAKS_PER_THREAD; i++) {
+      const int peak = shared.peaks[own(i)];
+      reaching += peak >= value;
+      nearest = min(nearest, u32(peak) - value), farthest = max(farthest, u32(peak) - value);
+    }
+    const auto of_wave = [](uint4 part) -> uint4 {
+      return {wave::team_sum<wave::SIZE>(part.x), wave::largest(part.y), wave::largest(part.z)};
+    };
+    uint4* parts = shared.wave_parts[turn % 2];
+    const uint4 part = of_wave({reaching, ~nearest, farthest});
+    if (wave::lane() == 0) parts[wave::index()] = part;
+    __syncthreads();
+    const uint4 all = of_wave(wave::lane() < WAVES ? parts[wave::lane()] : uint4{});
+    return {int(all.x), int(value + ~all.y), int(value + all.z)};
+  }
+
+  // The key of the `rank`-th chunk whose peak is the floor's value, or the floor if there are fewer.
+  INLINE Key floor_in_tie(Key floor, int rank) const {
+    const int first = threadIdx.x * PEAKS_PER_THREAD;
+    u32 tied = 0;
+    UNROLL for (int i = 0; i < PEAKS_PER_THREAD; i++) tied |= (shared.peaks[first + i] == value_key_in(floor)) << i;
+    if (threadIdx.x == 0) shared.floor = floor;
+    add_up({u64(bit_count(tied))}, SLOTS, shared.list.running);
+    const int later = int(shared.list.running[threadIdx.x * SLOTS_PER_THREAD]) - rank;
+    if (0 <= later && later < bit_count(tied)) {
+      NO_UNROLL while (bit_count(tied) > later + 1) tied &= tied - 1;
+      shared.floor = token_key(value_key_in(floor), last_index(first + lowest_set_bit(tied)));
+    }
+    __syncthreads();
+    return shared.floor;
   }
 };
 
@@ -125,39 +160,28 @@ INLINE void bound_for_few(int k) {
   __syncthreads();
 }
 
-// A value that 2 * THREADS chunks reach: the least of the threads' second largest peaks.
-INLINE int bound_for_many() {
-  static_assert(2 * THREADS >= LONGEST_LIST);
-  Array<int, PEAKS_PER_THREAD> own;
-  UNROLL for (int i = 0; i < PEAKS_PER_THREAD; i++) own[i] = shared.peaks[i * THREADS + threadIdx.x];
-  return ~block::max<THREADS>(~largest<2>(own)[1]);
-}
-
 // After the survey, the first block sorts the best k keys that reach `floor` into the list. Returns their number.
 template <class Row>
 INLINE int shortlist(const Row& row, int k, Key floor) {
   const int slack = k / 8 + 96;
   const Chunks<Row> chunks = {row};
-  Range range = {floor, highest_with(shared.peak)};
   int listed = MOST_CHUNKS;
   if (k <= FEW) {
     bound_for_few(k);
-    range.low = larger(floor, lowest_with(shared.bound));
-    listed = chunks.list(range.low);
-  } else {
-    range.low = larger(floor, lowest_with(bound_for_many()));
+    floor = larger(floor, lowest_with(shared.bound));
+    listed = chunks.list(floor);
   }
   // Ties and clustered winners let too many pass. Narrowing then raises the floor, among the chunks and then in them.
   if (listed > 2 * k + slack) {
-    range.low = chunks.floor_of_best(range, k, slack);
+    floor = chunks.floor_of_best(floor, k, slack);
     if (threadIdx.x == 0) shared.chunk_count = 0;
     __syncthreads();
-    listed = chunks.list(range.low);
+    listed = chunks.list(floor);
   }
   const Tokens<Row> tokens = {row, true, listed};
   int count;
-  NO_UNROLL while ((count = gather(tokens, range.low)) > SLOTS) {
-    range.low = bracket_rank(tokens, range, k, slack).range.low;
+  NO_UNROLL while ((count = gather(tokens, floor)) > SLOTS) {
+    floor = bracket_rank(tokens, {floor, highest_with(shared.peak)}, k, slack).range.low;
     clear_list();
   }
   sort_list(count);

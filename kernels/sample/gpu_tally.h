@@ -7,6 +7,8 @@ constexpr int COARSE_COPIES = 2;
 constexpr int BINS_PER_NAT = 96, DEEPEST = NATS_WITH_MASS * BINS_PER_NAT;
 // Most of a real row falls in the last bin, so that one has a cell for each lane.
 constexpr int LAST_BIN = (CELLS - wave::SIZE) / COARSE_COPIES;
+// The masses in these bins are above 2^31, and those in the others below 2^32. In its unit, each fits a word.
+constexpr int HEAVY_BINS = 5.5 * BINS_PER_NAT;
 
 INLINE int depth_of(float exponent) {
   constexpr float ROUNDER = 0x1p23f;  // adding it leaves the nearest integer in the low bits
@@ -14,31 +16,34 @@ INLINE int depth_of(float exponent) {
 }
 
 // The mass of the tokens that reach the floor. If `binned`, shared.coarse gets their running mass by bin.
-template <class Tokens>
-NO_INLINE u64 weigh_row(Tokens tokens, Scale scale, Key floor, bool binned) {
+template <class Row>
+NO_INLINE u64 weigh_row(Row row, Scale scale, Key floor, bool binned) {
+  using Handful = typename Tokens<Row>::Handful;
   const Histogram histogram(COARSE_COPIES);
+  const int last_cell = LAST_BIN * COARSE_COPIES + wave::lane();
   u64 unbinned = 0;
-  tokens.for_each(true, [&](typename Tokens::Handful handful) {
+  Tokens<Row>{row}.for_each(true, [&](Handful handful) {
     if (floor > LOWEST_FINITE_KEY) {
       UNROLL for (int i = 0; i < handful.SIZE; i++)
         if (handful.key(i) < floor) handful.x[i] = float_from(NEGATIVE_INFINITY_BITS);
     }
-    Array<u64, Tokens::Handful::SIZE> masses;
-    UNROLL for (int i = 0; i < handful.SIZE; i++) masses[i] = mass_of(scale.exponent(handful.x[i]));
     if (!binned) {
-      UNROLL for (int i = 0; i < handful.SIZE; i++) unbinned += masses[i];
+      UNROLL for (int i = 0; i < handful.SIZE; i++) unbinned += mass_of(scale.exponent(handful.x[i]));
       return;
     }
-    Array<int, Tokens::Handful::SIZE> cells;
+    Array<int, Handful::SIZE> cells;
+    Array<u32, Handful::SIZE> masses;
     UNROLL for (int i = 0; i < handful.SIZE; i++) {
-      const int bin = depth_of(scale.exponent(handful.x[i]));
-      cells[i] = at_most(LAST_BIN * COARSE_COPIES + wave::lane(), histogram.cell(bin));
+      const float exponent = scale.exponent(handful.x[i]);
+      const int bin = depth_of(exponent);
+      cells[i] = at_most(last_cell, histogram.cell(bin));
+      masses[i] = exponential(exponent) * (bin < HEAVY_BINS ? BEST_MASS / HEAVY_UNIT : BEST_MASS);
     }
     histogram.add(cells, masses);
   });
-  if (!binned) histogram.add<1>({wave::lane()}, {unbinned});
+  if (!binned) histogram.add<1>({last_cell}, Array<u64, 1>{unbinned});
   __syncthreads();
-  total_up(tokens.crew(), shared.coarse);
+  total_up(Crew::whole_cluster(), shared.coarse, HEAVY_BINS);
   return shared.coarse[SLOTS - 1];
 }
 
@@ -64,13 +69,13 @@ INLINE void find_coarse_brackets(Scale scale, Key floor, u64 first_mass, u64 sec
 
 // Lists, sorts and weighs the tokens around `mass`, and those around `likely` if there is room. Their brackets go to
 // shared.brackets, and their number is returned.
-template <class Tokens>
-NO_INLINE int list_around(Tokens tokens, Scale scale, Key floor, u64 mass, u64 likely) {
+template <class Row>
+NO_INLINE int list_around(Row row, Scale scale, Key floor, u64 mass, u64 likely) {
   find_coarse_brackets(scale, floor, mass, likely);
   Bracket bracket = shared.brackets[0], spare = shared.brackets[1];
-  if (shared.most_tokens[0] > SLOTS) bracket = narrow(tokens, {true, scale}, bracket, mass, SLOTS);
+  if (shared.most_tokens[0] > SLOTS) bracket = narrow(Tokens<Row>{row}, {true, scale}, bracket, mass, SLOTS);
   if (!likely || shared.most_tokens[0] + shared.most_tokens[1] > SLOTS) spare = {NO_KEYS};
-  const int count = gather_sorted(tokens, bracket.range, spare.range);
+  const int count = gather_sorted(row, bracket.range, spare.range);
   if (threadIdx.x == 0) shared.brackets[0] = bracket, shared.brackets[1] = spare;
   return weigh_list(count, scale).count;
 }
@@ -83,9 +88,9 @@ NO_INLINE Prefix reach_in_list(int count, bool in_spare, u64 mass) {
   return {found.floor, found.mass + unlisted};
 }
 
-template <class Tokens>
+template <class Row>
 struct RowTally {
-  Tokens tokens;
+  Row row;
   Scale scale;
   Key floor = 0;
   int listed = 0;
@@ -93,23 +98,23 @@ struct RowTally {
   INLINE u64 weigh(Key from) {
     floor = from;
     listed = 0;
-    return weigh_row(tokens, scale, floor, true);
+    return weigh_row(row, scale, floor, true);
   }
 
   // A right guess by the last call saves this one a pass over the row.
   INLINE Prefix reach(u64 mass, u64 likely = 0) {
     const bool guessed = listed && shared.brackets[1].spans(mass);
-    if (!guessed) listed = list_around(tokens, scale, floor, mass, likely);
+    if (!guessed) listed = list_around(row, scale, floor, mass, likely);
     return reach_in_list(listed, guessed, mass);
   }
 };
 
 // The floor of the finite tokens that top-k keeps.
-template <class Tokens>
-INLINE Key floor_of_top_k(const Tokens& tokens, int k) {
-  if (k == tokens.row.columns) return LOWEST_FINITE_KEY;
-  const Bracket bracket = bracket_rank(tokens, {LOWEST_FINITE_KEY, highest_with(shared.peak)}, k, SLOTS);
+template <class Row>
+INLINE Key floor_of_top_k(const Row& row, int k) {
+  if (k == row.columns) return LOWEST_FINITE_KEY;
+  const Bracket bracket = bracket_rank(Tokens<Row>{row}, {LOWEST_FINITE_KEY, highest_with(shared.peak)}, k, SLOTS);
   if (bracket.inside == 0) return LOWEST_FINITE_KEY;  // there are fewer than k
-  gather_sorted(tokens, bracket.range, NO_KEYS);
+  gather_sorted(row, bracket.range, NO_KEYS);
   return shared.list.keys[k - bracket.above - 1];
 }
