@@ -14,7 +14,7 @@ struct Crew {
   // Waves alternate between the blocks, so that a short job is spread over all, and leaves the last waves idle.
   INLINE int wave() const { return wave::index() * blocks + rank; }
   INLINE int thread() const { return wave() * wave::SIZE + wave::lane(); }
-  INLINE int thread_from_end() const { return threads() - 1 - thread(); }
+  INLINE int last_wave_first() const { return (waves() - 1 - wave()) * wave::SIZE; }  // numbers the threads of lane 0
   INLINE void sync() const { blocks > 1 ? cluster::sync() : __syncthreads(); }
   INLINE void sync_own_writes() const { blocks > 1 ? cluster::sync_own_writes() : __syncthreads(); }
 };
@@ -76,6 +76,7 @@ struct Row {
 
   INLINE Key lowest_key() const { return token_key(value_key_in(LOWEST_KEY), columns - 1); }
   INLINE int first_index(int vector) const { return head + vector * PER_VECTOR; }
+  INLINE int index_or_end(int vector) const { return vector < vectors ? first_index(vector) : columns; }
   INLINE u32 bits_at(u32 index) const { return load_bits<DTYPE>(data + index * step); }
   INLINE const char* address(u32 vector) const { return data + u32(head * SIZE + vector * u32(sizeof(Vector))); }
 
@@ -96,9 +97,11 @@ struct Row {
 
   INLINE Key key_of_bits(u32 bits, int index) const { return token_key(key_of(without_nan(value(bits))), index); }
 
-  // Loose values come in runs as long as a vector, which may reach past either end of the row.
+  // Loose values come in runs as long as a vector, which may reach past either end of the row. Later runs are empty.
   INLINE int loose_runs() const { return ceil_div(head, PER_VECTOR) + (first_index(vectors) < columns); }
-  INLINE int loose_index(int run) const { return first_index(run * PER_VECTOR < head ? -1 - run : vectors); }
+  INLINE int loose_index(int run) const {
+    return run < loose_runs() ? first_index(run * PER_VECTOR < head ? -1 - run : vectors) : columns;
+  }
   INLINE Vector loose_vector(int run) const { return gather_vector<DTYPE>(data, step, loose_index(run), columns); }
 };
 
@@ -120,13 +123,13 @@ struct Tokens {
     return place + ((chunk - slot) << row.chunk_shift);
   }
 
-  // Calls visit(handful) until all are seen. A pass that turns back finds the end of the last one in L2.
+  // Calls visit(handful) in whole waves until all are seen. A pass that turns back finds the last one's end in L2.
   template <class Visit>
   INLINE void for_each(bool backward, Visit visit) const {
     const int waves = crew().waves(), loose_runs = row.loose_runs();
     const int tiles = u32((listed ? chunks << row.chunk_shift : row.vectors) + TILE - 1) / TILE;
     const u32 whole_tiles = listed ? 0 : u32(row.vectors) / TILE;
-    int tile = backward ? tiles - 1 - crew().wave() : crew().wave(), loose_run = crew().thread_from_end();
+    int tile = backward ? tiles - 1 - crew().wave() : crew().wave(), loose_run = crew().last_wave_first();
     Array<Vector, LOADS> next;
     Array<int, LOADS> next_indices = {};
 
@@ -148,12 +151,12 @@ struct Tokens {
         UNROLL for (int i = 0; i < LOADS; i++) {
           const int vector = listed ? listed_vector(start + i * wave::SIZE) : start + i * wave::SIZE;
           (next[i] = {}).load_if(vector < row.vectors, row.address(vector));
-          next_indices[i] = vector < row.vectors ? row.first_index(vector) : row.columns;
+          next_indices[i] = row.index_or_end(vector);
         }
       } else if (loose_run < loose_runs) {
         UNROLL for (int i = 0; i < LOADS; i++) {
-          next[i] = i ? Vector{} : row.loose_vector(loose_run);
-          next_indices[i] = i ? row.columns : row.loose_index(loose_run);
+          next[i] = i ? Vector{} : row.loose_vector(loose_run + wave::lane());
+          next_indices[i] = i ? row.columns : row.loose_index(loose_run + wave::lane());
         }
         loose_run += crew().threads();
       } else {

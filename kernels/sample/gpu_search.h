@@ -171,44 +171,45 @@ INLINE void clear_list() {
   __syncthreads();
 }
 
-// Adds the wanted keys to this block's list, and counts those it has no room for. `near` is a quick test that their
-// values pass.
+// Adds the wanted keys to this block's list, and returns whether it had room. `near` is a quick test that their values
+// pass. The lanes keep in step: those that left a loop with an atomic in it early would not wait for the others.
 template <class Handful, class Near, class Wanted>
-INLINE void append(const Handful& handful, Key* list, Near near, Wanted wanted) {
+INLINE bool append(const Handful& handful, Key* list, Near near, Wanted wanted) {
   u32 places = 0;
   UNROLL for (int i = 0; i < handful.SIZE; i++) places = set_bit_if(near(handful.x[i]), places, i);
-  NO_UNROLL while (places) {
+  int slot = 0;
+  NO_UNROLL while (wave::any(places)) {
     const int place = bit_length(places) - 1;
-    places ^= 1 << place;
     const Key key = handful.picked_key(place);
-    if (!wanted(key)) continue;
-    const int slot = take_slots(&shared.key_count, 1);
-    if (slot >= SLOTS) break;
-    list[slot] = key;
+    if (places && wanted(key) && (slot = take_slots(&shared.key_count, 1)) < SLOTS) list[slot] = key;
+    places &= ~(1u << (place & 31));
   }
+  return slot < SLOTS;
 }
 
 // Fills an empty list with the listed chunks' keys that reach the floor. Returns their number, or any above SLOTS.
 // Few threads have more than a vector to look at, so this is built for latency, unlike Tokens::for_each.
 template <class Row>
 INLINE int gather(const Tokens<Row>& tokens, Key floor) {
-  constexpr int LOADS = 4;
+  constexpr int LOADS = 2;
   const Row& row = tokens.row;
+  const int lane = wave::lane(), listed = tokens.chunks << row.chunk_shift;
   const float least = value_in(floor);
+  bool has_room = true;
   const auto take = [&](const Vector& vector, int first_index) {
-    append(row.handful(vector, first_index), shared.list.keys, [&](float x) { return x >= least; },
-           [&](Key key) { return key >= floor; });
+    has_room &= append(row.handful(vector, first_index), shared.list.keys, [&](float x) { return x >= least; },
+                       [&](Key key) { return key >= floor; });
   };
-  NO_UNROLL for (int start = threadIdx.x; start < tokens.chunks << row.chunk_shift; start += LOADS * THREADS) {
+  NO_UNROLL for (int start = threadIdx.x - lane; start < listed && !wave::any(!has_room); start += LOADS * THREADS) {
     Array<Vector, LOADS> loaded;
     Array<int, LOADS> vectors;
-    UNROLL for (int i = 0; i < LOADS; i++) vectors[i] = tokens.listed_vector(start + i * THREADS);
+    UNROLL for (int i = 0; i < LOADS; i++) vectors[i] = tokens.listed_vector(start + i * THREADS + lane);
     UNROLL for (int i = 0; i < LOADS; i++) loaded[i].load_if(vectors[i] < row.vectors, row.address(vectors[i]));
     UNROLL for (int i = 0; i < LOADS; i++)
-      if (vectors[i] < row.vectors) take(loaded[i], row.first_index(vectors[i]));
+      if (start + i * THREADS < listed) take(loaded[i], row.index_or_end(vectors[i]));
   }
-  NO_UNROLL for (int run = Crew::alone().thread_from_end(); run < row.loose_runs(); run += THREADS)
-    take(row.loose_vector(run), row.loose_index(run));
+  NO_UNROLL for (int run = Crew::alone().last_wave_first(); run < row.loose_runs(); run += THREADS)
+    take(row.loose_vector(run + lane), row.loose_index(run + lane));
   __syncthreads();
   return shared.key_count;
 }

@@ -33,11 +33,11 @@ INLINE auto team_maxima(const Array<float, N>& values) {
 // They are ready after the next sync.
 template <class Row>
 INLINE void survey(const Row& row, Crew crew) {
-  constexpr int TEAM = Row::LEAST_CHUNK, LOADS = 48 / Row::PER_VECTOR, TILE = LOADS * wave::SIZE;
+  constexpr int TEAM = Row::LEAST_CHUNK, LOADS = 40 / Row::PER_VECTOR, TILE = LOADS * wave::SIZE;
   const float lowest = float_from(NEGATIVE_INFINITY_BITS);
   int own_peak = key_of(lowest);
 
-  NO_UNROLL for (int run = crew.thread_from_end(); run < row.loose_runs(); run += crew.threads()) {
+  NO_UNROLL for (int run = crew.last_wave_first() + wave::lane(); run < row.loose_runs(); run += crew.threads()) {
     own_peak = larger(own_peak, key_of(without_nan(row.peak(row.loose_vector(run)))));
   }
   bool awaited = false;
