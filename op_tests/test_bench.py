@@ -9,7 +9,7 @@ from support import ROOT, output_of, randn, start_python
 
 import aiter_lite
 from aiter_lite import cli
-from aiter_lite.bench import contenders
+from aiter_lite.bench import routing_contenders
 from aiter_lite.bench.command import sweep
 
 SMALL = ["--num-tokens", "3", "--num-experts", "8", "--topk", "2"]
@@ -20,8 +20,8 @@ def no_peers(monkeypatch):
     def absent(routing, out):
         raise ModuleNotFoundError("not here")
 
-    monkeypatch.setitem(contenders.PEERS, "vllm", absent)
-    monkeypatch.setitem(contenders.PEERS, "sglang", absent)
+    monkeypatch.setitem(routing_contenders.PEERS, "vllm", absent)
+    monkeypatch.setitem(routing_contenders.PEERS, "sglang", absent)
 
 
 def bench_json(capsys, *flags):
@@ -54,6 +54,10 @@ def test_json(device, capsys):
         False,
         None,
     )
+    assert list(result) == [
+        *["op", "dtype", "num_experts", "topk", "renormalize", "num_tokens", "mismatch", "device_us"],
+        *["behind_gemm_us", "host_us", "build_seconds", "module_bytes", "peers_not_run"],
+    ]
     assert set(result["device_us"]) == {"aiter_lite", "torch"}
     assert set(result["peers_not_run"]) == {"vllm", "sglang"}
     assert min(result["build_seconds"], result["module_bytes"], *result["device_us"].values()) > 0
@@ -93,9 +97,10 @@ def error_of(capsys, *flags):
     ("flags", "message"),
     [
         ("--num-tokens 1,x", "expected positive integers separated by commas, got 'x'"),
-        ("--topk 0", "expected positive integers"),
+        ("--topk 0", "--topk must be from 1 to 128"),
+        ("--topk -1", "expected positive integers"),
         ("--dtype int8", "expected fp32, fp16, bf16, got 'int8'"),
-        ("--op topk", "expected topk_softmax or topk_sigmoid, got 'topk'"),
+        ("--op route", "expected topk_softmax, topk_sigmoid, topk, sample, mask_logits, got 'route'"),
         ("--num-experts 8 --topk 9", "--topk must be from 1 to 8"),
         ("--num-experts 70000", "--num-experts must be from 1 to 65536"),
         ("--num-tokens 99999999999", "--num-tokens must be from 1 to"),

@@ -1,56 +1,83 @@
 """The command lines: `aiter-lite bench`, and the op_tests files when run as scripts."""
 
 import argparse
+import functools
 import sys
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
 import torch
 
-from aiter_lite.bench import cases, measure, report
+from aiter_lite.bench import measure, report, routing_cases, vocab_cases
+from aiter_lite.bench.flags import add_op, add_routing, add_shared, add_vocab
 from aiter_lite.errors import BuildError
 
-OPERATORS = {"topk_softmax": "softmax", "topk_sigmoid": "sigmoid"}
-SHAPES_HELP = (
-    "Every combination of the listed values is run, except those with more picks than experts. With none of "
-    "--num-experts, --topk and --dtype a standard set of shapes is; with some, the others default to 128, 8 and bf16. "
-    f"--num-tokens defaults to {','.join(map(str, cases.TOKENS))}. "
+EPILOG = (
+    "Every combination of the listed values is run, except those with more picks than columns. "
     "Exits with 1 on a mismatch or a failed build, and with 2 on bad arguments."
 )
 
 
 def configure_bench(parser: argparse.ArgumentParser) -> None:
-    parser.epilog = SHAPES_HELP
-    parser.add_argument("--op", type=cases.comma_list(_score), metavar="OP,...", help=" or ".join(OPERATORS))
-    cases.add_shape_flags(parser)
+    parser.epilog = f"Without --op the routers are run, or with a vocabulary flag the vocabulary operators. {EPILOG}"
+    add_op(parser, [*routing_cases.OPERATORS, *vocab_cases.OPERATORS])
+    add_shared(parser)
+    routing_only, vocab_only = add_routing(parser, routing_cases.HELP), add_vocab(parser, vocab_cases.HELP)
     parser.add_argument(
         "--logits",
         type=Path,
         metavar="FILE",
-        help="a safetensors file whose `router_logits`, [..., tokens, experts], replace the random ones",
+        help="a safetensors file whose `router_logits`, [..., tokens, experts], or `vocab_logits`, [..., vocab], "
+        "replace the random ones",
     )
     parser.add_argument("--json", action="store_true", help="print JSON instead of tables")
-    parser.set_defaults(run=lambda flags: _run(parser, flags, _bench_cases, thorough=True))
+    choose = functools.partial(_either_kind, routing_only, vocab_only)
+    parser.set_defaults(run=lambda flags: _run(parser, flags, choose, thorough=True))
 
 
 def sweep(score: str, argv: Sequence[str] | None = None) -> int:
-    """Checks and times one operator beside torch, and returns the exit code."""
-    parser = argparse.ArgumentParser(description=f"Check topk_{score} and time it beside torch.", epilog=SHAPES_HELP)
-    cases.add_shape_flags(parser)
-    parser.set_defaults(json=False)
-    return _run(parser, parser.parse_args(argv), lambda flags: cases.random_cases([score], flags), thorough=False)
+    """Checks and times one router beside torch, and returns the exit code."""
+    parser = argparse.ArgumentParser(description=f"Check topk_{score} and time it beside torch.", epilog=EPILOG)
+    add_shared(parser)
+    add_routing(parser, routing_cases.HELP)
+    parser.set_defaults(op=[f"topk_{score}"], logits=None, json=False)
+    return _run(parser, parser.parse_args(argv), routing_cases.choose, thorough=False)
 
 
-def _bench_cases(flags: argparse.Namespace) -> list[cases.Case]:
-    if flags.logits:
-        return cases.real_cases(flags.logits, flags.op or ["softmax"], flags)
-    return cases.random_cases(flags.op or list(OPERATORS.values()), flags)
+def sweep_vocab(argv: Sequence[str] | None = None) -> int:
+    """Checks and times the vocabulary operators beside torch, and returns the exit code."""
+    description = "Check the vocabulary operators and time them beside torch."
+    parser = argparse.ArgumentParser(description=description, epilog=EPILOG)
+    add_op(parser, vocab_cases.OPERATORS)
+    add_shared(parser)
+    add_vocab(parser, vocab_cases.HELP)
+    parser.set_defaults(logits=None, json=False)
+    return _run(parser, parser.parse_args(argv), vocab_cases.choose, thorough=False)
+
+
+def _either_kind(
+    routing_only: list[argparse.Action], vocab_only: list[argparse.Action], flags: argparse.Namespace
+) -> Sequence[measure.Case]:
+    routing_flags, vocab_flags = (
+        ["/".join(action.option_strings) for action in actions if getattr(flags, action.dest) is not None]
+        for actions in (routing_only, vocab_only)
+    )
+    routing_ops, vocab_ops = (
+        [f"--op {op}" for op in flags.op or [] if op in operators]
+        for operators in (routing_cases.OPERATORS, vocab_cases.OPERATORS)
+    )
+    routing, vocab = routing_ops + routing_flags, vocab_ops + vocab_flags
+    if routing and vocab:
+        raise ValueError(
+            f"routing ({', '.join(routing)}) and the vocabulary operators ({', '.join(vocab)}) cannot share a run"
+        )
+    return vocab_cases.choose(flags) if vocab else routing_cases.choose(flags)
 
 
 def _run(
     parser: argparse.ArgumentParser,
     flags: argparse.Namespace,
-    choose: Callable[[argparse.Namespace], list[cases.Case]],
+    choose: Callable[[argparse.Namespace], Sequence[measure.Case]],
     thorough: bool,
 ) -> int:
     try:
@@ -73,9 +100,3 @@ def _run(
 def _show_progress(text: str) -> None:
     if sys.stderr.isatty():
         print(f"\033[K{text}", end="\r", file=sys.stderr, flush=True)
-
-
-def _score(operator: str) -> str:
-    if operator not in OPERATORS:
-        raise argparse.ArgumentTypeError(f"expected {' or '.join(OPERATORS)}, got {operator!r}")
-    return OPERATORS[operator]

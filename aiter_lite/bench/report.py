@@ -1,6 +1,5 @@
 """Results as tables or JSON."""
 
-import dataclasses
 import json
 import platform
 import re
@@ -10,11 +9,12 @@ from pathlib import Path
 import torch
 
 import aiter_lite
-from aiter_lite.bench.contenders import PEERS
 from aiter_lite.bench.measure import HIDDEN_SIZE, Result
 from aiter_lite.target import target_of
 
 Cells = dict[str, str]
+
+SHORT_HEADERS = {"num_experts": "experts", "renormalize": "renorm", "num_tokens": "tokens"}
 
 
 def environment(device: torch.device) -> dict[str, str]:
@@ -28,7 +28,7 @@ def environment(device: torch.device) -> dict[str, str]:
 
 
 def as_json(results: Sequence[Result], device: torch.device) -> str:
-    return json.dumps(environment(device) | {"results": [dataclasses.asdict(result) for result in results]}, indent=2)
+    return json.dumps(environment(device) | {"results": [_record(result) for result in results]}, indent=2)
 
 
 def as_text(results: Sequence[Result], device: torch.device) -> str:
@@ -41,7 +41,7 @@ def as_text(results: Sequence[Result], device: torch.device) -> str:
     parts = ["{device} ({arch}); torch {torch}; aiter_lite {aiter_lite}".format_map(environment(device))]
     for title, cells_of in sections.items():
         rows = [
-            _shape(result, tokens=cells_of is not _build_cells) | cells
+            _shape(result, run_time=cells_of is not _build_cells) | cells
             for result in results
             if (cells := cells_of(result))
         ]
@@ -54,10 +54,20 @@ def as_text(results: Sequence[Result], device: torch.device) -> str:
     return "\n\n".join([*parts, "\n".join(dict.fromkeys(notes))]).rstrip()
 
 
-def _shape(result: Result, tokens: bool = True) -> Cells:
-    cells = {"op": result.op, "dtype": result.dtype, "experts": str(result.num_experts), "topk": str(result.topk)}
-    cells["renorm"] = "yes" if result.renormalize else "no"
-    return cells | {"tokens": str(result.num_tokens)} if tokens else cells
+def _record(result: Result) -> dict[str, object]:
+    measured = {key: value for key, value in vars(result).items() if key != "case"}
+    return result.case.built_for() | result.case.called_with() | measured
+
+
+def _shape(result: Result, run_time: bool = True) -> Cells:
+    values = result.case.built_for() | (result.case.called_with() if run_time else {})
+    return {SHORT_HEADERS.get(key, key): _cell(value) for key, value in values.items()}
+
+
+def _cell(value: object) -> str:
+    if isinstance(value, bool):
+        return "yes" if value else "no"
+    return "-" if value is None else str(value)
 
 
 def _times(times: dict[str, float]) -> Cells:
@@ -67,7 +77,7 @@ def _times(times: dict[str, float]) -> Cells:
 def _device_cells(result: Result) -> Cells:
     times, ours = result.device_us, result.device_us["aiter_lite"]
     cells = _times(times) | {"uplift over torch": f"{times['torch'] / ours:.1f}x"}
-    if peers := [us for name, us in times.items() if name in PEERS]:
+    if peers := [us for name, us in times.items() if name not in ("aiter_lite", "torch")]:
         cells["over best peer"] = f"{min(peers) / ours:.2f}x"
     return cells | {"check": "MISMATCH" if result.mismatch else "ok"}
 

@@ -8,13 +8,16 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor
 
+Call = Callable[[Tensor], object]
+
 GRAPH_CALLS = 40
 REPEATS = 15
 HOST_CALLS = 500
 CPU_SECONDS = 0.5  # a slow CPU call is repeated only while it fits in this
+GPU_SECONDS = 2.0  # and a slow graph, in this
 
 
-def device_us(call: Callable[[Tensor], object], inputs: Sequence[Tensor]) -> float:
+def device_us(call: Call, inputs: Sequence[Tensor]) -> float:
     """Time on the inputs' device, for calls that cycle through them."""
     for logits in inputs[:3]:
         call(logits)
@@ -43,14 +46,15 @@ def _capture_stream(device: torch.device) -> torch.cuda.Stream:
     return torch.cuda.Stream(device)
 
 
-def _graph_us(call: Callable[[Tensor], object], inputs: Sequence[Tensor]) -> float:
+def _graph_us(call: Call, inputs: Sequence[Tensor]) -> float:
     torch.cuda.synchronize()
     graph = torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph, stream=_capture_stream(inputs[0].device)):
         for i in range(GRAPH_CALLS):
             call(inputs[i % len(inputs)])
-    times = []
-    for _ in range(REPEATS):
+    times: list[float] = []
+    deadline = time.perf_counter() + GPU_SECONDS
+    while len(times) < REPEATS and (len(times) < 3 or time.perf_counter() < deadline):
         start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
         graph.replay()  # keeps the GPU busy while the timed replay is launched
         start.record()
@@ -61,7 +65,7 @@ def _graph_us(call: Callable[[Tensor], object], inputs: Sequence[Tensor]) -> flo
     return float(statistics.median(times))
 
 
-def _wall_us(call: Callable[[Tensor], object], inputs: Sequence[Tensor]) -> float:
+def _wall_us(call: Call, inputs: Sequence[Tensor]) -> float:
     times: list[float] = []
     while len(times) < REPEATS * len(inputs) and (len(times) < 5 or sum(times) < CPU_SECONDS):
         logits = inputs[len(times) % len(inputs)]

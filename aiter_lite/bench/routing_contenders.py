@@ -12,9 +12,8 @@ import torch
 from torch import Tensor
 
 import aiter_lite
+from aiter_lite.bench.timing import Call
 from aiter_lite.dispatch import Routing
-
-Call = Callable[[Tensor], object]
 
 
 @dataclass(frozen=True)
