@@ -1,0 +1,207 @@
+"""A bad argument of a vocabulary operator is named, with what it was and what is allowed, before any write."""
+
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+import torch
+from support import INF, NAN, is_untouched, poisoned, randn
+from test_route_errors import refuses
+from torch._subclasses import FakeTensorMode
+from vocab_support import assert_identical
+
+from aiter_lite import mask_logits, sample, top_k_sampling, topk
+from aiter_lite.compat.vllm import apply_top_k_top_p
+
+INT64_RANGE = f"from {-(2**63)} to {2**63 - 1}"
+
+
+@pytest.fixture
+def good(device):
+    """Good arguments, whose modules are loaded already: bad ones must be caught on the fast path too."""
+    logits = randn(4, 8, device=device)
+    for call in (lambda x: topk(x, 2), sample, mask_logits):
+        call(logits)
+    outputs = {
+        "tokens": poisoned(4, dtype=torch.int64, device=device),
+        "logprobs": poisoned(4, dtype=torch.float32, device=device),
+        "masked": poisoned(4, 8, dtype=torch.float32, device=device),
+    }
+    options = {"ks": torch.full((4,), 2, device=device), "ps": torch.full((4,), 0.5, device=device)}
+    yield SimpleNamespace(x=logits, other="cpu" if logits.is_cuda else "meta", **outputs, **options)
+    assert all(map(is_untouched, outputs.values()))
+    assert torch.equal(logits, randn(4, 8, device=device))
+
+
+def cases(table):
+    return pytest.mark.parametrize(("change", "exception", "message"), table, ids=[case[2] for case in table])
+
+
+# Each operator's name for its logits, and a call that is good but for them.
+CALLS = {
+    "topk": ("x", lambda g, x: topk(x, 1)),
+    "sample": ("logits", lambda g, x: sample(x, seed=1)),
+    "mask_logits": ("logits", lambda g, x: mask_logits(x, top_k=1)),
+    "top_k_sampling": ("logits", lambda g, x: top_k_sampling(x)),
+    "apply_top_k_top_p": ("logits", lambda g, x: apply_top_k_top_p(x, g.ks, g.ps)),
+}
+BAD_LOGITS = [
+    (lambda x: None, TypeError, "must be a torch.Tensor, got NoneType"),
+    (lambda x: x.cpu().numpy(), TypeError, "must be a torch.Tensor, got ndarray"),
+    (lambda x: x.double(), TypeError, "must have dtype torch.float32, torch.float16 or torch.bfloat16, got torch.fl"),
+    (lambda x: x.to_sparse(), TypeError, "must be a dense tensor, got torch.sparse_coo"),
+    (lambda x: torch.complex(x, x).conj().imag, TypeError, "must hold its own values, got a lazily negated view"),
+    (lambda x: x[0, 0], ValueError, "must have a last dimension of 1 to 16777216, got shape []"),
+    (lambda x: x[:, :0], ValueError, "must have a last dimension of 1 to 16777216, got shape [4, 0]"),
+    (lambda x: x[0, :1].expand(2**24 + 1), ValueError, "must have a last dimension of 1 to 16777216, got shape [1677"),
+    (lambda x: x.to("meta"), ValueError, "must be on the CPU or an NVIDIA GPU, got meta"),
+    (lambda x: FakeTensorMode().from_tensor(x), ValueError, "must have memory, got a FakeTensor with none"),
+]
+
+
+@pytest.mark.parametrize("operator", CALLS)
+@cases(BAD_LOGITS)
+def test_logits(good, operator, change, exception, message):
+    name, call = CALLS[operator]
+    with refuses(exception, f"{name} {message}"):
+        call(good, change(good.x))
+
+
+BAD_TOPKS = [
+    ({"k": 0}, ValueError, "k must be from 1 to 8 (the last dimension of x), got 0"),
+    ({"k": 9}, ValueError, "k must be from 1 to 8 (the last dimension of x), got 9"),
+    ({"k": 2**70}, ValueError, f"k must be from 1 to 8 (the last dimension of x), got {2**70}"),
+    ({"k": 2.0}, TypeError, "k must be an integer, got float"),
+    ({"k": True}, TypeError, "k must be an integer, got bool"),
+    ({"k": torch.tensor(2)}, TypeError, "k must be an integer, got Tensor"),
+    ({"largest": "no"}, TypeError, "largest must be True or False, got 'no'"),
+]
+
+
+@cases(BAD_TOPKS)
+def test_topk(good, change, exception, message):
+    with refuses(exception, message):
+        topk(good.x, **{"k": 2} | change)
+
+
+# In the next three tables, each makes the changed arguments from the good ones.
+BAD_FILTERS = [
+    (lambda g: {"top_k": 2.0}, TypeError, "top_k must be an integer or a tensor with one for each row, got float"),
+    (lambda g: {"top_k": [2] * 4}, TypeError, "top_k must be an integer or a tensor with one for each row, got list"),
+    (lambda g: {"top_k": True}, TypeError, "top_k must be an integer, got bool"),
+    (lambda g: {"top_k": 2**63}, ValueError, f"top_k must be {INT64_RANGE}, got {2**63}"),
+    (lambda g: {"top_k": g.ps}, TypeError, "top_k must have dtype torch.int32 or torch.int64, got torch.float32"),
+    (lambda g: {"top_k": g.ks.short()}, TypeError, "top_k must have dtype torch.int32 or torch.int64, got torch.int16"),
+    (lambda g: {"top_k": g.ks[:3]}, ValueError, "top_k must have shape [4], a value for each row of logits [4, 8]"),
+    (lambda g: {"top_k": g.ks[0]}, ValueError, "a value for each row of logits [4, 8], got []"),
+    (lambda g: {"top_k": g.ks.to(g.other)}, ValueError, "top_k must be on the device of logits"),
+    (lambda g: {"top_p": 1.5}, ValueError, "top_p must be from 0 to 1, got 1.5"),
+    (lambda g: {"top_p": -1}, ValueError, "top_p must be from 0 to 1, got -1"),
+    (lambda g: {"top_p": NAN}, ValueError, "top_p must be finite in float32, got nan"),
+    (lambda g: {"top_p": True}, TypeError, "top_p must be a number, got bool"),
+    (lambda g: {"top_p": None}, TypeError, "top_p must be a number or a tensor with one for each row, got NoneType"),
+    (lambda g: {"top_p": np.ones(4)}, TypeError, "top_p must be a number or a tensor with one for each row, got nd"),
+    (lambda g: {"top_p": g.ks}, TypeError, "top_p must have dtype torch.float32, torch.float16, torch.bfloat16 or"),
+    (lambda g: {"top_p": g.ps[:, None]}, ValueError, "a value for each row of logits [4, 8], got [4, 1]"),
+    (lambda g: {"top_p": g.ps.to_sparse()}, TypeError, "top_p must be a dense tensor, got torch.sparse_coo"),
+    (lambda g: {"min_p": 2}, ValueError, "min_p must be from 0 to 1, got 2"),
+    (lambda g: {"min_p": INF}, ValueError, "min_p must be finite in float32, got inf"),
+    (lambda g: {"min_p": g.ps.to("meta")}, ValueError, "min_p must be on the device of logits"),
+]
+BAD_SAMPLES = [
+    (lambda g: {"temperature": -0.5}, ValueError, "temperature must be at least 0, got -0.5"),
+    (lambda g: {"temperature": NAN}, ValueError, "temperature must be finite in float32, got nan"),
+    (lambda g: {"temperature": 1e39}, ValueError, "temperature must be finite in float32, got 1e+39"),
+    (lambda g: {"temperature": "1"}, TypeError, "temperature must be a number or a tensor with one for each row"),
+    (lambda g: {"temperature": g.ps[:1]}, ValueError, "temperature must have shape [4], a value for each row"),
+    (lambda g: {"seed": 1.0}, TypeError, "seed must be an integer or a tensor with one for each row, got float"),
+    (lambda g: {"seed": 2**63}, ValueError, f"seed must be {INT64_RANGE}, got {2**63}"),
+    (lambda g: {"seed": g.ps}, TypeError, "seed must have dtype torch.int32 or torch.int64, got torch.float32"),
+    (lambda g: {"seed": g.ks.to(g.other)}, ValueError, "seed must be on the device of logits"),
+    (lambda g: {"offset": -1}, ValueError, f"offset must be from 0 to {2**63 - 1}, got -1"),
+    (lambda g: {"offset": g.ks.repeat(2)}, ValueError, "offset must have shape [4], a value for each row"),
+    (lambda g: {"generator": 7}, TypeError, "generator must be a torch.Generator, got int"),
+    (lambda g: {"raw_logprobs": "yes"}, TypeError, "raw_logprobs must be True or False, got 'yes'"),
+    (lambda g: {"out": g.tokens}, TypeError, "out must be a (tokens, logprobs) pair, got Tensor"),
+    (lambda g: {"out": (g.tokens,)}, TypeError, "out must be a (tokens, logprobs) pair, got tuple of length 1"),
+    (lambda g: {"out": (g.tokens, None)}, TypeError, "out[1] must be a torch.Tensor, got NoneType"),
+    (lambda g: {"out": (g.logprobs, g.tokens)}, TypeError, "out[0] must have dtype torch.int64, got torch.float32"),
+    (lambda g: {"out": (g.tokens, g.ps.half())}, TypeError, "out[1] must have dtype torch.float32, got torch.float16"),
+    (lambda g: {"out": (g.tokens[:3], g.logprobs)}, ValueError, "out[0] must have shape [4], a token for each row"),
+    (lambda g: {"out": (g.tokens, g.masked)}, ValueError, "out[1] must have shape [4], a value for each row"),
+    (lambda g: {"out": (g.tokens[:1].expand(4), g.logprobs)}, ValueError, "out[0] must have elements that do not"),
+    (lambda g: {"out": (g.tokens, g.x[:, 0])}, ValueError, "out[1] must have memory of its own, got that of logits"),
+    (lambda g: {"out": (g.tokens, g.tokens.view(torch.float32)[:4])}, ValueError, "of its own, got that of out[0]"),
+    (lambda g: {"seed": g.tokens}, ValueError, "out[0] must have memory of its own, got that of seed"),
+    (lambda g: {"out": (g.tokens, g.logprobs.to(g.other))}, ValueError, "out[1] must be on the device of logits"),
+]
+BAD_MASKS = [
+    (lambda g: {"out": [g.masked]}, TypeError, "out must be a torch.Tensor, got list"),
+    (lambda g: {"out": g.masked.half()}, TypeError, "out must have the dtype of logits"),
+    (lambda g: {"out": g.masked[:, :7]}, ValueError, "out must have shape [4, 8], a row for each row of logits"),
+    (lambda g: {"out": g.masked[0, 0]}, ValueError, "a row for each row of logits [4, 8], got []"),
+    (lambda g: {"out": g.masked[:1].expand(4, 8)}, ValueError, "elements that do not overlap, got strides (0, 1)"),
+    (lambda g: {"out": g.x.view(8, 4).T}, ValueError, "out must have memory of its own, got that of logits"),
+    (lambda g: {"top_p": g.masked[:, 0]}, ValueError, "out must have memory of its own, got that of top_p"),
+    (lambda g: {"out": g.masked.to(g.other)}, ValueError, "out must be on the device of logits"),
+]
+
+
+@cases(BAD_FILTERS + BAD_SAMPLES)
+def test_sample(good, change, exception, message):
+    with refuses(exception, message):
+        sample(good.x, **{"out": (good.tokens, good.logprobs)} | change(good))
+
+
+@cases(BAD_FILTERS + BAD_MASKS)
+def test_mask_logits(good, change, exception, message):
+    with refuses(exception, message):
+        mask_logits(good.x, **{"out": good.masked} | change(good))
+
+
+BAD_TOP_K_SAMPLINGS = [
+    ({"top_k": 2.5}, TypeError, "top_k must be an integer, got float"),
+    ({"top_k": torch.tensor([2] * 4)}, TypeError, "top_k must be an integer, got Tensor"),
+    ({"top_k": 0, "min_tokens_to_keep": 0}, ValueError, "top_k or min_tokens_to_keep must be at least 1, got 0 and 0"),
+    ({"min_tokens_to_keep": -1}, ValueError, f"min_tokens_to_keep must be from 0 to {2**63 - 1}, got -1"),
+    ({"filter_value": None}, TypeError, "filter_value must be a number, got NoneType"),
+    ({"generator": "cpu"}, TypeError, "generator must be a torch.Generator, got str"),
+]
+
+
+@cases(BAD_TOP_K_SAMPLINGS)
+def test_top_k_sampling(good, change, exception, message):
+    with refuses(exception, message):
+        top_k_sampling(good.x, **change)
+
+
+BAD_VLLM_CALLS = [
+    (lambda g: {"k": [2] * 4}, TypeError, "k must be an integer or a tensor with one for each row, got list"),
+    (lambda g: {"k": g.ps}, TypeError, "k must have dtype torch.int32 or torch.int64, got torch.float32"),
+    (lambda g: {"k": g.ks.to(g.other)}, ValueError, "k must be on the device of logits"),
+    (lambda g: {"p": g.ps[:3]}, ValueError, "p must have shape [4], a value for each row of logits [4, 8], got [3]"),
+    (lambda g: {"p": 1.5}, ValueError, "p must be from 0 to 1, got 1.5"),
+    (lambda g: {"has_topp_only_rows": None}, TypeError, "has_topp_only_rows must be True or False, got None"),
+    (lambda g: {"logits": g.x[:1].expand(4, 8)}, ValueError, "logits must have elements that do not overlap"),
+]
+
+
+@cases(BAD_VLLM_CALLS)
+def test_vllms_signature_uses_its_own_names(good, change, exception, message):
+    with refuses(exception, message) as raised:
+        apply_top_k_top_p(**{"logits": good.x, "k": good.ks, "p": good.ps} | change(good))
+    assert str(raised.value).startswith(message)
+
+
+@pytest.mark.parametrize("draw", [sample, top_k_sampling])
+def test_a_generator_on_another_device(good, draw):
+    logits = good.x if good.x.is_cuda else good.x.to("meta")
+    with refuses(ValueError, f"generator must be on the device of logits, {logits.device}, got cpu"):
+        draw(logits, generator=torch.Generator())
+
+
+def test_numpy_scalars_and_whole_numbers_are_numbers(good):
+    options = {"temperature": 2, "top_k": np.int32(3), "top_p": np.float32(0.75), "seed": np.uint64(5)}
+    expected = sample(good.x, temperature=2.0, top_k=3, top_p=0.75, seed=5, raw_logprobs=True)
+    assert_identical(sample(good.x, **options, raw_logprobs=np.True_), expected)
+    assert_identical(topk(good.x, np.int64(2), largest=np.False_), topk(good.x, 2, largest=False))
