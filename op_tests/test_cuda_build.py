@@ -1,14 +1,17 @@
-"""The CUDA kernels compile without a GPU."""
+"""The CUDA kernels compile without a GPU, and run-time values compile nothing."""
+
+import itertools
 
 import pytest
 import torch
-from support import needs_cupy
+from support import DTYPES, needs_cupy, randn
 
+import aiter_lite
 from aiter_lite import BuildError, jit
-from aiter_lite.dispatch import Routing
+from aiter_lite.dispatch import Routing, Sampling
+from aiter_lite.ops import module_sample
 from aiter_lite.target import Target
 
-pytestmark = needs_cupy
 SLOW_ARCHS = [pytest.param(arch, marks=pytest.mark.slow) for arch in ("sm_80", "sm_86", "sm_89", "sm_100", "sm_120")]
 ROUTINGS = [
     Routing(torch.bfloat16, 8, 2, "softmax", True),
@@ -20,20 +23,64 @@ ROUTINGS = [
     Routing(torch.float32, 1024, 64, "softmax", True, torch.float32),
     Routing(torch.float16, 65536, 5000, "softmax", True, torch.float16),
 ]
+SAMPLINGS = [Sampling(*pair) for pair in itertools.product(["topk", "sample", "mask_logits"], DTYPES)]
+# Each takes seconds, so the quick tier meets each operator and dtype once.
+QUICK_SAMPLING_BUILDS = [
+    ("sm_75", Sampling("topk", torch.float16)),
+    ("sm_80", Sampling("mask_logits", torch.bfloat16)),
+    ("sm_90", Sampling("sample", torch.float32)),
+]
+MORE_SAMPLING_BUILDS = [
+    *itertools.product(["sm_90"], SAMPLINGS),
+    *zip(itertools.cycle(["sm_75", "sm_80", "sm_100", "sm_120"]), SAMPLINGS),
+]
+SAMPLING_BUILDS = QUICK_SAMPLING_BUILDS + [
+    pytest.param(*build, marks=pytest.mark.slow) for build in MORE_SAMPLING_BUILDS if build not in QUICK_SAMPLING_BUILDS
+]
 
 
-@pytest.mark.parametrize("arch", ["sm_75", "sm_90", *SLOW_ARCHS])
-@pytest.mark.parametrize("routing", ROUTINGS, ids=lambda routing: f"e{routing.num_experts}-k{routing.k}")
-def test_a_small_module_that_links_no_runtime(arch, routing):
-    path = jit.build(routing.spec(Target("cuda", arch)))
+def check_build(module, arch, most_bytes):
+    path = jit.build(module.spec(Target("cuda", arch)))
     library, cubin = path.read_bytes(), path.with_name("device.cubin").read_bytes()
-    assert len(library) <= 100_000
+    assert len(library) <= most_bytes
     assert cubin in library
     assert int(arch.removeprefix("sm_")) in cubin[48:50]  # the ELF flags; which byte depends on NVRTC's version
     assert not any(name in library for name in (b"libtorch", b"libpython", b"libcudart", b"libnvrtc", b"GLIBC_"))
 
 
+@needs_cupy
+@pytest.mark.parametrize("arch", ["sm_75", "sm_90", *SLOW_ARCHS])
+@pytest.mark.parametrize("routing", ROUTINGS, ids=lambda routing: f"e{routing.num_experts}-k{routing.k}")
+def test_a_small_module_that_links_no_runtime(arch, routing):
+    check_build(routing, arch, 100_000)
+
+
+@needs_cupy
+@pytest.mark.parametrize(
+    ("arch", "sampling"), SAMPLING_BUILDS, ids=lambda part: part if isinstance(part, str) else "{}-{}".format(*part)
+)
+def test_a_vocabulary_module_that_links_no_runtime(arch, sampling):
+    check_build(sampling, arch, 300_000)
+
+
+@needs_cupy
 def test_an_arch_that_nvrtc_lacks(tmp_path):
     with pytest.raises(BuildError, match=r"(?s)NVRTC \d+\.\d+ failed with -arch=sm_999.*architecture"):
         jit.build(ROUTINGS[0].spec(Target("cuda", "sm_999")), tmp_path)
     assert not list(tmp_path.glob("*module_topk*"))
+
+
+def test_a_new_shape_or_option_of_a_vocabulary_operator_compiles_nothing(device, monkeypatch):
+    requested, load = [], jit.load
+    monkeypatch.setattr(module_sample, "_loaded", {})
+    monkeypatch.setattr(jit, "load", lambda spec: requested.append(spec.label) or load(spec))
+    for seed, (batch, vocab, k, p) in enumerate([(1, 50, 1, 1.0), (17, 5000, 65, 0.9), (70, 9001, 2000, 0.1)]):
+        logits = randn(batch, vocab, device=device)
+        ks, ps = (torch.full((batch,), value, device=device) for value in (k, p))
+        aiter_lite.topk(logits, k, largest=seed != 1)
+        aiter_lite.sample(logits, temperature=p, top_k=k, top_p=p, min_p=p / 9, seed=seed, offset=seed)
+        aiter_lite.sample(logits, temperature=ps, top_k=ks, top_p=ps, seed=ks, raw_logprobs=True)
+        aiter_lite.top_k_sampling(logits, k)
+        aiter_lite.mask_logits(logits, top_k=k, top_p=p)
+        aiter_lite.compat.vllm.apply_top_k_top_p(logits, ks, ps)
+    assert requested == ["topk-float32", "sample-float32", "mask_logits-float32"]

@@ -8,11 +8,13 @@ import torch
 from support import ROOT, needs_cupy, output_of, start_python
 
 from aiter_lite import capability, jit, settings
-from aiter_lite.dispatch import Routing
+from aiter_lite.dispatch import Routing, Sampling
 from aiter_lite.target import Target
 
 pytestmark = needs_cupy
 STAND_IN = ROOT / "op_tests" / "stand_in"
+ROUTING, SAMPLING = Routing(torch.float32, 128, 8, "softmax"), Sampling("sample", torch.float32)
+LONG_ROW = 151936
 
 
 @pytest.fixture(scope="module")
@@ -21,8 +23,8 @@ def launch(tmp_path_factory):
     flags = ["-shared", "-fPIC", "-Wl,-soname,libcuda.so.1", "-o", driver]
     subprocess.run([*settings.host_compiler(), STAND_IN / "libcuda.cpp", *flags], check=True)
 
-    def launch(*calls, arch="sm_90", **environment):
-        library = jit.build(Routing(torch.float32, 128, 8, "softmax").spec(Target("cuda", arch)))
+    def launch(*calls, module=ROUTING, arch="sm_90", **environment):
+        library = jit.build(module.spec(Target("cuda", arch)))
         process = start_python(
             STAND_IN / "call_module.py",
             driver,
@@ -34,6 +36,11 @@ def launch(tmp_path_factory):
         return output_of(process).splitlines()
 
     return launch
+
+
+def both_sides_of_each_threshold(rows):
+    """Row counts, each with the table's row that serves it."""
+    return [(row.most_rows + more, rows[i + more]) for i, row in enumerate(rows[:-1]) for more in (0, 1)]
 
 
 def test_a_call_runs_on_its_tensors_device_and_restores_the_context(launch):
@@ -63,9 +70,44 @@ def test_no_rows_launch_nothing(launch):
 @pytest.mark.parametrize(("arch", "pdl"), [("sm_90", 1), ("sm_75", 0)])
 def test_the_row_count_picks_the_tables_kernel(launch, arch, pdl):
     rows = capability.variants("module_topk", Target("cuda", arch), "float32", 128, 8)
-    sides = [(row.most_rows + more, rows[i + more]) for i, row in enumerate(rows[:-1]) for more in (0, 1)]
+    sides = both_sides_of_each_threshold(rows)
     assert len({row.lanes for _, row in sides}) > 1
     lines = launch(*({"device": 0, "tokens": tokens} for tokens, _ in sides), arch=arch)
     for (tokens, row), line in zip(sides, lines[::2], strict=True):
         blocks = -(-tokens * row.lanes // row.threads)
-        assert line.startswith(f"topk_{row.symbol} blocks={blocks} threads={row.threads} pdl={pdl} ")
+        assert line.startswith(f"topk_{row.symbol} blocks={blocks} threads={row.threads} pdl={pdl} cluster=0 ")
+
+
+def sample_launches(launch, arch, shapes):
+    """The blocks, cluster size (0 if none is asked for) and pdl of the one launch for each (rows, vocab)."""
+    calls = [{"device": 0, "tokens": rows, "vocab": vocab} for rows, vocab in shapes]
+    lines = launch(*calls, module=SAMPLING, arch=arch)
+    assert [line.split()[0] for line in lines] == ["vocab_sample", "after:"] * len(calls), lines
+    launches = [dict(word.split("=") for word in line.split()[1:]) for line in lines[::2]]
+    return [tuple(int(fields[name]) for name in ("blocks", "cluster", "pdl")) for fields in launches]
+
+
+def sample_rows(arch):
+    return capability.variants("module_sample", Target("cuda", arch), "float32")
+
+
+def test_the_row_count_picks_the_tables_cluster(launch):
+    sides = both_sides_of_each_threshold(sample_rows("sm_90"))
+    assert len({row.cluster for _, row in sides}) > 1
+    assert sample_launches(launch, "sm_90", [(rows, LONG_ROW) for rows, _ in sides]) == [
+        (rows * row.cluster, row.cluster if row.cluster > 1 else 0, int(row.pdl != "off")) for rows, row in sides
+    ]
+
+
+def test_short_rows_get_fewer_blocks(launch):
+    launches = sample_launches(launch, "sm_90", [(1, LONG_ROW >> halvings) for halvings in range(12)])
+    counts = [blocks for blocks, _, _ in launches]
+    assert counts == sorted(counts, reverse=True)
+    assert (counts[0], counts[-1]) == (sample_rows("sm_90")[0].cluster, 1)
+    assert len(set(counts)) > 2
+    assert [cluster for _, cluster, _ in launches] == [blocks if blocks > 1 else 0 for blocks in counts]
+
+
+def test_an_arch_without_clusters_gives_each_row_one_block(launch):
+    counts = [1, *(rows for rows, _ in both_sides_of_each_threshold(sample_rows("sm_80")))]
+    assert sample_launches(launch, "sm_80", [(rows, LONG_ROW) for rows in counts]) == [(rows, 0, 0) for rows in counts]

@@ -11,7 +11,8 @@ static T field(const void* base, int offset) {
   return *reinterpret_cast<const T*>(static_cast<const char*>(base) + offset);
 }
 
-static constexpr int INVALID_DEVICE = 101, INVALID_CONTEXT = 201, LAUNCH_FAILED = 719, FIRST_HANDLE = 40;
+static constexpr int INVALID_VALUE = 1, INVALID_DEVICE = 101, INVALID_CONTEXT = 201, LAUNCH_FAILED = 719;
+static constexpr int CLUSTER_DIMENSION = 4, PROGRAMMATIC_STREAM_SERIALIZATION = 6, FIRST_HANDLE = 40;
 static int contexts[2] = {FIRST_HANDLE, FIRST_HANDLE + 1}, retained[2];
 static thread_local std::vector<int*> stack;
 
@@ -38,10 +39,16 @@ void select_ordinal(int ordinal) { stack = {contexts + ordinal}; }
 
 int cuLaunchKernelEx(const void* config, const char* kernel) {
   if (getenv("FAIL_LAUNCH")) return LAUNCH_FAILED;
-  const void* attribute = field<const void*>(config, 40);
-  const bool pdl = field<unsigned>(config, 48) == 1 && field<int>(attribute, 0) == 6 && field<int>(attribute, 8) == 1;
-  printf("%s blocks=%u threads=%u pdl=%d device=%d stream=%ld\n", kernel, field<unsigned>(config, 0),
-         field<unsigned>(config, 12), pdl, current_ordinal(), field<long>(config, 32));
+  int pdl = 0, cluster = 0;  // 0 where the attribute is absent
+  for (unsigned i = 0; i < field<unsigned>(config, 48); i++) {
+    const char* attribute = field<const char*>(config, 40) + 72 * i;
+    const int id = field<int>(attribute, 0), x = field<int>(attribute, 8);
+    if (id == PROGRAMMATIC_STREAM_SERIALIZATION) pdl = x;
+    else if (id == CLUSTER_DIMENSION && field<int>(attribute, 12) == 1 && field<int>(attribute, 16) == 1) cluster = x;
+    else return INVALID_VALUE;
+  }
+  printf("%s blocks=%u threads=%u pdl=%d cluster=%d device=%d stream=%ld\n", kernel, field<unsigned>(config, 0),
+         field<unsigned>(config, 12), pdl, cluster, current_ordinal(), field<long>(config, 32));
   return fflush(stdout);
 }
 }
