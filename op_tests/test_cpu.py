@@ -4,9 +4,10 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 from support import DTYPES, assert_same_bits, checked, hard_logits, output_of, randn, routed, start_python
+from vocab_support import FILTERS, assert_identical, checked_mask, checked_sample, checked_topk, hard_rows
 
 from aiter_lite import target
-from aiter_lite.ops import module_topk
+from aiter_lite.ops import module_sample, module_topk
 
 
 def check_every_path():
@@ -16,11 +17,29 @@ def check_every_path():
         checked(logits, k, score="sigmoid", bias=randn(experts, dtype=dtype), renormalize=True)
 
 
+def check_vocabulary_paths(dtypes):
+    """Each operator in one of the dtypes, on rows that end in a part of a vector."""
+    x, to_sample, to_mask = (hard_rows(5003, dtype) for dtype in dtypes)
+    for k in (1, 50, 1025):
+        checked_topk(x, k, largest=k != 50)
+    for filters in FILTERS:
+        checked_sample(to_sample, temperature=0.7, raw_logprobs="min_p" in filters, **filters)
+        checked_mask(to_mask, **filters)
+
+
 @pytest.mark.parametrize("arch", target.cpu_archs()[:-1])
 def test_older_levels(monkeypatch, arch):
     monkeypatch.setattr(target, "cpu_archs", lambda: (arch,))
     monkeypatch.setattr(module_topk, "_loaded", {})
     check_every_path()
+
+
+@pytest.mark.parametrize("turn", [0, *(pytest.param(turn, marks=pytest.mark.slow) for turn in (1, 2))])
+@pytest.mark.parametrize("arch", target.cpu_archs()[:-1])
+def test_the_vocabulary_operators_on_older_levels(monkeypatch, arch, turn):
+    monkeypatch.setattr(target, "cpu_archs", lambda: (arch,))
+    monkeypatch.setattr(module_sample, "_loaded", {})
+    check_vocabulary_paths(DTYPES[turn:] + DTYPES[:turn])
 
 
 @pytest.mark.slow
@@ -29,24 +48,48 @@ def test_clang(monkeypatch, tmp_path):
     monkeypatch.setenv("CXX", "clang++")
     monkeypatch.setenv("AITER_LITE_CACHE", str(tmp_path))
     monkeypatch.setattr(module_topk, "_loaded", {})
+    monkeypatch.setattr(module_sample, "_loaded", {})
     check_every_path()
+    check_vocabulary_paths(DTYPES)
 
 
 @pytest.mark.parametrize("threads", [1, 3])
-def test_torchs_thread_count_is_used_and_changes_no_bit(threads):
+@pytest.mark.parametrize("call", ["route(x, 8)", "sample(x, top_p=0.9, seed=1)"])
+def test_torchs_thread_count_is_used_and_changes_no_bit(call, threads):
     script = f"""
 import os, torch, aiter_lite
 torch.set_num_threads(1)
 logits = torch.randn(5001, 128)
-alone = aiter_lite.route(logits, 8)
+run = lambda x: aiter_lite.{call}
+alone = run(logits)
 torch.set_num_threads({threads})
 before = len(os.listdir("/proc/self/task"))
-aiter_lite.route(logits[:16], 8)
+run(logits[:16])
 small = len(os.listdir("/proc/self/task"))
-together = aiter_lite.route(logits, 8)
+together = run(logits)
 print(small - before, len(os.listdir("/proc/self/task")) - before, all(map(torch.equal, alone, together)))
 """
     assert output_of(start_python("-c", script)).split() == ["0", str(threads - 1), "True"]
+
+
+def vocabulary_results(logits):
+    return [
+        *checked_topk(logits, 50),
+        *checked_sample(logits, top_k=50, top_p=0.9),
+        *checked_sample(logits, top_p=0.9),
+        checked_mask(logits, top_k=2000, top_p=0.9),
+    ]
+
+
+def test_the_thread_count_changes_no_bit_of_the_vocabulary_operators():
+    logits, own, results = hard_rows(20011, torch.float32), torch.get_num_threads(), []
+    try:
+        for threads in (1, 3):
+            torch.set_num_threads(threads)
+            results.append(vocabulary_results(logits))
+    finally:
+        torch.set_num_threads(own)
+    assert_identical(*results)
 
 
 def test_flush_to_zero_changes_nothing():
@@ -67,3 +110,11 @@ def test_callers_on_many_threads():
         results = list(pool.map(lambda logits: routed(logits, 8), inputs))
     for logits, result in zip(inputs, results, strict=True):
         assert_same_bits(result, checked(logits, 8))
+
+
+def test_callers_of_the_vocabulary_operators_on_many_threads():
+    inputs = [randn(8, 20011, seed=seed) for seed in range(8)]
+    with ThreadPoolExecutor(4) as pool:
+        results = list(pool.map(vocabulary_results, inputs))
+    for logits, result in zip(inputs, results, strict=True):
+        assert_identical(result, vocabulary_results(logits))
