@@ -26,13 +26,13 @@ INLINE T sum(T value) {
 }
 
 // Thread t brings terms t * N to t * N + N - 1. For i below `count`, running[i] becomes the sum of the first i + 1.
-template <int THREADS, int N>
-INLINE void running_sums(Array<u64, N> terms, int count, u64* running) {
+template <int THREADS, class T, int N>
+INLINE void running_sums(Array<T, N> terms, int count, T* running) {
   constexpr int WAVES = THREADS / wave::SIZE;
-  __shared__ u64 wave_sums[WAVES];
+  __shared__ T wave_sums[WAVES];
   const int lane = wave::lane();
   const bool takes_part = wave::index() * wave::SIZE * N < count;
-  u64 before = 0;
+  T before = 0;
   if (takes_part) {
     UNROLL for (int i = 1; i < N; i++) terms[i] += terms[i - 1];
     before = wave::sum_before(terms[N - 1]);

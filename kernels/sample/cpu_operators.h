@@ -39,18 +39,30 @@ struct Job {
     with_tally(request, [&](auto& tally, Key floor, const Scale& scale) {
       kept = filter(tally, floor, scale, request, false).floor;
     });
-    char* out = batch.values[number];
-    for (int first = 0; first < row.columns; first += WIDTH) {
-      const int end = at_most(row.columns, first + WIDTH);
-      const bool some_stay = largest_lane(row.values(first)) >= value_in(kept);
-      for (int i = first; i < end; i++) {
-        const bool stays = some_stay && row.key_at(i) >= kept;
-        store_bits<DTYPE>(out + i * batch.value_step, stays ? row.bits_at(i) : negative_infinity_bits(DTYPE));
+    store_masked(kept);
+  }
+
+ private:
+  void store_masked(Key floor) const {
+    constexpr int SIZE = size_of(DTYPE), RUN = 64;
+    constexpr u32 MASKED = negative_infinity_bits(DTYPE);
+    const Row<DTYPE> row = this->row;  // a copy that the stores cannot alias
+    char* const out = batch.values[number];
+    const i64 step = batch.value_step;
+    for (int first = 0; first < row.columns; first += RUN) {
+      const int end = at_most(row.columns, first + RUN);
+      if (step == SIZE && end == first + RUN && row.peak(first, end) < value_in(floor)) {
+        UNROLL for (int i = 0; i < RUN; i++) store_bits<DTYPE>(out + first * SIZE + i * SIZE, MASKED);
+        continue;
+      }
+      for (int start = first; start < end; start += WIDTH) {
+        const Ints stays = reaches(row.values(start), start, floor);
+        for (int i = start; i < at_most(end, start + WIDTH); i++)
+          store_bits<DTYPE>(out + i * step, MASKED ^ ((MASKED ^ row.bits_at(i)) & stays[i - start]));
       }
     }
   }
 
- private:
   Request read_request() const {
     u64 bits[OPTIONS];
     for (int option = 0; option < OPTIONS; option++) bits[option] = batch.options[option].bits(number);

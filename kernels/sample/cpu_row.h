@@ -20,18 +20,26 @@ struct Row {
 
   INLINE u32 bits_at(int index) const { return load_bits<DTYPE>(data + index * step); }
 
-  // WIDTH values from `first` on. NaN has become -inf, which also fills the places past the row's end.
-  INLINE Floats values(int first) const {
+  INLINE bool is_packed(int end) const { return step == SIZE && end <= columns; }
+
+  // WIDTH values that lie side by side, as they are stored.
+  INLINE Floats packed(int first) const {
     Words words;
-    if (step != SIZE || first + WIDTH > columns) {
-      for (int i = 0; i < WIDTH; i++) words[i] = first + i < columns ? bits_at(first + i) : ~0u;
-    } else if constexpr (SIZE == 4) {
+    if constexpr (SIZE == 4) {
       __builtin_memcpy(&words, data + first * SIZE, sizeof words);
     } else {
       Shorts shorts;
       __builtin_memcpy(&shorts, data + first * SIZE, sizeof shorts);
       words = __builtin_convertvector(shorts, Words);
     }
+    return decode<DTYPE>(words, 0);
+  }
+
+  // WIDTH values from `first` on. NaN has become -inf, which also fills the places past the row's end.
+  INLINE Floats values(int first) const {
+    if (is_packed(first + WIDTH)) return without_nan(packed(first) * sign);
+    Words words;
+    for (int i = 0; i < WIDTH; i++) words[i] = first + i < columns ? bits_at(first + i) : ~0u;
     return without_nan(decode<DTYPE>(words, 0) * sign);
   }
 
@@ -40,13 +48,24 @@ struct Row {
   }
 
   INLINE float peak(int first, int end) const {
-    Floats even = values(first), odd = even;  // two chains, to hide the latency of a maximum
-    for (first += WIDTH; first + WIDTH < end; first += 2 * WIDTH)
-      even = larger(even, values(first)), odd = larger(odd, values(first + WIDTH));
-    if (first < end) even = larger(even, values(first));
-    return largest_lane(larger(even, odd));
+    constexpr int STRIDE = 4 * WIDTH;  // four chains hide the latency of a maximum
+    const Floats lowest = splat(float_from(NEGATIVE_INFINITY_BITS));
+    Array<Floats, 4> peaks = {lowest, lowest, lowest, lowest};
+    for (; is_packed(end) && first + STRIDE <= end; first += STRIDE) {
+      UNROLL for (int i = 0; i < 4; i++) peaks[i] = larger(packed(first + i * WIDTH) * sign, peaks[i]);
+    }
+    for (; first < end; first += WIDTH) peaks[0] = larger(values(first), peaks[0]);
+    return largest_lane(larger(larger(peaks[0], peaks[1]), larger(peaks[2], peaks[3])));
   }
 };
+
+// All ones for each of the tokens from `first` on whose key reaches the floor, which is finite.
+INLINE Ints reaches(Floats x, int first, Key floor) {
+  Ints indices;
+  UNROLL for (int i = 0; i < WIDTH; i++) indices[i] = i;
+  const Ints past_floor = indices + first > index_in(floor);  // -1 where a tie with the floor is not enough
+  return key_of(x) + past_floor >= value_key_in(floor);
+}
 
 // Moves the best k keys to the front, with the least of them last.
 NO_INLINE inline void bring_forward(Key* keys, int count, int k) {
@@ -59,10 +78,15 @@ template <class Row>
 int shortlist(const Row& row, int k, Key floor, Key* keys, Key* chunks) {
   int span = 256, listed = 0, count = 0;
   while (span > WIDTH && row.columns / span < 4 * k) span /= 2;
-  for (int first = 0; first < row.columns; first += span) {
-    const int end = at_most(row.columns, first + span);
-    chunks[listed] = token_key(key_of(row.peak(first, end)), end - 1);  // its best token's key is at least this
-    listed += chunks[listed] >= floor;
+  // One core gets more from memory if it reads at several places at once.
+  constexpr int STREAMS = 4;
+  const int part = ceil_div(row.columns, STREAMS * span) * span;
+  for (int start = 0; start < part; start += span) {
+    for (int first = start; first < row.columns; first += part) {
+      const int end = at_most(row.columns, first + span);
+      chunks[listed] = token_key(key_of(row.peak(first, end)), end - 1);  // its best token's key is at least this
+      listed += chunks[listed] >= floor;
+    }
   }
   if (listed >= k) {
     bring_forward(chunks, listed, k);

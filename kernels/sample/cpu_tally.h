@@ -41,12 +41,9 @@ struct RowTally {
   u64 histogram[BINS];
 
   NO_INLINE u64 weigh(Key floor) {
-    Ints lanes;
-    for (int i = 0; i < WIDTH; i++) lanes[i] = i;
     for (int first = 0; first < row.columns; first += WIDTH) {
       const Floats x = row.values(first);
-      const Ints past_floor = lanes + first > index_in(floor);  // -1 where a tie with the floor is not enough
-      const Floats exponents = key_of(x) + past_floor >= value_key_in(floor) ? scale.exponent(x) : splat(-LARGEST_FLOAT);
+      const Floats exponents = reaches(x, first, floor) ? scale.exponent(x) : splat(-LARGEST_FLOAT);
       *reinterpret_cast<Floats*>(scratch.masses + first) = masses_of(exponents);
       const Floats depths = smaller(exponents * -float(BINS_PER_NAT), splat(BINS - 1));
       *reinterpret_cast<Ints*>(scratch.bins + first) = __builtin_convertvector(depths, Ints);

@@ -7,7 +7,7 @@ constexpr int PEAKS_PER_THREAD = 10, MOST_CHUNKS = PEAKS_PER_THREAD * THREADS;
 constexpr int SLOTS_PER_THREAD = 3, SLOTS = SLOTS_PER_THREAD * THREADS;  // of a list, or bins of a histogram
 constexpr int CELLS = 2 * SLOTS;                                         // of a histogram: bins times their copies
 constexpr int GROUPS = 128;                                              // of chunks
-constexpr int BUCKETS = 128;                                             // of a sort
+constexpr int SHORT_LIST = 128, SPANS = 64, BUCKETS = 16 * SPANS;        // of a sort
 
 // A range of keys, with the count or mass of the tokens above it and in it.
 struct Bracket {
@@ -32,9 +32,10 @@ struct alignas(16) Shared {
         Key own_keys[SLOTS];  // this block's part of `keys`
         int group_peaks[GROUPS];
         struct {
-          Key splitters[BUCKETS];
+          Key splitters[SPANS + 1];
+          Key tree[SPANS];  // the same, with node n above 2n and 2n + 1: sorted, a search's steps would share a bank
           int starts[BUCKETS + 1];
-          unsigned char buckets[SLOTS];
+          u16 buckets[SLOTS];
         } sorting;
       };
     } list;

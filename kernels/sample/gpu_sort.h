@@ -1,5 +1,5 @@
 // Sorts a block's list of keys, descending. A short list is ranked by comparing all pairs. A long one is first dealt
-// into buckets between some of its own keys, which ties and outliers cannot crowd as they would even steps.
+// into buckets: even steps between some of its own keys, so that ties and outliers cannot crowd one bucket.
 #pragma once
 #include "common/gpu_block.h"
 #include "sample/gpu_shared.h"
@@ -12,16 +12,41 @@ INLINE int count_above(Key key, const Key* keys, int first, int end) {
   return above;
 }
 
-// Moves each of up to BUCKETS keys to place_of(its rank).
-template <class Place>
-INLINE void place_few(Key* keys, int count, Place place_of) {
-  constexpr int TEAM = THREADS / BUCKETS;
+INLINE void sort_few(int count) {
+  constexpr int TEAM = THREADS / SHORT_LIST;
+  Key* keys = shared.list.keys;
   const int slot = threadIdx.x / TEAM, helper = threadIdx.x % TEAM;
   const Key own = keys[slot];
   const int rank = wave::team_sum<TEAM>(slot < count ? count_above<TEAM>(own, keys, helper, count) : 0);
   __syncthreads();
-  if (slot < count && helper == 0) keys[place_of(rank)] = own;
+  if (slot < count && helper == 0) keys[rank] = own;
   __syncthreads();
+}
+
+// Sorts evenly spaced keys of the list, which split it into SPANS spans.
+INLINE void choose_splitters(int count) {
+  constexpr int TEAM = THREADS / SPANS;
+  constexpr Key HIGHEST = ~0ull >> 1;
+  auto& sorting = shared.list.sorting;
+  const auto sampled = [&](int i) { return i ? shared.list.keys[i * (u32(count) / SPANS)] : HIGHEST; };
+  const Key own = sampled(threadIdx.x / TEAM);
+  int above = 0;
+  UNROLL for (int i = 0; i < SPANS; i += TEAM) above += sampled(i + threadIdx.x % TEAM) > own;
+  const u32 rank = wave::team_sum<TEAM>(above);
+  if (threadIdx.x % TEAM) return;
+  sorting.splitters[rank] = own;
+  if (rank) sorting.tree[(SPANS + rank) >> (lowest_set_bit(rank) + 1)] = own;
+  else sorting.splitters[SPANS] = ~HIGHEST;
+}
+
+INLINE int bucket_of(Key key) {
+  constexpr int STEP_BITS = ceil_log2(BUCKETS / SPANS);
+  const auto& sorting = shared.list.sorting;
+  int node = 1;
+  UNROLL for (int level = 1; level < SPANS; level *= 2) node = 2 * node + (sorting.tree[node] > key);
+  const u64 high = sorting.splitters[node - SPANS], low = sorting.splitters[node - SPANS + 1];
+  const int step = (high - key) >> (bit_length(high - low) - STEP_BITS);  // keys differ by more than the steps' number
+  return ((node - SPANS) << STEP_BITS) + step;
 }
 
 // Calls act(i, slot) for this thread's slots below `count`, and synchronises the block.
@@ -33,34 +58,26 @@ INLINE void for_each_own(int count, Act act) {
 }
 
 NO_INLINE void sort_many(int count) {
-  Key *keys = shared.list.keys, *splitters = shared.list.sorting.splitters;
-  int* starts = shared.list.sorting.starts;
-  unsigned char* buckets = shared.list.sorting.buckets;
+  constexpr int PER_THREAD = BUCKETS / THREADS;
+  Key* keys = shared.list.keys;
+  int *starts = shared.list.sorting.starts, *sizes = starts + 1;
+  u16* buckets = shared.list.sorting.buckets;
   Array<Key, SLOTS_PER_THREAD> own;
   Array<int, SLOTS_PER_THREAD> bucket, place;
 
-  if (threadIdx.x < BUCKETS) splitters[threadIdx.x] = keys[threadIdx.x * count / BUCKETS];
-  if (threadIdx.x <= BUCKETS) starts[threadIdx.x] = 0;
+  UNROLL for (int i = 0; i < PER_THREAD; i++) sizes[i * THREADS + threadIdx.x] = 0;
+  if (threadIdx.x == 0) starts[0] = 0;
+  choose_splitters(count);
   __syncthreads();
-  // A search tree in which node n has children 2n and 2n + 1: in sorted order, its levels would each share one bank.
-  place_few(splitters, BUCKETS, [](u32 rank) { return rank ? (BUCKETS + rank) >> (lowest_set_bit(rank) + 1) : 0; });
 
   UNROLL for (int i = 0; i < SLOTS_PER_THREAD; i++) {
     own[i] = keys[at_most(count - 1, i * THREADS + threadIdx.x)];
-    int node = 1;
-    UNROLL for (int level = 1; level < BUCKETS; level *= 2) node = 2 * node + (splitters[node] > own[i]);
-    bucket[i] = node - BUCKETS;
+    bucket[i] = bucket_of(own[i]);
   }
-  for_each_own(count, [&](int i, int) { place[i] = atomicAdd(&starts[bucket[i] + 1], 1); });
-  if (wave::index() == 0) {
-    constexpr int PER_LANE = BUCKETS / wave::SIZE;
-    int* sizes = starts + 1 + wave::lane() * PER_LANE;
-    int sum = 0;
-    UNROLL for (int i = 0; i < PER_LANE; i++) sum += sizes[i];
-    sum = wave::sum_before(sum);
-    UNROLL for (int i = 0; i < PER_LANE; i++) sizes[i] = sum += sizes[i];
-  }
-  __syncthreads();
+  for_each_own(count, [&](int i, int) { place[i] = atomicAdd(&sizes[bucket[i]], 1); });
+  Array<int, PER_THREAD> own_sizes;
+  UNROLL for (int i = 0; i < PER_THREAD; i++) own_sizes[i] = sizes[threadIdx.x * PER_THREAD + i];
+  block::running_sums<THREADS>(own_sizes, BUCKETS, sizes);
   for_each_own(count, [&](int i, int) {
     const int slot = starts[bucket[i]] + place[i];
     keys[slot] = own[i];
@@ -76,7 +93,4 @@ NO_INLINE void sort_many(int count) {
   for_each_own(count, [&](int i, int) { keys[place[i]] = own[i]; });
 }
 
-INLINE void sort_list(int count) {
-  if (count <= BUCKETS) place_few(shared.list.keys, count, [](int rank) { return rank; });
-  else sort_many(count);
-}
+INLINE void sort_list(int count) { count <= SHORT_LIST ? sort_few(count) : sort_many(count); }
