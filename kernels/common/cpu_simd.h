@@ -34,6 +34,8 @@ INLINE Ints blend_bits(int mask, Ints a, Ints b) { return (a & mask) | (b & ~mas
 INLINE Floats reciprocal(Floats x) { return 1.0f / x; }
 
 template <class Vector>
+INLINE Vector multiply_add(Vector a, float b, float c) { return a * b + c; }
+template <class Vector>
 INLINE Vector larger(Vector a, Vector b) { return a > b ? a : b; }  // b if a is NaN
 template <class Vector>
 INLINE Vector smaller(Vector a, Vector b) { return a < b ? a : b; }

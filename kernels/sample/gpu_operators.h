@@ -37,8 +37,6 @@ struct Job {
     if (wave::lane() == 0) shared.request = request;
   }
 
-  INLINE Ranked ranked(int k, const Scale& scale) const { return weigh_list(shortlist(row, k, LOWEST_FINITE_KEY), scale); }
-
   INLINE void store_list(int first_rank, int count) const {
     NO_UNROLL for (int i = threadIdx.x; i < count; i += THREADS) {
       const int index = index_in(shared.list.keys[i]);
@@ -66,6 +64,17 @@ struct Job {
     }
   }
 
+  // Only the first wave gets the result.
+  static INLINE Draw draw_from_list(int count, const Scale& scale, const Request& request) {
+    if (count > WaveTally::LONGEST) {
+      Ranked tally = weigh_list(count, scale);
+      return wave::index() ? Draw{} : filter_and_draw(tally, LOWEST_FINITE_KEY, scale, request);
+    }
+    if (wave::index()) return {};
+    WaveTally tally(count, scale);
+    return filter_and_draw(tally, LOWEST_FINITE_KEY, scale, request);
+  }
+
   INLINE void sample(const Request& request) const {
     const bool writes = crew.thread() == 0;
     if (row_is_empty()) {
@@ -78,8 +87,7 @@ struct Job {
       RowTally<Row> tally = {row, scale};
       draw = filter_and_draw(tally, floor_of_top_k(row, request.top_k), scale, request);
     } else if (crew.rank == 0) {
-      Ranked tally = ranked(request.top_k, scale);
-      if (wave::index() == 0) draw = filter_and_draw(tally, LOWEST_FINITE_KEY, scale, request);
+      draw = draw_from_list(shortlist(row, request.top_k, LOWEST_FINITE_KEY), scale, request);
     }
     if (batch.report == Report::raw_logprob) {
       scale = {shared.peak, 1};
@@ -97,7 +105,7 @@ struct Job {
       floor = filter(tally, floor_of_top_k(row, request.top_k), scale, request, false).floor;
     } else {
       if (crew.rank == 0) {
-        Ranked tally = ranked(request.top_k, scale);
+        Ranked tally = weigh_list(shortlist(row, request.top_k, LOWEST_FINITE_KEY), scale);
         floor = filter(tally, tally.keys[tally.count - 1], scale, request, false).floor;
         if (threadIdx.x < crew.blocks) *cluster::in_block(threadIdx.x, &shared.floor) = floor;
       }

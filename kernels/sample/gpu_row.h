@@ -61,6 +61,7 @@ template <Dtype DTYPE, bool MAY_NEGATE>
 struct Row {
   static constexpr int SIZE = size_of(DTYPE), PER_VECTOR = sizeof(Vector) / SIZE, PER_WORD = PER_VECTOR / 4;
   static constexpr int LEAST_CHUNK = 32 / PER_VECTOR;
+  using Handful = ::Handful<1, PER_VECTOR>;
   const char* data;
   i64 step;
   int columns, head, vectors, chunk_shift;
@@ -89,8 +90,8 @@ struct Row {
     return peak;
   }
 
-  INLINE Handful<1, PER_VECTOR> handful(const Vector& vector, int first_index) const {
-    Handful<1, PER_VECTOR> handful = {{}, {first_index}};
+  INLINE Handful handful(const Vector& vector, int first_index) const {
+    Handful handful = {{}, {first_index}};
     UNROLL for (int i = 0; i < PER_VECTOR; i++) handful.x[i] = without_nan(value(vector, i));
     return handful;
   }
@@ -165,5 +166,19 @@ struct Tokens {
       tile += backward ? -waves : waves;
       if (visits) visit(handful);
     } while (loaded);
+  }
+
+  INLINE bool are_few() const { return chunks << row.chunk_shift <= 2 * THREADS && row.loose_runs() <= wave::SIZE; }
+
+  // Takes less time to start: calls visit(a single vector's handful), and spreads them over all waves.
+  template <class Visit>
+  INLINE void for_each_of_few(Visit visit) const {
+    Array<Vector, 2> loaded;
+    const int vectors[] = {listed_vector(threadIdx.x), listed_vector(THREADS + threadIdx.x)};
+    UNROLL for (int i = 0; i < 2; i++) loaded[i].load_if(vectors[i] < row.vectors, row.address(vectors[i]));
+    if (wave::index() == WAVES - 1 && row.loose_runs())
+      visit(row.handful(row.loose_vector(wave::lane()), row.loose_index(wave::lane())));
+    UNROLL for (int i = 0; i < 2; i++)
+      if (wave::any(vectors[i] < row.vectors)) visit(row.handful(loaded[i], row.index_or_end(vectors[i])));
   }
 };

@@ -171,45 +171,34 @@ INLINE void clear_list() {
   __syncthreads();
 }
 
-// Adds the wanted keys to this block's list, and returns whether it had room. `near` is a quick test that their values
-// pass. The lanes keep in step: those that left a loop with an atomic in it early would not wait for the others.
+// Adds the wanted keys to this block's list, and counts those it has no room for. `near` is a quick test that their
+// values pass. The lanes keep in step: one that left a loop with an atomic in it would not wait for the others.
 template <class Handful, class Near, class Wanted>
-INLINE bool append(const Handful& handful, Key* list, Near near, Wanted wanted) {
+INLINE void append(const Handful& handful, Key* list, Near near, Wanted wanted) {
   u32 places = 0;
   UNROLL for (int i = 0; i < handful.SIZE; i++) places = set_bit_if(near(handful.x[i]), places, i);
-  int slot = 0;
   NO_UNROLL while (wave::any(places)) {
-    const int place = bit_length(places) - 1;
+    const int place = bit_length(places | 1) - 1;
     const Key key = handful.picked_key(place);
-    if (places && wanted(key) && (slot = take_slots(&shared.key_count, 1)) < SLOTS) list[slot] = key;
-    places &= ~(1u << (place & 31));
+    const int slot = places && wanted(key) ? take_slots(&shared.key_count, 1) : -1;
+    if (u32(slot) < SLOTS) list[slot] = key;
+    places = slot < SLOTS ? places & ~(1u << place) : 0;
   }
-  return slot < SLOTS;
 }
 
 // Fills an empty list with the listed chunks' keys that reach the floor. Returns their number, or any above SLOTS.
-// Few threads have more than a vector to look at, so this is built for latency, unlike Tokens::for_each.
 template <class Row>
 INLINE int gather(const Tokens<Row>& tokens, Key floor) {
-  constexpr int LOADS = 2;
-  const Row& row = tokens.row;
-  const int lane = wave::lane(), listed = tokens.chunks << row.chunk_shift;
   const float least = value_in(floor);
-  bool has_room = true;
-  const auto take = [&](const Vector& vector, int first_index) {
-    has_room &= append(row.handful(vector, first_index), shared.list.keys, [&](float x) { return x >= least; },
-                       [&](Key key) { return key >= floor; });
-  };
-  NO_UNROLL for (int start = threadIdx.x - lane; start < listed && !wave::any(!has_room); start += LOADS * THREADS) {
-    Array<Vector, LOADS> loaded;
-    Array<int, LOADS> vectors;
-    UNROLL for (int i = 0; i < LOADS; i++) vectors[i] = tokens.listed_vector(start + i * THREADS + lane);
-    UNROLL for (int i = 0; i < LOADS; i++) loaded[i].load_if(vectors[i] < row.vectors, row.address(vectors[i]));
-    UNROLL for (int i = 0; i < LOADS; i++)
-      if (start + i * THREADS < listed) take(loaded[i], row.index_or_end(vectors[i]));
+  const auto near = [&](float x) { return x >= least; };
+  const auto wanted = [&](Key key) { return key >= floor; };
+  if (tokens.are_few()) {
+    tokens.for_each_of_few([&](const typename Row::Handful& run) { append(run, shared.list.keys, near, wanted); });
+  } else {
+    tokens.for_each(false, [&](const typename Tokens<Row>::Handful& handful) {
+      append(handful, shared.list.keys, near, wanted);
+    });
   }
-  NO_UNROLL for (int run = Crew::alone().last_wave_first(); run < row.loose_runs(); run += THREADS)
-    take(row.loose_vector(run + lane), row.loose_index(run + lane));
   __syncthreads();
   return shared.key_count;
 }
@@ -227,7 +216,7 @@ NO_INLINE int gather_sorted(Row row, Range first, Range second) {
   });
   const int count = alone ? (__syncthreads(), shared.key_count)
                           : cluster::concatenate<THREADS>(shared.list.own_keys, &shared.key_count, shared.list.keys);
-  sort_list(count);
+  sort_list(count, {min(first.low, second.low), max(first.high, second.high)});
   return count;
 }
 
@@ -242,3 +231,28 @@ INLINE Ranked weigh_list(int count, const Scale& scale) {
   add_up(masses, count, shared.list.running);
   return {shared.list.keys, shared.list.running, count};
 }
+
+// A Tally of a sorted list that is short enough for one wave's registers, where each search is a single vote.
+struct WaveTally {
+  static constexpr int LONGEST = 2 * wave::SIZE;
+  Array<Key, 2> keys;
+  Array<u64, 2> running;
+
+  INLINE WaveTally(int count, const Scale& scale) {
+    UNROLL for (int i = 0; i < 2; i++) {
+      keys[i] = shared.list.keys[at_most(count - 1, 2 * wave::lane() + i)];
+      running[i] = 2 * wave::lane() + i < count ? mass_of(scale.exponent(value_in(keys[i]))) : 0;
+    }
+    running[0] += wave::sum_before(running[0] + running[1]);
+    running[1] += running[0];
+  }
+  INLINE u64 weigh(Key floor) const {
+    const int lanes = bit_count(wave::team_ballot<wave::SIZE>(keys[0] >= floor));
+    return wave::team_read<wave::SIZE>(keys[1] >= floor ? running[1] : running[0], lanes - 1);
+  }
+  INLINE Prefix reach(u64 mass, u64 = 0) const {
+    const int lane = bit_count(wave::team_ballot<wave::SIZE>(running[1] < mass));
+    const Prefix own = running[0] >= mass ? Prefix{keys[0], running[0]} : Prefix{keys[1], running[1]};
+    return {wave::team_read<wave::SIZE>(own.floor, lane), wave::team_read<wave::SIZE>(own.mass, lane)};
+  }
+};

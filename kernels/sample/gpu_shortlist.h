@@ -33,7 +33,7 @@ INLINE auto team_maxima(const Array<float, N>& values) {
 // They are ready after the next sync.
 template <class Row>
 INLINE void survey(const Row& row, Crew crew) {
-  constexpr int TEAM = Row::LEAST_CHUNK, LOADS = 40 / Row::PER_VECTOR, TILE = LOADS * wave::SIZE;
+  constexpr int TEAM = Row::LEAST_CHUNK, LOADS = ceil_div(44, Row::PER_VECTOR), TILE = LOADS * wave::SIZE;
   const float lowest = float_from(NEGATIVE_INFINITY_BITS);
   int own_peak = key_of(lowest);
 
@@ -184,6 +184,6 @@ INLINE int shortlist(const Row& row, int k, Key floor) {
     floor = bracket_rank(tokens, {floor, highest_with(shared.peak)}, k, slack).range.low;
     clear_list();
   }
-  sort_list(count);
+  sort_list(count, {floor, highest_with(shared.peak)});
   return at_most(k, count);
 }

@@ -24,11 +24,11 @@ INLINE void sort_few(int count) {
 }
 
 // Sorts evenly spaced keys of the list, which split it into SPANS spans.
-INLINE void choose_splitters(int count) {
+INLINE void choose_splitters(int count, Range range) {
   constexpr int TEAM = THREADS / SPANS;
-  constexpr Key HIGHEST = ~0ull >> 1;
+  constexpr Key GAP = 1 << INDEX_SHIFT;  // the least between two keys
   auto& sorting = shared.list.sorting;
-  const auto sampled = [&](int i) { return i ? shared.list.keys[i * (u32(count) / SPANS)] : HIGHEST; };
+  const auto sampled = [&](int i) { return i ? shared.list.keys[i * (u32(count) / SPANS)] : range.high + GAP; };
   const Key own = sampled(threadIdx.x / TEAM);
   int above = 0;
   UNROLL for (int i = 0; i < SPANS; i += TEAM) above += sampled(i + threadIdx.x % TEAM) > own;
@@ -36,7 +36,7 @@ INLINE void choose_splitters(int count) {
   if (threadIdx.x % TEAM) return;
   sorting.splitters[rank] = own;
   if (rank) sorting.tree[(SPANS + rank) >> (lowest_set_bit(rank) + 1)] = own;
-  else sorting.splitters[SPANS] = ~HIGHEST;
+  else sorting.splitters[SPANS] = range.low - GAP;
 }
 
 INLINE int bucket_of(Key key) {
@@ -45,7 +45,7 @@ INLINE int bucket_of(Key key) {
   int node = 1;
   UNROLL for (int level = 1; level < SPANS; level *= 2) node = 2 * node + (sorting.tree[node] > key);
   const u64 high = sorting.splitters[node - SPANS], low = sorting.splitters[node - SPANS + 1];
-  const int step = (high - key) >> (bit_length(high - low) - STEP_BITS);  // keys differ by more than the steps' number
+  const int step = (high - key) >> (bit_length(high - low) - STEP_BITS);
   return ((node - SPANS) << STEP_BITS) + step;
 }
 
@@ -57,7 +57,7 @@ INLINE void for_each_own(int count, Act act) {
   __syncthreads();
 }
 
-NO_INLINE void sort_many(int count) {
+NO_INLINE void sort_many(int count, Range range) {
   constexpr int PER_THREAD = BUCKETS / THREADS;
   Key* keys = shared.list.keys;
   int *starts = shared.list.sorting.starts, *sizes = starts + 1;
@@ -67,7 +67,7 @@ NO_INLINE void sort_many(int count) {
 
   UNROLL for (int i = 0; i < PER_THREAD; i++) sizes[i * THREADS + threadIdx.x] = 0;
   if (threadIdx.x == 0) starts[0] = 0;
-  choose_splitters(count);
+  choose_splitters(count, range);
   __syncthreads();
 
   UNROLL for (int i = 0; i < SLOTS_PER_THREAD; i++) {
@@ -93,4 +93,5 @@ NO_INLINE void sort_many(int count) {
   for_each_own(count, [&](int i, int) { keys[place[i]] = own[i]; });
 }
 
-INLINE void sort_list(int count) { count <= SHORT_LIST ? sort_few(count) : sort_many(count); }
+// The keys lie in `range`.
+INLINE void sort_list(int count, Range range) { count <= SHORT_LIST ? sort_few(count) : sort_many(count, range); }

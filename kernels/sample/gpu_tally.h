@@ -12,7 +12,7 @@ constexpr int HEAVY_BINS = 5.5 * BINS_PER_NAT;
 
 INLINE int depth_of(float exponent) {
   constexpr float ROUNDER = 0x1p23f;  // adding it leaves the nearest integer in the low bits
-  return bits_of(smaller(exponent * -BINS_PER_NAT, DEEPEST) + ROUNDER) - bits_of(ROUNDER);
+  return bits_of(multiply_add(exponent, -BINS_PER_NAT, ROUNDER)) - bits_of(ROUNDER);
 }
 
 // The mass of the tokens that reach the floor. If `binned`, shared.coarse gets their running mass by bin.

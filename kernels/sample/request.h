@@ -4,10 +4,11 @@
 #include "sample/batch.h"
 
 struct Request {
+  static constexpr u64 WHOLE = ~0ull;
   float coldness;        // 1 / temperature
-  float top_p;
   float least_exponent;  // the logarithm of min_p
   int top_k;             // from 1 to the number of columns
+  u64 top_p;             // in units of 2^-64, or WHOLE
   u64 random_bits;
 
   Request() = default;
@@ -23,7 +24,9 @@ struct Request {
     };
     const float temperature = real(TEMPERATURE, 1.0f, LARGEST_FLOAT), min_p = real(MIN_P, 0.0f, 1.0f);
     coldness = temperature > 0 ? 1 / temperature : 1;
-    top_p = real(TOP_P, 1.0f, 1.0f);
+    const float share = real(TOP_P, 1.0f, 1.0f);
+    top_p = share < 1 ? u64(share * 0x1p64f) : WHOLE;
+    if (share < 1) top_p -= top_p >> 24;  // float32 may have rounded it up, and 0.3 should keep three of ten equals
     least_exponent = min_p > 0 ? logarithm(min_p) : -LARGEST_FLOAT;
     top_k = temperature == 0 ? 1 : integer(TOP_K) > 0 && integer(TOP_K) < batch.columns ? integer(TOP_K) : batch.columns;
 

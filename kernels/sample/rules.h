@@ -22,7 +22,7 @@ struct Scale {
         factor(smaller(2 * coldness, LARGEST_FLOAT)) {}
 
   template <class F>
-  INLINE F exponent(F x) const { return (0.5f * smaller(x, LARGEST_FLOAT - F{}) - half_peak) * factor; }
+  INLINE F exponent(F x) const { return multiply_add(smaller(x, LARGEST_FLOAT - F{}), 0.5f, -half_peak) * factor; }
 
   // The lowest finite key whose exponent passes the test.
   template <class Test>
@@ -54,8 +54,8 @@ struct Ranked {
   }
 };
 
-// From 1 to `mass`, evenly.
-INLINE u64 random_share(u64 random_bits, u64 mass) { return high_product(random_bits, mass) + 1; }
+// From 1 to `mass`, for a fraction in units of 2^-64.
+INLINE u64 share_of(u64 mass, u64 fraction) { return high_product(mass, fraction) + 1; }
 
 // Applies top-p and min-p to the tokens that top-k left, whose keys reach `floor`.
 template <class Tally>
@@ -64,10 +64,9 @@ INLINE Prefix filter(Tally& tally, Key floor, const Scale& scale, const Request&
   if (const float least = request.least_exponent; least > -LARGEST_FLOAT) {
     likely_enough = larger(floor, scale.lowest_key([&](float exponent) { return exponent >= least; }));
   }
-  if (request.top_p < 1) {
-    // float32 may have rounded top_p up, and 0.3 should keep three of ten equal tokens.
-    const u64 wanted = u64(double(tally.weigh(floor)) * request.top_p * (1 - 0x1p-24)) + 1;
-    const Prefix nucleus = tally.reach(wanted, then_draw ? random_share(request.random_bits, wanted) : 0);
+  if (request.top_p != Request::WHOLE) {
+    const u64 wanted = share_of(tally.weigh(floor), request.top_p);
+    const Prefix nucleus = tally.reach(wanted, then_draw ? share_of(wanted, request.random_bits) : 0);
     if (nucleus.floor >= likely_enough) return nucleus;
   }
   return {likely_enough, 0};
@@ -83,7 +82,7 @@ template <class Tally>
 INLINE Draw filter_and_draw(Tally& tally, Key floor, const Scale& scale, const Request& request) {
   const Prefix kept = filter(tally, floor, scale, request, true);
   const u64 total = kept.mass ? kept.mass : tally.weigh(kept.floor);
-  return {tally.reach(random_share(request.random_bits, total)).floor, total};
+  return {tally.reach(share_of(total, request.random_bits)).floor, total};
 }
 
 INLINE void store_token(const Batch& batch, u32 row, int token, float logprob) {
