@@ -7,4 +7,15 @@ from aiter_lite.ops.routing import Router, route
 from aiter_lite.ops.sampling import mask_logits, sample, top_k_sampling, topk
 
 __version__ = "0.1.0"
-__all__ = ["BuildError", "Router", "compat", "mask_logits", "route", "sample", "top_k_sampling", "topk", "topk_sigmoid", "topk_softmax"]
+__all__ = [
+    "BuildError",
+    "Router",
+    "compat",
+    "mask_logits",
+    "route",
+    "sample",
+    "top_k_sampling",
+    "topk",
+    "topk_sigmoid",
+    "topk_softmax",
+]

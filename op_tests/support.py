@@ -13,7 +13,9 @@ ROOT = Path(__file__).resolve().parent.parent
 sys.path.append(str(ROOT))  # so that the sweeps also run from a checkout that is not installed
 
 import aiter_lite  # noqa: E402
-from aiter_lite import reference  # noqa: E402
+from aiter_lite import jit, reference  # noqa: E402
+from aiter_lite.ops import module_sample, module_topk  # noqa: E402
+from aiter_lite.target import Target  # noqa: E402
 
 DTYPES = [torch.float32, torch.float16, torch.bfloat16]
 INF, NAN = float("inf"), float("nan")
@@ -117,3 +119,17 @@ def output_of(process):
     stdout, stderr = process.communicate(timeout=300)
     assert process.returncode == 0, stderr
     return stdout
+
+
+def pretend_older_gpu(monkeypatch, arch):
+    """From now on, modules have the source that an older arch compiles, built for the GPU at hand."""
+
+    class AsIfOlder(jit.Spec):
+        def render(self, template):
+            older = jit.Spec(self.module, Target("cuda", f"sm_{arch}"), self.label, self.constants)
+            return older.render(template).replace("__CUDA_ARCH__", f"{arch}0")
+
+    load = jit.load
+    monkeypatch.setattr(jit, "load", lambda spec: load(AsIfOlder(**vars(spec))))
+    for module in (module_sample, module_topk):
+        monkeypatch.setattr(module, "_loaded", {})

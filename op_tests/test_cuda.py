@@ -1,16 +1,23 @@
 """Streams, threads, graphs, dependent launch and memory, on a real GPU."""
 
-import dataclasses
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
-from support import DTYPES, assert_same_bits, checked, hard_logits, needs_gpu, output_of, randn, routed, start_python
+from support import (
+    DTYPES,
+    assert_same_bits,
+    checked,
+    hard_logits,
+    needs_gpu,
+    output_of,
+    pretend_older_gpu,
+    randn,
+    routed,
+    start_python,
+)
 
-from aiter_lite import jit, reference, route
-from aiter_lite.dispatch import Routing
-from aiter_lite.ops import module_topk
-from aiter_lite.target import Target
+from aiter_lite import reference, route
 
 pytestmark = needs_gpu
 LONG_SLEEP = 2_000_000_000  # GPU cycles
@@ -113,24 +120,11 @@ def test_a_device_that_is_not_current():
         assert torch.cuda.current_device() == 0
 
 
-@dataclasses.dataclass(frozen=True)
-class AsIfOlder(jit.Spec):
-    """The source that an older arch compiles, built for the GPU at hand."""
-
-    arch: int
-
-    def render(self, template):
-        older = jit.Spec(self.module, Target("cuda", f"sm_{self.arch}"), self.label, self.constants)
-        return older.render(template).replace("__CUDA_ARCH__", f"{self.arch}0")
-
-
 @pytest.mark.parametrize("arch", [75, 80])
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
 @pytest.mark.parametrize(("tokens", "experts"), [(1, 256), (30, 256), (1, 1500)])
 def test_the_code_for_older_archs_gives_the_same_bits(monkeypatch, arch, dtype, tokens, experts):
     logits = hard_logits(experts, dtype, "cuda").repeat(tokens, 1)
     expected = checked(logits, 8)
-    spec = Routing.spec
-    monkeypatch.setattr(Routing, "spec", lambda *given: AsIfOlder(**vars(spec(*given)), arch=arch))
-    monkeypatch.setattr(module_topk, "_loaded", {})
+    pretend_older_gpu(monkeypatch, arch)
     assert_same_bits(routed(logits, 8), expected)

@@ -52,7 +52,11 @@ def test_vllms_signature_masks_in_place(device):
     logits = randn(4, 5000, device=device)
     k = torch.tensor([5, 5000, 50, 5000], dtype=torch.int32, device=device)
     p = torch.tensor([1.0, 0.5, 0.9, 1.0], device=device)
-    for arguments, filters in [((k, p), {"top_k": k, "top_p": p}), ((k, None), {"top_k": k}), ((None, p), {"top_p": p})]:
+    for arguments, filters in [
+        ((k, p), {"top_k": k, "top_p": p}),
+        ((k, None), {"top_k": k}),
+        ((None, p), {"top_p": p}),
+    ]:
         copy = logits.clone()
         assert vllm.apply_top_k_top_p(copy, *arguments, has_topp_only_rows=False) is copy
         assert_identical([copy], [checked_mask(logits, **filters)])

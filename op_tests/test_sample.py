@@ -26,7 +26,9 @@ def test_hard_rows(device, dtype, vocab):
         checked_sample(logits, offset=number, temperature=temperature, raw_logprobs=number % 5 == 2, **filters)
 
 
-@pytest.mark.parametrize(("vocab", "dtype"), [(151936, torch.float32), (248320, torch.bfloat16), (2**20, torch.float32)])
+@pytest.mark.parametrize(
+    ("vocab", "dtype"), [(151936, torch.float32), (248320, torch.bfloat16), (2**20, torch.float32)]
+)
 def test_large_vocabularies(device, vocab, dtype):
     logits = (randn(3, vocab) * torch.tensor([[1.0], [3.0], [0.0]])).to(device, dtype)
     for filters in ({"top_k": 50, "top_p": 0.9}, {"top_p": 0.9}, {"top_k": 5000}, {"raw_logprobs": True}):
@@ -87,7 +89,14 @@ def test_the_draw_depends_only_on_the_tokens_kept(device, filters):
 
 @pytest.mark.parametrize(
     "filters",
-    [{}, {"top_k": 30, "temperature": 0.7}, {"top_k": 40, "top_p": 0.8}, {"top_p": 0.7}, {"min_p": 0.1}, {"top_k": 1100}],
+    [
+        {},
+        {"top_k": 30, "temperature": 0.7},
+        {"top_k": 40, "top_p": 0.8},
+        {"top_p": 0.7},
+        {"min_p": 0.1},
+        {"top_k": 1100},
+    ],
     ids=str,
 )
 @pytest.mark.parametrize("randomness", ["one seed", "seeds", "offsets", "generator"])
@@ -104,7 +113,9 @@ def test_draws_follow_the_distribution(device, filters, randomness):
 
     ordered, order = (row.double() / filters.get("temperature", 1)).sort(descending=True)
     shares = ordered[: filters.get("top_k")].softmax(0)
-    shares = shares[(shares.cumsum(0) - shares < filters.get("top_p", 2)) & (shares >= filters.get("min_p", 0) * shares[0])]
+    shares = shares[
+        (shares.cumsum(0) - shares < filters.get("top_p", 2)) & (shares >= filters.get("min_p", 0) * shares[0])
+    ]
     assert_follows(tokens, torch.zeros_like(ordered).scatter(0, order[: len(shares)], shares / shares.sum()))
 
 

@@ -25,7 +25,9 @@ def test_index_0_is_no_filler(device, vocab):
 
 
 @pytest.mark.parametrize("vocab", [1000, 5000])
-@pytest.mark.parametrize("options", [{"top_k": 50}, {"top_p": 0.9}, {"temperature": 0}, {"raw_logprobs": True}], ids=str)
+@pytest.mark.parametrize(
+    "options", [{"top_k": 50}, {"top_p": 0.9}, {"temperature": 0}, {"raw_logprobs": True}], ids=str
+)
 def test_no_valid_token(device, vocab, options):
     logits = torch.tensor([NAN, -INF, -INF], device=device)[:, None].repeat(1, vocab)
     logits[2, 777] = -3e38

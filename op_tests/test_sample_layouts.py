@@ -3,19 +3,18 @@
 import pytest
 import torch
 from support import DTYPES, randn
-from vocab_support import BATCH_SIZES, assert_identical, checked_mask, checked_sample, checked_topk, hard_rows
+from vocab_support import (
+    BATCH_SIZES,
+    PATHS,
+    assert_identical,
+    checked_mask,
+    checked_sample,
+    checked_topk,
+    every_result,
+    hard_rows,
+)
 
 from aiter_lite import mask_logits, sample, top_k_sampling, topk
-
-PATHS = [{"top_k": 40, "top_p": 0.9}, {"top_p": 0.9}, {"top_k": 2000, "min_p": 0.1}]
-
-
-def every_result(logits, seeds):
-    results = [*topk(logits, 30), *topk(logits, 500), *topk(logits, 1600)]
-    for filters in PATHS:
-        results += [*sample(logits, seed=seeds, raw_logprobs="min_p" in filters, **filters)]
-        results.append(mask_logits(logits, **filters))
-    return results
 
 
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
@@ -59,7 +58,8 @@ def test_leading_dimensions(device):
 
 def test_one_row_and_no_rows(device):
     row, none = randn(100, device=device), torch.empty(0, 100, device=device)
-    assert [result.shape for result in (*sample(row), *topk(row, 3), *top_k_sampling(row))] == [(), (), (3,), (3,), (1,), (1,)]
+    results = (*sample(row), *topk(row, 3), *top_k_sampling(row))
+    assert [result.shape for result in results] == [(), (), (3,), (3,), (1,), (1,)]
     results = (*sample(none, top_k=torch.empty(0, dtype=torch.int32, device=device)), *topk(none, 3), mask_logits(none))
     assert [result.shape for result in results] == [(0,), (0,), (0, 3), (0, 3), (0, 100)]
 
@@ -74,3 +74,19 @@ def test_tens_of_thousands_of_rows(device):
     checked_topk(logits, 5)
     checked_sample(logits, top_k=9, top_p=0.9)
     checked_mask(logits, top_p=0.8)
+
+
+@pytest.mark.parametrize("vocab", [4099, 16387], ids=["one block", "a cluster"])
+@pytest.mark.parametrize("operator", ["topk", "sample", "mask_logits"])
+def test_each_path_on_a_few_rows(device, operator, vocab):
+    """Small enough for compute-sanitizer's racecheck. The second row's ties overflow the fast paths."""
+    logits = torch.stack([randn(vocab), torch.arange(vocab) == 9]).to(device)
+    if operator == "topk":
+        for k in (60, 400, 1100):
+            checked_topk(logits, k)
+    elif operator == "sample":
+        for filters in PATHS:
+            checked_sample(logits, raw_logprobs="top_k" in filters, **filters)
+    else:
+        for filters in PATHS[:3]:
+            checked_mask(logits, **filters)

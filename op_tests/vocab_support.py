@@ -14,6 +14,8 @@ FILTERS = [
     {"top_k": 1},
     {"top_k": 50},
     {"top_k": 20, "top_p": 0.9, "min_p": 0.05},
+    {"top_k": 64, "min_p": 0.3},
+    {"top_k": 65, "top_p": 0.8},
     {"top_k": 1024, "top_p": 0.5},
     {"top_k": 1025},
     {"top_k": 4000, "top_p": 0.97},
@@ -23,6 +25,8 @@ FILTERS = [
     {"min_p": 0.01},
     {"top_p": 0.6, "min_p": 0.2},
 ]
+# Filters that take each of the GPU's paths.
+PATHS = [{"top_k": 40, "top_p": 0.9}, {"top_k": 700}, {"top_p": 0.9}, {"top_k": 2000, "min_p": 0.1}]
 # Row counts that meet each way of sharing a row among a GPU's blocks.
 BATCH_SIZES = [row.most_rows or 999 for row in capability.table()["module_sample"] if row.backend == "cuda"]
 
@@ -47,6 +51,10 @@ def hard_rows(vocab, dtype, device="cpu", seed=0):
         torch.where(index == vocab // 2, 17.0, 0.0),
         plain * 1e-41,
         plain[index // 32],
+        torch.where(index == vocab // 2, 5.0, 0.0),
+        plain + 9 * (index // 32 % 128 < 10),
+        # Two huge ties, and a stray value at every scale above them: each histogram removes only a few strays.
+        torch.where(index % 2500 == 0, 2 ** (index / -1300), 1e-40 * (index // 32 % 2)),
     ]
     return torch.cat([torch.stack(kinds).to(dtype), hard_logits(vocab, dtype, seed=seed)[::4]]).to(device)
 
@@ -103,6 +111,14 @@ def checked_mask(logits, **filters):
     masked = result()
     Distribution(logits, **filters).check_mask(masked)
     return masked
+
+
+def every_result(logits, seeds):
+    results = [*aiter_lite.topk(logits, 30), *aiter_lite.topk(logits, 500), *aiter_lite.topk(logits, 1600)]
+    for filters in PATHS:
+        results += [*aiter_lite.sample(logits, seed=seeds, raw_logprobs="min_p" in filters, **filters)]
+        results.append(aiter_lite.mask_logits(logits, **filters))
+    return results
 
 
 def philox(key, counter_low, counter_high):

@@ -61,7 +61,9 @@ INLINE int blend_bits(int mask, int a, int b) {
 
 // As one instruction, where nested conditionals would become branches.
 INLINE int select(bool condition, int a, int b) {
-  asm("{ .reg .pred p; setp.ne.s32 p, %1, 0; selp.b32 %0, %2, %3, p; }" : "=r"(a) : "r"(int(condition)), "r"(a), "r"(b));
+  asm("{ .reg .pred p; setp.ne.s32 p, %1, 0; selp.b32 %0, %2, %3, p; }"
+      : "=r"(a)
+      : "r"(int(condition)), "r"(a), "r"(b));
   return a;
 }
 
@@ -107,15 +109,18 @@ INLINE void load_vector(u32 (&words)[4], const char* address) {
 #endif
 }
 
-// As one predicated instruction, where the compiler would branch around each load.
+// As one predicated instruction, where the compiler would branch around each load. It is for data that streams past L1.
 INLINE void load_vector_if(bool condition, u32 (&words)[4], const char* address) {
-  asm volatile("{ .reg .pred p; setp.ne.s32 p, %5, 0; @p ld.global.v4.u32 {%0, %1, %2, %3}, [%4]; }"
+  asm volatile("{ .reg .pred p; setp.ne.s32 p, %5, 0; @p ld.global.L1::no_allocate.v4.u32 {%0, %1, %2, %3}, [%4]; }"
                : "+r"(words[0]), "+r"(words[1]), "+r"(words[2]), "+r"(words[3])
                : "l"(address), "r"(int(condition)));
 }
 
+// As one predicated instruction; the compiler would make two.
 INLINE u32 set_bit_if(bool condition, u32 bits, int bit) {
-  asm("{ .reg .pred p; setp.ne.s32 p, %1, 0; @p or.b32 %0, %0, %2; }" : "+r"(bits) : "r"(int(condition)), "r"(1 << bit));
+  asm("{ .reg .pred p; setp.ne.s32 p, %1, 0; @p or.b32 %0, %0, %2; }"
+      : "+r"(bits)
+      : "r"(int(condition)), "r"(1 << bit));
   return bits;
 }
 

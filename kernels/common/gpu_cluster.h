@@ -9,7 +9,8 @@ template <int THREADS>
 INLINE void sum_everywhere(u64* values, int count) {
   const int blocks = size();
   sync_own_writes();
-  NO_UNROLL for (int i = (wave::index() * blocks + rank()) * wave::SIZE + wave::lane(); i < count; i += blocks * THREADS) {
+  const int first = (wave::index() * blocks + rank()) * wave::SIZE + wave::lane();
+  NO_UNROLL for (int i = first; i < count; i += blocks * THREADS) {
     u64 sum = 0;
     UNROLL for (int block = 0; block < LARGEST; block++) sum += block < blocks ? *in_block(block, values + i) : 0;
     NO_UNROLL for (int block = 0; block < blocks; block++) *in_block(block, values + i) = sum;
@@ -17,19 +18,20 @@ INLINE void sum_everywhere(u64* values, int count) {
   sync();
 }
 
-// Joins the blocks' lists, of `*count` items each, into `joined`. Returns its length.
+// Joins the blocks' lists, of `*count` items each, into `joined` if it has room. Returns their total length.
 template <int THREADS, class T>
-INLINE int concatenate(T* own, int* count, T* joined) {
+INLINE int concatenate(T* own, int* count, T* joined, int room) {
   const int blocks = size(), shift = lowest_set_bit(u32(blocks)), lane = wave::lane();
   const int source = wave::index() & (blocks - 1), part = wave::index() >> shift;
   sync_own_writes();
   const u32 length = lane < blocks ? *in_block(lane, count) : 0;
   const int start = wave::team_sum<wave::SIZE>(lane < source ? length : 0);
-  const int source_length = wave::team_read<wave::SIZE>(length, source);
+  const int total = wave::team_sum<wave::SIZE>(length);
+  const int source_length = wave::team_read<wave::SIZE>(total <= room ? length : 0, source);
   NO_UNROLL for (int i = part * wave::SIZE + lane; i < source_length; i += THREADS >> shift)
     joined[start + i] = *in_block(source, own + i);
   sync_own_writes();
-  return wave::team_sum<wave::SIZE>(length);
+  return total;
 }
 
 }  // namespace cluster

@@ -35,8 +35,9 @@ class Call {
              values.check_dtype(values.holds(Dtype::float32), "torch.float32") &&
              leading.check_one_per_row(values, "value") && check_writable(ids) && check_writable(values);
     } else if constexpr (OPERATOR == Operator::mask_logits) {
-      return (values.holds(DTYPE) || values.refuse("TypeError", "dtype", "have the dtype of {logits.name}, {logits.dtype}")) &&
-             leading.check_rows(values, columns()) && check_writable(values);
+      if (!values.holds(DTYPE))
+        return values.refuse("TypeError", "dtype", "have the dtype of {logits.name}, {logits.dtype}");
+      return leading.check_rows(values, columns()) && check_writable(values);
     } else {
       return values.check_memory(logits) && ids.check_memory(logits);  // Python made them
     }

@@ -13,7 +13,8 @@ struct Scratch {
 
   Scratch(char* memory, int columns)
       : keys(reinterpret_cast<Key*>(memory)), chunks(keys + places(columns)),
-        masses(reinterpret_cast<float*>(chunks + places(columns))), bins(reinterpret_cast<int*>(masses + places(columns))) {}
+        masses(reinterpret_cast<float*>(chunks + places(columns))),
+        bins(reinterpret_cast<int*>(masses + places(columns))) {}
 };
 
 // Compiled once, so that fused multiply-adds cannot give a token different masses in different places.

@@ -16,8 +16,8 @@ struct Job {
     cluster::publish_own_writes();  // the survey awaits the others, once its loads are under way
     await_previous_kernel(row.data);
     release_next_kernel_if(batch.release_early);
-    if (OPERATOR != Operator::topk && wave::index() == WAVES - 1) read_request();
     survey(row, crew);
+    if (OPERATOR != Operator::topk && wave::index() == WAVES - 1) read_request();
     crew.sync();
 
     if constexpr (OPERATOR == Operator::topk) topk(batch.options[TOP_K].number);
@@ -49,10 +49,7 @@ struct Job {
   }
 
   INLINE void topk(int k) const {
-    if (k <= LONGEST_LIST) {
-      if (crew.rank == 0) store_list(0, shortlist(row, k, row.lowest_key()));
-      return;
-    }
+    if (k <= LONGEST_LIST) return store_list(0, shortlist(row, k, row.lowest_key()));
     Range rest = {row.lowest_key(), highest_with(shared.peak)};
     for (int done = 0; done < k;) {
       const int page = at_most(LONGEST_LIST, k - done);
@@ -86,8 +83,8 @@ struct Job {
     if (request.top_k > LONGEST_LIST) {
       RowTally<Row> tally = {row, scale};
       draw = filter_and_draw(tally, floor_of_top_k(row, request.top_k), scale, request);
-    } else if (crew.rank == 0) {
-      draw = draw_from_list(shortlist(row, request.top_k, LOWEST_FINITE_KEY), scale, request);
+    } else if (const int count = shortlist(row, request.top_k, LOWEST_FINITE_KEY)) {
+      draw = draw_from_list(count, scale, request);
     }
     if (batch.report == Report::raw_logprob) {
       scale = {shared.peak, 1};
@@ -104,8 +101,8 @@ struct Job {
       RowTally<Row> tally = {row, scale};
       floor = filter(tally, floor_of_top_k(row, request.top_k), scale, request, false).floor;
     } else {
-      if (crew.rank == 0) {
-        Ranked tally = weigh_list(shortlist(row, request.top_k, LOWEST_FINITE_KEY), scale);
+      if (const int count = shortlist(row, request.top_k, LOWEST_FINITE_KEY)) {
+        Ranked tally = weigh_list(count, scale);
         floor = filter(tally, tally.keys[tally.count - 1], scale, request, false).floor;
         if (threadIdx.x < crew.blocks) *cluster::in_block(threadIdx.x, &shared.floor) = floor;
       }
@@ -131,8 +128,8 @@ struct Job {
       }
       UNROLL for (int i = 0; i < LOADS; i++) {
         const int index = start + i * crew.threads();
-        const bool stays = row.key_of_bits(bits[i], index) >= floor;
-        if (index < row.columns) store_bits<DTYPE>(batch.values[number] + index * batch.value_step, stays ? bits[i] : MASKED);
+        const u32 result = row.key_of_bits(bits[i], index) >= floor ? bits[i] : MASKED;
+        if (index < row.columns) store_bits<DTYPE>(batch.values[number] + index * batch.value_step, result);
       }
     }
   }

@@ -14,7 +14,8 @@ struct Crew {
   // Waves alternate between the blocks, so that a short job is spread over all, and leaves the last waves idle.
   INLINE int wave() const { return wave::index() * blocks + rank; }
   INLINE int thread() const { return wave() * wave::SIZE + wave::lane(); }
-  INLINE int last_wave_first() const { return (waves() - 1 - wave()) * wave::SIZE; }  // numbers the threads of lane 0
+  // The first of this wave's items, for a side job that goes to the last waves.
+  INLINE int start_from_end() const { return (waves() - 1 - wave()) * wave::SIZE; }
   INLINE void sync() const { blocks > 1 ? cluster::sync() : __syncthreads(); }
   INLINE void sync_own_writes() const { blocks > 1 ? cluster::sync_own_writes() : __syncthreads(); }
 };
@@ -106,7 +107,7 @@ struct Row {
   INLINE Vector loose_vector(int run) const { return gather_vector<DTYPE>(data, step, loose_index(run), columns); }
 };
 
-// Tokens to go through: the whole row, for a cluster; or its loose values and the listed chunks, for one block.
+// Tokens for a crew to go through: the whole row, or its loose values and the listed chunks.
 template <class Row>
 struct Tokens {
   static constexpr int PER_VECTOR = Row::PER_VECTOR, LOADS = 16 / PER_VECTOR, TILE = LOADS * wave::SIZE;
@@ -114,8 +115,7 @@ struct Tokens {
   Row row;
   bool listed = false;
   int chunks = 0;
-
-  INLINE Crew crew() const { return listed ? Crew::alone() : Crew::whole_cluster(); }
+  Crew crew = Crew::whole_cluster();
 
   // The vector at this place among the listed chunks', or one past the row's end.
   INLINE int listed_vector(int place) const {
@@ -127,10 +127,10 @@ struct Tokens {
   // Calls visit(handful) in whole waves until all are seen. A pass that turns back finds the last one's end in L2.
   template <class Visit>
   INLINE void for_each(bool backward, Visit visit) const {
-    const int waves = crew().waves(), loose_runs = row.loose_runs();
+    const int waves = crew.waves(), loose_runs = row.loose_runs();
     const int tiles = u32((listed ? chunks << row.chunk_shift : row.vectors) + TILE - 1) / TILE;
     const u32 whole_tiles = listed ? 0 : u32(row.vectors) / TILE;
-    int tile = backward ? tiles - 1 - crew().wave() : crew().wave(), loose_run = crew().last_wave_first();
+    int tile = backward ? tiles - 1 - crew.wave() : crew.wave(), loose_run = crew.start_from_end();
     Array<Vector, LOADS> next;
     Array<int, LOADS> next_indices = {};
 
@@ -159,7 +159,7 @@ struct Tokens {
           next[i] = i ? Vector{} : row.loose_vector(loose_run + wave::lane());
           next_indices[i] = i ? row.columns : row.loose_index(loose_run + wave::lane());
         }
-        loose_run += crew().threads();
+        loose_run += crew.threads();
       } else {
         loaded = false;
       }
@@ -168,7 +168,9 @@ struct Tokens {
     } while (loaded);
   }
 
-  INLINE bool are_few() const { return chunks << row.chunk_shift <= 2 * THREADS && row.loose_runs() <= wave::SIZE; }
+  INLINE bool are_few() const {
+    return crew.blocks == 1 && chunks << row.chunk_shift <= 2 * THREADS && row.loose_runs() <= wave::SIZE;
+  }
 
   // Takes less time to start: calls visit(a single vector's handful), and spreads them over all waves.
   template <class Visit>

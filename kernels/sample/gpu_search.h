@@ -2,15 +2,13 @@
 // histogram of the range still in question, until that is small enough to gather and sort. All blocks of the crew end
 // up with the same results in their own shared memory.
 #pragma once
+#include "common/gpu_block.h"
 #include "common/gpu_cluster.h"
 #include "sample/gpu_row.h"
-#include "sample/gpu_sort.h"
 
 INLINE u64 mass_of(float exponent) { return exponential(exponent) * BEST_MASS; }
 
 constexpr int HEAVY_UNIT = 256;  // divides each mass from 2^31 up, since it comes from a float
-
-constexpr Range NO_KEYS = {0x7fffffffffffffff, LOWEST_KEY};
 
 // Additions to one cell take turns, so each bin has several cells, shared out among the lanes.
 struct Histogram {
@@ -147,8 +145,8 @@ NO_INLINE Bracket narrow(Tokens tokens, Measure measure, Bracket bracket, u64 ta
       }
       measure.add(cells, handful.x);
     });
-    const Range seen = extremes_of(tokens.crew(), lowest, highest, tokens.row.columns);
-    total_up(tokens.crew(), shared.list.running);
+    const Range seen = extremes_of(tokens.crew, lowest, highest, tokens.row.columns);
+    total_up(tokens.crew, shared.list.running);
     if (bracket.above + shared.list.running[SLOTS - 1] < target) return {range, 0, 0};
 
     const u64 bin = locate(shared.list.running, measure.copies(), measure.bins() - 1, target, bracket);
@@ -164,95 +162,3 @@ template <class Tokens>
 INLINE Bracket bracket_rank(const Tokens& tokens, Range range, int count, int room) {
   return narrow(tokens, Measure::count(), {range, 0, ~0ull}, count, room);
 }
-
-INLINE void clear_list() {
-  __syncthreads();
-  if (threadIdx.x == 0) shared.key_count = 0;
-  __syncthreads();
-}
-
-// Adds the wanted keys to this block's list, and counts those it has no room for. `near` is a quick test that their
-// values pass. The lanes keep in step: one that left a loop with an atomic in it would not wait for the others.
-template <class Handful, class Near, class Wanted>
-INLINE void append(const Handful& handful, Key* list, Near near, Wanted wanted) {
-  u32 places = 0;
-  UNROLL for (int i = 0; i < handful.SIZE; i++) places = set_bit_if(near(handful.x[i]), places, i);
-  NO_UNROLL while (wave::any(places)) {
-    const int place = bit_length(places | 1) - 1;
-    const Key key = handful.picked_key(place);
-    const int slot = places && wanted(key) ? take_slots(&shared.key_count, 1) : -1;
-    if (u32(slot) < SLOTS) list[slot] = key;
-    places = slot < SLOTS ? places & ~(1u << place) : 0;
-  }
-}
-
-// Fills an empty list with the listed chunks' keys that reach the floor. Returns their number, or any above SLOTS.
-template <class Row>
-INLINE int gather(const Tokens<Row>& tokens, Key floor) {
-  const float least = value_in(floor);
-  const auto near = [&](float x) { return x >= least; };
-  const auto wanted = [&](Key key) { return key >= floor; };
-  if (tokens.are_few()) {
-    tokens.for_each_of_few([&](const typename Row::Handful& run) { append(run, shared.list.keys, near, wanted); });
-  } else {
-    tokens.for_each(false, [&](const typename Tokens<Row>::Handful& handful) {
-      append(handful, shared.list.keys, near, wanted);
-    });
-  }
-  __syncthreads();
-  return shared.key_count;
-}
-
-// Sorts the row's keys that are in either range, at most SLOTS, into the list. Returns their number.
-template <class Row>
-NO_INLINE int gather_sorted(Row row, Range first, Range second) {
-  const bool alone = cluster::size() == 1;
-  const float ends[] = {value_in(first.low), value_in(first.high), value_in(second.low), value_in(second.high)};
-  const auto near = [&](float x) { return (x >= ends[0] & x <= ends[1]) | (x >= ends[2] & x <= ends[3]); };
-  const auto wanted = [&](Key key) { return first.holds(key) | second.holds(key); };
-  clear_list();
-  Tokens<Row>{row}.for_each(false, [&](const typename Tokens<Row>::Handful& handful) {
-    append(handful, alone ? shared.list.keys : shared.list.own_keys, near, wanted);
-  });
-  const int count = alone ? (__syncthreads(), shared.key_count)
-                          : cluster::concatenate<THREADS>(shared.list.own_keys, &shared.key_count, shared.list.keys);
-  sort_list(count, {min(first.low, second.low), max(first.high, second.high)});
-  return count;
-}
-
-// The first `count` keys of the sorted list, with their running mass.
-INLINE Ranked weigh_list(int count, const Scale& scale) {
-  const int first = threadIdx.x * SLOTS_PER_THREAD;
-  Array<u64, SLOTS_PER_THREAD> masses = {};
-  if (first < count) {
-    UNROLL for (int i = 0; i < SLOTS_PER_THREAD; i++)
-      masses[i] = mass_of(scale.exponent(value_in(shared.list.keys[at_most(count - 1, first + i)])));
-  }
-  add_up(masses, count, shared.list.running);
-  return {shared.list.keys, shared.list.running, count};
-}
-
-// A Tally of a sorted list that is short enough for one wave's registers, where each search is a single vote.
-struct WaveTally {
-  static constexpr int LONGEST = 2 * wave::SIZE;
-  Array<Key, 2> keys;
-  Array<u64, 2> running;
-
-  INLINE WaveTally(int count, const Scale& scale) {
-    UNROLL for (int i = 0; i < 2; i++) {
-      keys[i] = shared.list.keys[at_most(count - 1, 2 * wave::lane() + i)];
-      running[i] = 2 * wave::lane() + i < count ? mass_of(scale.exponent(value_in(keys[i]))) : 0;
-    }
-    running[0] += wave::sum_before(running[0] + running[1]);
-    running[1] += running[0];
-  }
-  INLINE u64 weigh(Key floor) const {
-    const int lanes = bit_count(wave::team_ballot<wave::SIZE>(keys[0] >= floor));
-    return wave::team_read<wave::SIZE>(keys[1] >= floor ? running[1] : running[0], lanes - 1);
-  }
-  INLINE Prefix reach(u64 mass, u64 = 0) const {
-    const int lane = bit_count(wave::team_ballot<wave::SIZE>(running[1] < mass));
-    const Prefix own = running[0] >= mass ? Prefix{keys[0], running[0]} : Prefix{keys[1], running[1]};
-    return {wave::team_read<wave::SIZE>(own.floor, lane), wave::team_read<wave::SIZE>(own.mass, lane)};
-  }
-};

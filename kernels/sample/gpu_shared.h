@@ -40,7 +40,7 @@ struct alignas(16) Shared {
       };
     } list;
   };
-  u16 chunks[SLOTS];  // those that may hold winners
+  alignas(u64) u16 chunks[SLOTS];  // those that may hold winners
   Request request;
   Bracket brackets[2];
   int most_tokens[2];  // in those

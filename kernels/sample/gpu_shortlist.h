@@ -1,6 +1,7 @@
 // The best k tokens, for k up to LONGEST_LIST, from one read of the row. That read keeps only each chunk's peak. The
-// winners lie in the k chunks with the best peaks, so one block then reads about k chunks again, from the cache.
+// winners lie in the k chunks with the best peaks, so only about k chunks are read again, from the cache.
 #pragma once
+#include "sample/gpu_list.h"
 #include "sample/gpu_search.h"
 
 INLINE void prepare_survey() {
@@ -37,7 +38,7 @@ INLINE void survey(const Row& row, Crew crew) {
   const float lowest = float_from(NEGATIVE_INFINITY_BITS);
   int own_peak = key_of(lowest);
 
-  NO_UNROLL for (int run = crew.last_wave_first() + wave::lane(); run < row.loose_runs(); run += crew.threads()) {
+  NO_UNROLL for (int run = crew.start_from_end() + wave::lane(); run < row.loose_runs(); run += crew.threads()) {
     own_peak = larger(own_peak, key_of(without_nan(row.peak(row.loose_vector(run)))));
   }
   bool awaited = false;
@@ -97,7 +98,8 @@ struct Chunks {
       NO_UNROLL for (int i = 0; i < PEAKS_PER_THREAD; i++) passing &= ~(u32(key(i) < floor) << i);
     }
     int slot = passing ? take_slots(&shared.chunk_count, bit_count(passing)) : 0;
-    NO_UNROLL for (; passing && slot < SLOTS; passing &= passing - 1) shared.chunks[slot++] = own(lowest_set_bit(passing));
+    NO_UNROLL for (; passing && slot < SLOTS; passing &= passing - 1)
+      shared.chunks[slot++] = own(lowest_set_bit(passing));
     __syncthreads();
     return shared.chunk_count;
   }
@@ -160,30 +162,55 @@ INLINE void bound_for_few(int k) {
   __syncthreads();
 }
 
-// After the survey, the first block sorts the best k keys that reach `floor` into the list. Returns their number.
+// Lists the chunks that hold the best k keys, and few others. Returns their number, and raises the floor to theirs.
 template <class Row>
-INLINE int shortlist(const Row& row, int k, Key floor) {
-  const int slack = k / 8 + 96;
+INLINE int list_chunks(const Row& row, int k, int slack, Key& floor) {
   const Chunks<Row> chunks = {row};
-  int listed = MOST_CHUNKS;
   if (k <= FEW) {
     bound_for_few(k);
     floor = larger(floor, lowest_with(shared.bound));
-    listed = chunks.list(floor);
+    const int listed = chunks.list(floor);
+    if (listed <= 2 * k + slack) return listed;  // else ties or crowded winners have let too many pass
   }
-  // Ties and clustered winners let too many pass. Narrowing then raises the floor, among the chunks and then in them.
-  if (listed > 2 * k + slack) {
-    floor = chunks.floor_of_best(floor, k, slack);
-    if (threadIdx.x == 0) shared.chunk_count = 0;
-    __syncthreads();
-    listed = chunks.list(floor);
-  }
-  const Tokens<Row> tokens = {row, true, listed};
+  floor = chunks.floor_of_best(floor, k, slack);
+  if (threadIdx.x == 0) shared.chunk_count = 0;
+  __syncthreads();
+  return chunks.list(floor);
+}
+
+// Gives every block the first one's chunks and floor. Returns the number of chunks.
+INLINE int share_chunks(Key& floor) {
+  if (threadIdx.x == 0) shared.floor = floor;
+  cluster::sync_own_writes();
+  u64* chunks = reinterpret_cast<u64*>(shared.chunks) + threadIdx.x;
+  if (cluster::rank() > 0 && threadIdx.x < sizeof shared.chunks / sizeof(u64)) *chunks = *cluster::in_block(0, chunks);
+  floor = *cluster::in_block(0, &shared.floor);
+  const int listed = *cluster::in_block(0, &shared.chunk_count);
+  __syncthreads();
+  return listed;
+}
+
+// The blocks that make a shortlist: the first alone, unless there is enough to read to repay the cluster's barriers.
+INLINE Crew shortlisters(int k) { return k > 384 && cluster::size() > 2 ? Crew::whole_cluster() : Crew::alone(); }
+
+// After the survey, sorts the best k keys that reach `floor` into the first block's list, and returns their number.
+// The other blocks get 0.
+template <class Row>
+INLINE int shortlist(const Row& row, int k, Key floor) {
+  const Crew crew = shortlisters(k);
+  const bool leads = cluster::rank() == 0;
+  if (!leads && crew.blocks == 1) return 0;
+  const int slack = k / 8 + 96;
+  int listed = leads ? list_chunks(row, k, slack, floor) : 0;
+  if (crew.blocks > 1) listed = share_chunks(floor);
+
+  const Tokens<Row> tokens = {row, true, listed, crew};
   int count;
-  NO_UNROLL while ((count = gather(tokens, floor)) > SLOTS) {
+  NO_UNROLL while ((count = gather(tokens, floor)) > SLOTS) {  // the chunks hold many winners each
     floor = bracket_rank(tokens, {floor, highest_with(shared.peak)}, k, slack).range.low;
     clear_list();
   }
+  if (!leads) return 0;
   sort_list(count, {floor, highest_with(shared.peak)});
   return at_most(k, count);
 }

@@ -4,11 +4,13 @@
 #include "common/gpu_block.h"
 #include "sample/gpu_shared.h"
 
-// How many of keys[first], keys[first + STEP] and so on, before `end`, are above `key`.
+// How many of keys[first], keys[first + STEP] and so on, before `end`, are above `key`. It reads a little past them.
 template <int STEP>
 INLINE int count_above(Key key, const Key* keys, int first, int end) {
+  constexpr int ROUND = 8 * STEP;
   int above = 0;
-  _Pragma("unroll 4") for (int i = first; i < end; i += STEP) above += keys[i] > key;
+  NO_UNROLL for (; first < end; first += ROUND)
+    UNROLL for (int i = 0; i < ROUND; i += STEP) above += (first + i < end) & (keys[first + i] > key);
   return above;
 }
 

@@ -1,6 +1,44 @@
-// A Tally (see rules.h) of a whole row, for filters that may keep any number of tokens.
+// Tallies (see rules.h) on the GPU: of a sorted list, and of a whole row where the filters may keep any number.
 #pragma once
+#include "sample/gpu_list.h"
 #include "sample/gpu_search.h"
+
+// The first `count` keys of the sorted list, with their running mass.
+INLINE Ranked weigh_list(int count, const Scale& scale) {
+  const int first = threadIdx.x * SLOTS_PER_THREAD;
+  Array<u64, SLOTS_PER_THREAD> masses = {};
+  if (first < count) {
+    UNROLL for (int i = 0; i < SLOTS_PER_THREAD; i++)
+      masses[i] = mass_of(scale.exponent(value_in(shared.list.keys[at_most(count - 1, first + i)])));
+  }
+  add_up(masses, count, shared.list.running);
+  return {shared.list.keys, shared.list.running, count};
+}
+
+// A Tally of a sorted list that is short enough for one wave's registers, where each search is a single vote.
+struct WaveTally {
+  static constexpr int LONGEST = 2 * wave::SIZE;
+  Array<Key, 2> keys;
+  Array<u64, 2> running;
+
+  INLINE WaveTally(int count, const Scale& scale) {
+    UNROLL for (int i = 0; i < 2; i++) {
+      keys[i] = shared.list.keys[at_most(count - 1, 2 * wave::lane() + i)];
+      running[i] = 2 * wave::lane() + i < count ? mass_of(scale.exponent(value_in(keys[i]))) : 0;
+    }
+    running[0] += wave::sum_before(running[0] + running[1]);
+    running[1] += running[0];
+  }
+  INLINE u64 weigh(Key floor) const {
+    const int lanes = bit_count(wave::team_ballot<wave::SIZE>(keys[0] >= floor));
+    return wave::team_read<wave::SIZE>(keys[1] >= floor ? running[1] : running[0], lanes - 1);
+  }
+  INLINE Prefix reach(u64 mass, u64 = 0) const {
+    const int lane = bit_count(wave::team_ballot<wave::SIZE>(running[1] < mass));
+    const Prefix own = running[0] >= mass ? Prefix{keys[0], running[0]} : Prefix{keys[1], running[1]};
+    return {wave::team_read<wave::SIZE>(own.floor, lane), wave::team_read<wave::SIZE>(own.mass, lane)};
+  }
+};
 
 // The first histogram's bins are even steps of the exponent, where steps of the key would crowd around zero.
 constexpr int COARSE_COPIES = 2;

@@ -6,7 +6,8 @@ using Key = i64;
 
 constexpr int INDEX_SHIFT = 7;  // a row has at most 2^24 columns, and indices just outside it rank below them
 constexpr Key PER_VALUE = 1ll << 32;
-constexpr Key LOWEST_KEY = (NEGATIVE_INFINITY_BITS ^ 0x7fffffff) * PER_VALUE, LOWEST_FINITE_KEY = LOWEST_KEY + PER_VALUE;
+constexpr Key LOWEST_KEY = (NEGATIVE_INFINITY_BITS ^ 0x7fffffff) * PER_VALUE;
+constexpr Key LOWEST_FINITE_KEY = LOWEST_KEY + PER_VALUE;
 
 INLINE Key token_key(int value_key, u32 index) { return u64(u32(value_key)) << 32 | ~index << INDEX_SHIFT; }
 INLINE int value_key_in(Key key) { return key >> 32; }

@@ -28,7 +28,8 @@ struct Request {
     top_p = share < 1 ? u64(share * 0x1p64f) : WHOLE;
     if (share < 1) top_p -= top_p >> 24;  // float32 may have rounded it up, and 0.3 should keep three of ten equals
     least_exponent = min_p > 0 ? logarithm(min_p) : -LARGEST_FLOAT;
-    top_k = temperature == 0 ? 1 : integer(TOP_K) > 0 && integer(TOP_K) < batch.columns ? integer(TOP_K) : batch.columns;
+    const i64 k = temperature == 0 ? 1 : integer(TOP_K);
+    top_k = 0 < k && k < batch.columns ? k : batch.columns;
 
     // Rows that share one seed differ by their number.
     const bool seeded = integer(SEED) >= 0, own_seed = seeded && batch.options[SEED].values.data;

@@ -45,7 +45,8 @@ struct Ranked {
   int count;
 
   INLINE u64 weigh(Key floor) const {
-    const int taken = first_passing(keys[count - 1] >= floor ? count : 0, count, [&](int i) { return keys[i] < floor; });
+    if (keys[count - 1] >= floor) return running[count - 1];
+    const int taken = first_passing(0, count - 1, [&](int i) { return keys[i] < floor; });
     return taken ? running[taken - 1] : 0;
   }
   INLINE Prefix reach(u64 mass, u64 = 0) const {
@@ -96,4 +97,6 @@ INLINE void store_token(const Batch& batch, u32 row, const Draw& draw, const Sca
 }
 
 // For a row with nothing above -inf.
-INLINE void store_failure(const Batch& batch, u32 row) { store_token(batch, row, 0, float_from(NEGATIVE_INFINITY_BITS)); }
+INLINE void store_failure(const Batch& batch, u32 row) {
+  store_token(batch, row, 0, float_from(NEGATIVE_INFINITY_BITS));
+}

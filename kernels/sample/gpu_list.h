@@ -1,0 +1,65 @@
+// Gathering a few of a row's keys into a list in shared memory, which every block of the crew gets whole.
+#pragma once
+#include "common/gpu_cluster.h"
+#include "sample/gpu_row.h"
+#include "sample/gpu_sort.h"
+
+constexpr Range NO_KEYS = {0x7fffffffffffffff, LOWEST_KEY};
+
+INLINE void clear_list() {
+  __syncthreads();
+  if (threadIdx.x == 0) shared.key_count = 0;
+  __syncthreads();
+}
+
+// Adds the wanted keys to this block's part of the list, and counts those it has no room for. `near` is a quick test
+// that their values pass. The lanes keep in step: one that left a loop with an atomic would not wait for the others.
+template <class Handful, class Near, class Wanted>
+INLINE void append(const Handful& handful, Crew crew, Near near, Wanted wanted) {
+  Key* list = crew.blocks > 1 ? shared.list.own_keys : shared.list.keys;
+  u32 places = 0;
+  UNROLL for (int i = 0; i < handful.SIZE; i++) places = set_bit_if(near(handful.x[i]), places, i);
+  NO_UNROLL while (wave::any(places)) {
+    const int place = bit_length(places | 1) - 1;
+    const Key key = handful.picked_key(place);
+    const int slot = places && wanted(key) ? take_slots(&shared.key_count, 1) : -1;
+    if (u32(slot) < SLOTS) list[slot] = key;
+    places = slot < SLOTS ? places & ~(1u << place) : 0;
+  }
+}
+
+// Returns the list's length. Above SLOTS, it holds nothing of use.
+INLINE int finish_list(Crew crew) {
+  if (crew.blocks > 1)
+    return cluster::concatenate<THREADS>(shared.list.own_keys, &shared.key_count, shared.list.keys, SLOTS);
+  __syncthreads();
+  return shared.key_count;
+}
+
+// Fills an empty list with the listed chunks' keys that reach the floor. Returns their number, or any above SLOTS.
+template <class Row>
+INLINE int gather(const Tokens<Row>& tokens, Key floor) {
+  const float least = value_in(floor);
+  const auto near = [&](float x) { return x >= least; };
+  const auto wanted = [&](Key key) { return key >= floor; };
+  if (tokens.are_few()) {
+    tokens.for_each_of_few([&](const typename Row::Handful& run) { append(run, Crew::alone(), near, wanted); });
+  } else {
+    tokens.for_each(false, [&](const typename Tokens<Row>::Handful& runs) { append(runs, tokens.crew, near, wanted); });
+  }
+  return finish_list(tokens.crew);
+}
+
+// Sorts the row's keys that are in either range, at most SLOTS, into the list. Returns their number.
+template <class Row>
+NO_INLINE int gather_sorted(Row row, Range first, Range second) {
+  const Tokens<Row> tokens = {row};
+  const float ends[] = {value_in(first.low), value_in(first.high), value_in(second.low), value_in(second.high)};
+  const auto near = [&](float x) { return (x >= ends[0] & x <= ends[1]) | (x >= ends[2] & x <= ends[3]); };
+  const auto wanted = [&](Key key) { return first.holds(key) | second.holds(key); };
+  clear_list();
+  tokens.for_each(false, [&](const typename Tokens<Row>::Handful& runs) { append(runs, tokens.crew, near, wanted); });
+  const int count = finish_list(tokens.crew);
+  sort_list(count, {min(first.low, second.low), max(first.high, second.high)});
+  return count;
+}
