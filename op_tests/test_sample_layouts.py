@@ -82,7 +82,7 @@ def test_each_path_on_a_few_rows(device, operator, vocab):
     """Small enough for compute-sanitizer's racecheck. The second row's ties overflow the fast paths."""
     logits = torch.stack([randn(vocab), torch.arange(vocab) == 9]).to(device)
     if operator == "topk":
-        for k in (60, 400, 1100):
+        for k in (60, 600, 1100):
             checked_topk(logits, k)
     elif operator == "sample":
         for filters in PATHS:

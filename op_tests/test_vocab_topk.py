@@ -42,7 +42,7 @@ def test_mojo_opsets_table(device, batch, vocab, ks):
 @pytest.mark.parametrize("vocab", [1, 3, 33, 1000, 1537, 40001])
 def test_hard_rows(device, dtype, vocab):
     x = hard_rows(vocab, dtype, device)
-    for k in sorted({min(k, vocab) for k in (1, 20, 65, 100, 101, 384, 385, 1024, 1025, 3000)}):
+    for k in sorted({min(k, vocab) for k in (1, 20, 65, 100, 101, 512, 513, 1024, 1025, 3000)}):
         checked_topk(x, k, largest=k != 65)
 
 

@@ -114,7 +114,7 @@ def checked_mask(logits, **filters):
 
 
 def every_result(logits, seeds):
-    results = [*aiter_lite.topk(logits, 30), *aiter_lite.topk(logits, 500), *aiter_lite.topk(logits, 1600)]
+    results = [*aiter_lite.topk(logits, 30), *aiter_lite.topk(logits, 600), *aiter_lite.topk(logits, 1600)]
     for filters in PATHS:
         results += [*aiter_lite.sample(logits, seed=seeds, raw_logprobs="min_p" in filters, **filters)]
         results.append(aiter_lite.mask_logits(logits, **filters))

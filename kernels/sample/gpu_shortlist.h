@@ -191,7 +191,7 @@ INLINE int share_chunks(Key& floor) {
 }
 
 // The blocks that make a shortlist: the first alone, unless there is enough to read to repay the cluster's barriers.
-INLINE Crew shortlisters(int k) { return k > 384 && cluster::size() > 2 ? Crew::whole_cluster() : Crew::alone(); }
+INLINE Crew shortlisters(int k) { return k > 512 && cluster::size() > 1 ? Crew::whole_cluster() : Crew::alone(); }
 
 // After the survey, sorts the best k keys that reach `floor` into the first block's list, and returns their number.
 // The other blocks get 0.
