@@ -41,6 +41,12 @@ def test_extreme_temperatures(device, temperature, top_k):
     checked_sample(hard_rows(3001, torch.float32, device), temperature=temperature, top_k=top_k, top_p=0.9)
 
 
+def test_a_drawn_token_never_has_the_logprob_of_failure(device):
+    logits = torch.tensor([[-3e38, 3e38]] * 200, device=device)
+    tokens, logprobs = sample(logits, temperature=3e38, seed=1, raw_logprobs=True)
+    assert set(zip(tokens.tolist(), logprobs.tolist(), strict=True)) == {(0, torch.finfo().min), (1, 0.0)}
+
+
 def test_greedy_takes_the_first_largest(device):
     logits = torch.tensor([[1.0, 3.0, NAN, 3.0], [0.0, INF, 5.0, INF]], device=device)
     tokens, logprobs = sample(logits, temperature=0, top_k=3, top_p=0.1)
@@ -129,10 +135,11 @@ def test_unseeded_rows_follow_the_generator_and_seeded_ones_do_not(device):
     assert torch.equal(sample(logits, seed=seeds)[0], first)
 
 
-def test_a_seed_that_is_a_number_leaves_the_generator_alone(device):
+@pytest.mark.parametrize("options", [{"seed": 0}, {"temperature": 0}], ids=str)
+def test_a_call_that_is_plainly_seeded_or_greedy_leaves_the_generator_alone(device, options):
     generator = torch.Generator(device).manual_seed(1)
     state = generator.get_state()
-    sample(randn(2, 50, device=device), seed=0, generator=generator)
+    sample(randn(2, 50, device=device), generator=generator, **options)
     assert torch.equal(generator.get_state(), state)
 
 

@@ -33,17 +33,22 @@ def test_any_batch_size(device, dtype):
 
 
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
-def test_any_alignment_and_strides(device, dtype):
-    logits = hard_rows(9000, dtype, device)
-    seeds = torch.arange(len(logits), device=device)
-    expected = every_result(logits, seeds)
-    wide = torch.full((len(logits), 18016), 1e4, dtype=dtype, device=device)
-    for columns in [*(slice(start, start + 9000) for start in range(1, 8)), slice(0, 18000, 2)]:
-        view = wide.fill_(1e4)[:, columns].copy_(logits)
-        assert_identical(every_result(view, seeds), expected)
-        assert_identical([mask_logits(view, out=view, **PATHS[0])], [mask_logits(logits, **PATHS[0])])
-        assert (wide == 1e4).sum() - (view == 1e4).sum() == wide.numel() - view.numel()
-    assert_identical(every_result(logits.T.contiguous().T, seeds.repeat_interleave(3)[::3]), expected)
+@pytest.mark.parametrize("size", [BATCH_SIZES[0], BATCH_SIZES[-1]])
+def test_any_alignment_and_strides(device, dtype, size):
+    vocab = 33000 if device.type == "cuda" else 3000
+    rows = hard_rows(vocab, dtype, device)
+    for logits in torch.cat([rows, rows]).split(size)[:4]:
+        seeds = torch.arange(len(logits), device=device)
+        expected = every_result(logits, seeds)
+        wide = torch.empty(len(logits), 2 * vocab + 16, dtype=dtype, device=device)
+        for columns in [*(slice(start, start + vocab) for start in range(1, 8)), slice(0, 2 * vocab, 2)]:
+            view = wide.fill_(1e4)[:, columns].copy_(logits)
+            assert_identical(every_result(view, seeds), expected)
+            for filters in PATHS[::2]:
+                in_place = mask_logits(view.copy_(logits), out=view, **filters)
+                assert_identical([in_place], [mask_logits(logits, **filters)])
+            assert (wide == 1e4).sum() - (view == 1e4).sum() == wide.numel() - view.numel()
+        assert_identical(every_result(logits.T.contiguous().T, seeds.repeat_interleave(3)[::3]), expected)
 
 
 def test_leading_dimensions(device):

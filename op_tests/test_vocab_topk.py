@@ -65,6 +65,7 @@ def test_the_longest_row(device):
 
 def test_k_may_be_the_whole_row(device):
     checked_topk(hard_rows(5003, torch.float32, device), 5003)
+    checked_topk(randn(2, 151936, device=device), 151936)
 
 
 @settings(max_examples=60)

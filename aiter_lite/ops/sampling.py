@@ -61,14 +61,16 @@ def sample(
     module_sample.count_columns("logits", logits)
     tokens, logprobs = _outputs(logits) if out is None else _tensor_pair(out)
     raw = raw_logprobs is not False and arguments.flag("raw_logprobs", raw_logprobs)
+    temperature = real_option("temperature", temperature, arguments.LARGEST_FLOAT32)
+    draws = isinstance(temperature, Tensor) or temperature > 0
     options = Options(
-        real_option("temperature", temperature, arguments.LARGEST_FLOAT32),
+        temperature,
         integer_option("top_k", top_k),
         real_option("top_p", top_p),
         real_option("min_p", min_p),
         seed := -1 if seed is None else integer_option("seed", seed),
         integer_option("offset", offset, 0),
-        module_sample.entropy(generator, logits.device, needed=isinstance(seed, Tensor) or seed < 0),
+        module_sample.entropy(generator, logits.device, needed=draws and (isinstance(seed, Tensor) or seed < 0)),
     )
     report = Report.RAW_LOGPROB if raw else Report.LOGPROB
     module_sample.run(_SAMPLE_NAMES, "sample", logits, logprobs, tokens, options, report.value)

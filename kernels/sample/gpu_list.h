@@ -12,7 +12,7 @@ INLINE void clear_list() {
   __syncthreads();
 }
 
-// Adds the wanted keys to this block's part of the list, and counts those it has no room for. `near` is a quick test
+// Adds the wanted keys to this block's part of the list. If it is full, its count passes SLOTS. `near` is a quick test
 // that their values pass. The lanes keep in step: one that left a loop with an atomic would not wait for the others.
 template <class Handful, class Near, class Wanted>
 INLINE void append(const Handful& handful, Crew crew, Near near, Wanted wanted) {

@@ -1,5 +1,6 @@
 // The GPU kernels of module_sample. A cluster of blocks takes a row, and uses no memory but its shared memory.
 #pragma once
+#include "sample/gpu_mask.h"
 #include "sample/gpu_shortlist.h"
 #include "sample/gpu_tally.h"
 
@@ -109,28 +110,7 @@ struct Job {
       crew.sync();
       floor = shared.floor;
     }
-    store_masked(floor, crew.blocks == 1 && request.top_k <= LONGEST_LIST);
-  }
-
-  // A block that has the peaks at hand need not read the chunks that keep nothing.
-  INLINE void store_masked(Key floor, bool has_peaks) const {
-    constexpr int LOADS = 16;
-    constexpr u32 MASKED = negative_infinity_bits(DTYPE);
-    const auto may_stay = [&](int index) {
-      const u32 vector = u32(index - row.head) / Row::PER_VECTOR;
-      return !has_peaks || vector >= row.vectors || shared.peaks[vector >> row.chunk_shift] >= value_key_in(floor);
-    };
-    NO_UNROLL for (int start = crew.thread(); start < row.columns; start += LOADS * crew.threads()) {
-      Array<u32, LOADS> bits;
-      UNROLL for (int i = 0; i < LOADS; i++) {
-        const int index = start + i * crew.threads();
-        bits[i] = index < row.columns && may_stay(index) ? row.bits_at(index) : MASKED;
-      }
-      UNROLL for (int i = 0; i < LOADS; i++) {
-        const int index = start + i * crew.threads();
-        const u32 result = row.key_of_bits(bits[i], index) >= floor ? bits[i] : MASKED;
-        if (index < row.columns) store_bits<DTYPE>(batch.values[number] + index * batch.value_step, result);
-      }
-    }
+    const bool has_peaks = crew.blocks == 1 && request.top_k <= LONGEST_LIST;
+    store_masked(row, batch.values[number], batch.value_step, floor, has_peaks);
   }
 };

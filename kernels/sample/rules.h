@@ -93,7 +93,8 @@ INLINE void store_token(const Batch& batch, u32 row, int token, float logprob) {
 
 INLINE void store_token(const Batch& batch, u32 row, const Draw& draw, const Scale& scale) {
   const float others = (draw.total - u64(BEST_MASS)) * (1 / BEST_MASS);
-  store_token(batch, row, index_in(draw.key), scale.exponent(value_in(draw.key)) - logarithm_of_1_plus(others));
+  const float exponent = larger(scale.exponent(value_in(draw.key)), -LARGEST_FLOAT);  // -inf would mean failure
+  store_token(batch, row, index_in(draw.key), exponent - logarithm_of_1_plus(others));
 }
 
 // For a row with nothing above -inf.
