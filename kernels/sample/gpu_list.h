@@ -12,13 +12,19 @@ INLINE void clear_list() {
   __syncthreads();
 }
 
-// Adds the wanted keys to this block's part of the list. If it is full, its count passes SLOTS. `near` is a quick test
-// that their values pass. The lanes keep in step: one that left a loop with an atomic would not wait for the others.
-template <class Handful, class Near, class Wanted>
-INLINE void append(const Handful& handful, Crew crew, Near near, Wanted wanted) {
-  Key* list = crew.blocks > 1 ? shared.list.own_keys : shared.list.keys;
+// A bit for each place of the handful whose value and index pass the test.
+template <class Handful, class Test>
+INLINE u32 places_where(const Handful& handful, Test passes) {
   u32 places = 0;
-  UNROLL for (int i = 0; i < handful.SIZE; i++) places = set_bit_if(near(handful.x[i]), places, i);
+  UNROLL for (int i = 0; i < handful.SIZE; i++) places = set_bit_if(passes(handful.x[i], handful.index(i)), places, i);
+  return places;
+}
+
+// Adds the wanted keys among these places to this block's part of the list. If that is full, its count passes SLOTS.
+// The lanes keep in step: one that left a loop with an atomic in it would not wait for the others.
+template <class Handful, class Wanted>
+INLINE void append(const Handful& handful, u32 places, Crew crew, Wanted wanted) {
+  Key* list = crew.blocks > 1 ? shared.list.own_keys : shared.list.keys;
   NO_UNROLL while (wave::any(places)) {
     const int place = bit_length(places | 1) - 1;
     const Key key = handful.picked_key(place);
@@ -40,12 +46,16 @@ INLINE int finish_list(Crew crew) {
 template <class Row>
 INLINE int gather(const Tokens<Row>& tokens, Key floor) {
   const float least = value_in(floor);
-  const auto near = [&](float x) { return x >= least; };
+  const auto near = [&](float x, int) { return x >= least; };
   const auto wanted = [&](Key key) { return key >= floor; };
   if (tokens.are_few()) {
-    tokens.for_each_of_few([&](const typename Row::Handful& run) { append(run, Crew::alone(), near, wanted); });
+    tokens.for_each_of_few([&](const typename Row::Handful& handful) {
+      append(handful, places_where(handful, near), Crew::alone(), wanted);
+    });
   } else {
-    tokens.for_each(false, [&](const typename Tokens<Row>::Handful& runs) { append(runs, tokens.crew, near, wanted); });
+    tokens.for_each(false, [&](const typename Tokens<Row>::Handful& handful) {
+      append(handful, places_where(handful, near), tokens.crew, wanted);
+    });
   }
   return finish_list(tokens.crew);
 }
@@ -55,10 +65,16 @@ template <class Row>
 NO_INLINE int gather_sorted(Row row, Range first, Range second) {
   const Tokens<Row> tokens = {row};
   const float ends[] = {value_in(first.low), value_in(first.high), value_in(second.low), value_in(second.high)};
-  const auto near = [&](float x) { return (x >= ends[0] & x <= ends[1]) | (x >= ends[2] & x <= ends[3]); };
+  const auto near = [&](float x, int) { return (x >= ends[0] & x <= ends[1]) | (x >= ends[2] & x <= ends[3]); };
+  // Within one long tie, every value would be near.
+  const bool in_tie = second.low > second.high && value_key_in(first.low) == value_key_in(first.high);
+  const u32 start = index_in(first.high), length = index_in(first.low) - start;
+  const auto near_in_tie = [&](float x, int index) { return x == ends[0] & index - start <= length; };
   const auto wanted = [&](Key key) { return first.holds(key) | second.holds(key); };
   clear_list();
-  tokens.for_each(false, [&](const typename Tokens<Row>::Handful& runs) { append(runs, tokens.crew, near, wanted); });
+  tokens.for_each(false, [&](const typename Tokens<Row>::Handful& handful) {
+    append(handful, in_tie ? places_where(handful, near_in_tie) : places_where(handful, near), tokens.crew, wanted);
+  });
   const int count = finish_list(tokens.crew);
   sort_list(count, {min(first.low, second.low), max(first.high, second.high)});
   return count;

@@ -28,7 +28,8 @@ struct Handful {
   Array<float, SIZE> x;
   Array<int, RUNS> first_indices;
 
-  INLINE Key key(int i) const { return token_key(key_of(x[i]), first_indices[i / RUN] + i % RUN); }
+  INLINE int index(int i) const { return first_indices[i / RUN] + i % RUN; }
+  INLINE Key key(int i) const { return token_key(key_of(x[i]), index(i)); }
 
   // The same, where i is no constant.
   INLINE Key picked_key(u32 i) const {

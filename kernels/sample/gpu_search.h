@@ -8,7 +8,8 @@
 
 INLINE u64 mass_of(float exponent) { return exponential(exponent) * BEST_MASS; }
 
-constexpr int HEAVY_UNIT = 256;  // divides each mass from 2^31 up, since it comes from a float
+// A mass comes from a float, so from 2^31 up it is a multiple of this. In one unit or the other, each fits a word.
+constexpr int HEAVY_UNIT = 256;
 
 // Additions to one cell take turns, so each bin has several cells, shared out among the lanes.
 struct Histogram {
@@ -18,7 +19,7 @@ struct Histogram {
     __syncthreads();
     UNROLL for (int i = 0; i < sizeof shared.cells / sizeof(uint4); i += THREADS)
       reinterpret_cast<uint4*>(&shared.cells)[i + threadIdx.x] = {};
-    if (threadIdx.x < 2) shared.extremes[threadIdx.x] = LOWEST_INT;
+    if (threadIdx.x < 2) shared.extremes[threadIdx.x] = 0;
     __syncthreads();
   }
 
@@ -27,19 +28,17 @@ struct Histogram {
   // The hardware merges increments of one word, so this is quicker than a branch.
   static INLINE void increment_if(bool condition, u32& cell) { atomicAdd(condition ? &cell : &shared.unread, 1); }
 
-  // No branch and no carry comes between the first additions, so that they overlap.
-  template <int N>
-  static INLINE void add(const Array<int, N>& cells, Array<u64, N> masses) {
-    UNROLL for (int i = 0; i < N; i++) masses[i] += atomicAdd(&shared.cells.low[cells[i]], u32(masses[i]));
-    UNROLL for (int i = 0; i < N; i++) atomicAdd(&shared.cells.high[cells[i]], u32(masses[i] >> 32));
-  }
-
-  // Small masses seldom carry, which spares most of the second additions.
+  // No branch comes between the first additions, so that they overlap.
   template <int N>
   static INLINE void add(const Array<int, N>& cells, const Array<u32, N>& masses) {
     Array<u32, N> before;
     UNROLL for (int i = 0; i < N; i++) before[i] = atomicAdd(&shared.cells.low[cells[i]], masses[i]);
     UNROLL for (int i = 0; i < N; i++) increment_if(before[i] + masses[i] < masses[i], shared.cells.high[cells[i]]);
+  }
+
+  static INLINE void add(int cell, u64 mass) {
+    mass += atomicAdd(&shared.cells.low[cell], u32(mass));
+    atomicAdd(&shared.cells.high[cell], u32(mass >> 32));
   }
 };
 
@@ -89,21 +88,6 @@ struct Measure {
   INLINE int copies() const { return by_mass ? 12 : 2; }
   INLINE int bins() const { return CELLS / copies(); }
 
-  // A negative cell is left out.
-  template <int N>
-  INLINE void add(Array<int, N> cells, const Array<float, N>& x) const {
-    if (!by_mass) {
-      UNROLL for (int i = 0; i < N; i++) Histogram::increment_if(cells[i] >= 0, shared.cells.low[cells[i]]);
-      return;
-    }
-    Array<u64, N> masses;
-    UNROLL for (int i = 0; i < N; i++) {
-      masses[i] = mass_of(cells[i] >= 0 ? scale.exponent(x[i]) : -LARGEST_FLOAT);
-      if (cells[i] < 0) cells[i] = wave::lane();
-    }
-    Histogram::add(cells, masses);
-  }
-
   INLINE u64 most_tokens(const Bracket& bracket) const {
     if (!by_mass) return bracket.inside;
     const u64 keys = (bracket.range.width() >> INDEX_SHIFT) + 1;
@@ -113,46 +97,90 @@ struct Measure {
   }
 };
 
-// All the keys that have the crew's values, given each thread's lowest and highest as keys.
-INLINE Range extremes_of(Crew crew, int lowest, int highest, int columns) {
-  const int own[] = {wave::team_max<wave::SIZE>(~lowest), wave::team_max<wave::SIZE>(highest)};
-  if (wave::lane() < 2) atomicMax(&shared.extremes[wave::lane()], wave::lane() ? own[1] : own[0]);
+// Gives each key of a range a 32-bit distance from its top: by value or, if the range has only one, by index.
+struct Ruler {
+  const Range range;
+  const int columns;
+  const bool by_index = value_key_in(range.low) == value_key_in(range.high);
+  const u32 length = by_index ? at_most(columns - 1, index_in(range.low)) - index_in(range.high)
+                              : u32(value_key_in(range.high)) - value_key_in(range.low);
+  // Places that hold no token tie with -inf.
+  const bool cuts_ties = index_in(range.high) > 0 || index_in(range.low) < columns - 1 || range.low < LOWEST_FINITE_KEY;
+
+  // Those outside the range are farther than its length.
+  template <class Handful>
+  INLINE Array<u32, Handful::SIZE> distances(const Handful& handful) const {
+    Array<u32, Handful::SIZE> distances;
+    if (by_index) {
+      UNROLL for (int i = 0; i < handful.SIZE; i++)
+        distances[i] = handful.x[i] == value_in(range.low) ? handful.index(i) - index_in(range.high) : ~0u;
+      return distances;
+    }
+    UNROLL for (int i = 0; i < handful.SIZE; i++) distances[i] = u32(value_key_in(range.high)) - key_of(handful.x[i]);
+    if (cuts_ties) {
+      UNROLL for (int i = 0; i < handful.SIZE; i++) distances[i] = range.holds(handful.key(i)) ? distances[i] : ~0u;
+    }
+    return distances;
+  }
+
+  INLINE Range between(u32 nearest, u32 farthest) const {
+    const Key unit = by_index ? 1 << INDEX_SHIFT : PER_VALUE;
+    const u64 top = range.high & -unit;
+    const Key low = top - u64(farthest) * unit, high = top - u64(nearest) * unit + (unit - 1);
+    return {max(range.low, low), min(range.high, high)};
+  }
+};
+
+// The crew's maxima of two numbers. The block has made a Histogram since the last call.
+INLINE Array<u32, 2> maxima(Crew crew, u32 first, u32 second) {
+  first = wave::largest(first), second = wave::largest(second);
+  if (wave::lane() < 2) atomicMax(&shared.extremes[wave::lane()], wave::lane() ? second : first);
   crew.sync_own_writes();
   const int block = crew.blocks > 1 ? wave::lane() & (crew.blocks - 1) : cluster::rank();
-  const int* extremes = cluster::in_block(block, shared.extremes);
-  return {token_key(~wave::team_max<wave::SIZE>(extremes[0]), columns - 1),
-          highest_with(wave::team_max<wave::SIZE>(extremes[1]))};
+  const u32* extremes = cluster::in_block(block, shared.extremes);
+  return {wave::largest(extremes[0]), wave::largest(extremes[1])};
 }
 
 // Narrows the bracket around the target until at most `room` tokens are in it. If the tokens fall short of the
-// target, its range stays as it is, and its measures become 0.
+// target, its range stays as it is, and its measures become 0. Masses are narrowed within one coarse bin.
 template <class Tokens>
 NO_INLINE Bracket narrow(Tokens tokens, Measure measure, Bracket bracket, u64 target, int room) {
-  for (bool backward = true; measure.most_tokens(bracket) > room; backward = !backward) {
-    const Range range = bracket.range;
-    int shift = larger(0, bit_length(range.width()) - bit_length(u32(measure.bins())));
-    shift += range.width() >> shift >= measure.bins();
-    const Histogram histogram(measure.copies());
-    int lowest = ~LOWEST_INT, highest = LOWEST_INT;
-    tokens.for_each(backward, [&](const typename Tokens::Handful& handful) {
-      Array<int, Tokens::Handful::SIZE> cells;
-      UNROLL for (int i = 0; i < handful.SIZE; i++) {
-        const Key key = handful.key(i);
-        const u64 distance = u64(range.high) - u64(key);
-        const bool inside = distance <= range.width();
-        cells[i] = inside ? histogram.cell(distance >> shift) : -1;
-        if (inside) lowest = min(lowest, value_key_in(key)), highest = max(highest, value_key_in(key));
-      }
-      measure.add(cells, handful.x);
-    });
-    const Range seen = extremes_of(tokens.crew, lowest, highest, tokens.row.columns);
-    total_up(tokens.crew, shared.list.running);
-    if (bracket.above + shared.list.running[SLOTS - 1] < target) return {range, 0, 0};
+  using Handful = typename Tokens::Handful;
+  const bool heavy = measure.by_mass && mass_of(measure.scale.exponent(value_in(bracket.range.high))) > 3u << 30;
+  const float best_mass = heavy ? BEST_MASS / HEAVY_UNIT : BEST_MASS;
+  const u32 bins = measure.bins();
 
-    const u64 bin = locate(shared.list.running, measure.copies(), measure.bins() - 1, target, bracket);
-    const Key high = range.high - (bin << shift), low = high - min(u64(high) - u64(range.low), (1ull << shift) - 1);
+  for (bool backward = true; measure.most_tokens(bracket) > room; backward = !backward) {
+    const Ruler ruler = {bracket.range, tokens.row.columns};
+    int shift = larger(0, bit_length(ruler.length) - bit_length(bins));
+    shift += ruler.length >> shift >= bins;
+    const Histogram histogram(measure.copies());
+    u32 nearest = ~0u, farthest = 0;
+    tokens.for_each(backward, [&](const Handful& handful) {
+      const Array<u32, Handful::SIZE> distances = ruler.distances(handful);
+      const auto inside = [&](int i) { return distances[i] <= ruler.length; };
+      Array<int, Handful::SIZE> cells;
+      UNROLL for (int i = 0; i < handful.SIZE; i++) {
+        cells[i] = histogram.cell(min(distances[i] >> shift, bins - 1));
+        nearest = min(nearest, distances[i]);
+        if (inside(i)) farthest = max(farthest, distances[i]);
+      }
+      if (!measure.by_mass) {
+        UNROLL for (int i = 0; i < handful.SIZE; i++) histogram.increment_if(inside(i), shared.cells.low[cells[i]]);
+        return;
+      }
+      Array<u32, Handful::SIZE> masses;
+      UNROLL for (int i = 0; i < handful.SIZE; i++)
+        masses[i] = exponential(measure.scale.exponent(handful.x[i])) * (inside(i) ? best_mass : 0);
+      histogram.add(cells, masses);
+    });
+    const Array<u32, 2> seen = maxima(tokens.crew, ~nearest, farthest);
+    total_up(tokens.crew, shared.list.running, heavy ? SLOTS : 0);
+    if (bracket.above + shared.list.running[SLOTS - 1] < target) return {bracket.range, 0, 0};
+
+    const u32 bin = locate(shared.list.running, measure.copies(), bins - 1, target, bracket), start = bin << shift;
     // A range that ties crowd shrinks to their value at once, rather than a few bits a pass.
-    bracket.range = {max(low, seen.low), min(high, seen.high)};
+    bracket.range = ruler.between(max(start, ~seen[0]), min(start + ((1u << shift) - 1), seen[1]));
   }
   return bracket;
 }

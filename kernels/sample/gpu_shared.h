@@ -46,8 +46,8 @@ struct alignas(16) Shared {
   int most_tokens[2];  // in those
   uint4 wave_parts[2][WAVES];  // of a sum or maximum, in even and odd turns
   Key floor;
-  u32 unread;
-  int peak, bound, extremes[2], chunk_count, key_count;
+  u32 extremes[2], unread;
+  int peak, bound, chunk_count, key_count;
 };
 
 __shared__ Shared shared;

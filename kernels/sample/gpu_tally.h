@@ -45,7 +45,7 @@ constexpr int COARSE_COPIES = 2;
 constexpr int BINS_PER_NAT = 96, DEEPEST = NATS_WITH_MASS * BINS_PER_NAT;
 // Most of a real row falls in the last bin, so that one has a cell for each lane.
 constexpr int LAST_BIN = (CELLS - wave::SIZE) / COARSE_COPIES;
-// The masses in these bins are above 2^31, and those in the others below 2^32. In its unit, each fits a word.
+// The masses in these bins are above 2^31, and those in the others below 2^32.
 constexpr int HEAVY_BINS = 5.5 * BINS_PER_NAT;
 
 INLINE int depth_of(float exponent) {
@@ -79,7 +79,7 @@ NO_INLINE u64 weigh_row(Row row, Scale scale, Key floor, bool binned) {
     }
     histogram.add(cells, masses);
   });
-  if (!binned) histogram.add<1>({last_cell}, Array<u64, 1>{unbinned});
+  if (!binned) histogram.add(last_cell, unbinned);
   __syncthreads();
   total_up(Crew::whole_cluster(), shared.coarse, HEAVY_BINS);
   return shared.coarse[SLOTS - 1];
