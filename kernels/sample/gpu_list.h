@@ -44,11 +44,11 @@ INLINE int finish_list(Crew crew) {
 
 // Fills an empty list with the listed chunks' keys that reach the floor. Returns their number, or any above SLOTS.
 template <class Row>
-INLINE int gather(const Tokens<Row>& tokens, Key floor) {
+INLINE int gather(const Tokens<Row>& tokens, Key floor, bool few = false) {
   const float least = value_in(floor);
   const auto near = [&](float x, int) { return x >= least; };
   const auto wanted = [&](Key key) { return key >= floor; };
-  if (tokens.are_few()) {
+  if (few) {
     tokens.for_each_of_few([&](const typename Row::Handful& handful) {
       append(handful, places_where(handful, near), Crew::alone(), wanted);
     });

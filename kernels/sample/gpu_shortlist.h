@@ -205,10 +205,11 @@ INLINE int shortlist(const Row& row, int k, Key floor) {
   if (crew.blocks > 1) listed = share_chunks(floor);
 
   const Tokens<Row> tokens = {row, true, listed, crew};
-  int count;
-  NO_UNROLL while ((count = gather(tokens, floor)) > SLOTS) {  // the chunks hold many winners each
+  int count = gather(tokens, floor, tokens.are_few());
+  if (count > SLOTS) {  // the chunks hold many winners each
     floor = bracket_rank(tokens, {floor, highest_with(shared.peak)}, k, slack).range.low;
     clear_list();
+    count = gather(tokens, floor);
   }
   if (!leads) return 0;
   sort_list(count, {floor, highest_with(shared.peak)});
