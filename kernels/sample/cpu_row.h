@@ -72,11 +72,28 @@ NO_INLINE inline void bring_forward(Key* keys, int count, int k) {
   std::nth_element(keys, keys + k - 1, keys + count, std::greater<>());
 }
 
+// Drops most of the keys that are not among the best k, with few branches, and returns how many are left. The k-th
+// best of 2k groups' maxima is a close bound.
+inline int thin_out(Key* keys, int count, int k, Key* maxima) {
+  const int groups = 2 * k;
+  std::copy_n(keys, groups, maxima);
+  for (int first = groups; first + groups <= count; first += groups)
+    for (int i = 0; i < groups; i++) maxima[i] = larger(maxima[i], keys[first + i]);
+  bring_forward(maxima, groups, k);
+  const Key bound = maxima[k - 1];
+  int left = 0;
+  for (int i = 0; i < count; i++) {
+    keys[left] = keys[i];
+    left += keys[i] >= bound;
+  }
+  return left;
+}
+
 // Puts the best k keys that reach `floor` at the front of `keys`, in no order, and returns their number.
 // `keys` has room for the whole row, and `chunks` for a key for every WIDTH columns.
 template <class Row>
 int shortlist(const Row& row, int k, Key floor, Key* keys, Key* chunks) {
-  int span = 256, listed = 0, count = 0;
+  int span = 128, listed = 0, count = 0;
   while (span > WIDTH && row.columns / span < 4 * k) span /= 2;
   // One core gets more from memory if it reads at several places at once.
   constexpr int STREAMS = 4;
@@ -88,6 +105,7 @@ int shortlist(const Row& row, int k, Key floor, Key* keys, Key* chunks) {
       listed += chunks[listed] >= floor;
     }
   }
+  if (listed >= 8 * k) listed = thin_out(chunks, listed, k, keys);
   if (listed >= k) {
     bring_forward(chunks, listed, k);
     floor = chunks[k - 1];
