@@ -31,9 +31,10 @@ INLINE auto team_maxima(const Array<float, N>& values) {
 }
 
 // Gives the crew's first block the peaks of the chunks and of their groups, and every block the row's.
-// They are ready after the next sync.
+// They are ready after the next sync. Each block has published its prepare_survey().
 template <class Row>
 INLINE void survey(const Row& row, Crew crew) {
+  // With 44 values a lane, 8 blocks read 155,000 logits in one turn and have waves to spare for the request.
   constexpr int TEAM = Row::LEAST_CHUNK, LOADS = ceil_div(44, Row::PER_VECTOR), TILE = LOADS * wave::SIZE;
   const float lowest = float_from(NEGATIVE_INFINITY_BITS);
   int own_peak = key_of(lowest);
