@@ -73,6 +73,11 @@ def test_the_flags_choose_the_operators(chosen, flags, operators):
     assert {case.built_for()["op"] for case in chosen(*flags.split())} == operators
 
 
+@pytest.mark.parametrize("flag", ["--t", "--to", "--top"])
+def test_topk_may_be_abbreviated(chosen, flag):
+    assert {case.built_for()["topk"] for case in chosen(flag, "2,3")} == {2, 3}
+
+
 def test_every_combination_that_fits_is_run_once(chosen):
     cases = chosen("--op", "topk,sample", "--batch", 2, "--vocab", "4,9", "--topk", "0,5", "--top-p=.5,1", "--per-row")
     samples = [("sample", vocab, k, p, True) for p in (0.5, 1.0) for vocab, k in [(4, 0), (9, 0), (9, 5)]]

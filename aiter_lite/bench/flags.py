@@ -27,6 +27,8 @@ def add_op(parser: argparse.ArgumentParser, operators: Collection[str]) -> None:
 
 def add_shared(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--topk", type=_comma_list(_k), metavar="K,...", help="picks from each row")
+    # Spelt out, since --top-p would make these abbreviations of --topk ambiguous.
+    parser.add_argument("--t", "--to", "--top", dest="topk", type=_comma_list(_k), help=argparse.SUPPRESS)
     parser.add_argument("--dtype", type=_comma_list(_dtype), metavar="D,...", help="fp32, fp16 or bf16")
     parser.add_argument(
         "--device",
