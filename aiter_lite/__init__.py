@@ -2,7 +2,8 @@
 
 from aiter_lite import compat
 from aiter_lite.errors import BuildError
-from aiter_lite.ops.aiter_names import topk_sigmoid, topk_softmax
+from aiter_lite.ops.aiter_names import biased_grouped_topk, grouped_topk, topk_gating, topk_sigmoid, topk_softmax
+from aiter_lite.ops.module_align import moe_align, moe_sum
 from aiter_lite.ops.routing import Router, route
 from aiter_lite.ops.sampling import mask_logits, sample, top_k_sampling, topk
 
@@ -10,12 +11,17 @@ __version__ = "0.1.0"
 __all__ = [
     "BuildError",
     "Router",
+    "biased_grouped_topk",
     "compat",
+    "grouped_topk",
     "mask_logits",
+    "moe_align",
+    "moe_sum",
     "route",
     "sample",
     "top_k_sampling",
     "topk",
+    "topk_gating",
     "topk_sigmoid",
     "topk_softmax",
 ]

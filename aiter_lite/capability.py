@@ -18,6 +18,8 @@ class Row:
     dtypes: list[str] | None = None
     experts: list[int] | None = None
     k: list[int] | None = None
+    groups: list[int] | None = None
+    hashed: bool | None = None
     most_rows: int | None = None
     lanes: int | None = None
     threads: int | None = None
@@ -27,15 +29,17 @@ class Row:
     @property
     def symbol(self) -> str:
         """The kernel's name in a profile. Rows with the same one share its code."""
-        return f"{self.kernel}_of_{self.lanes or self.threads}"
+        return f"{self.kernel}_of_{self.lanes or self.threads}" if self.threads else self.kernel
 
-    def matches(self, target: Target, dtype: str, num_experts: int, k: int) -> bool:
+    def matches(self, target: Target, dtype: str, num_experts: int, k: int, groups: int, hashed: bool) -> bool:
         return (
             self.backend == target.backend
             and (self.archs is None or target.arch in self.archs)
             and (self.dtypes is None or dtype in self.dtypes)
             and (self.experts is None or self.experts[0] <= num_experts <= self.experts[1])
             and (self.k is None or self.k[0] <= k <= self.k[1])
+            and (self.groups is None or self.groups[0] <= groups <= self.groups[1])
+            and (self.hashed is None or self.hashed == hashed)
         )
 
 
@@ -45,12 +49,14 @@ def table() -> dict[str, list[Row]]:
     return {module: [Row(**row) for row in rows] for module, rows in tomllib.loads(text).items()}
 
 
-def variants(module: str, target: Target, dtype: str, num_experts: int = 1, k: int = 1) -> list[Row]:
+def variants(
+    module: str, target: Target, dtype: str, num_experts: int = 1, k: int = 1, groups: int = 1, hashed: bool = False
+) -> list[Row]:
     """The rows that are the first match for some row count, by ascending `most_rows`. The last has no limit."""
     chosen: list[Row] = []
     covered = 0
     for row in table()[module]:
-        if not row.matches(target, dtype, num_experts, k):
+        if not row.matches(target, dtype, num_experts, k, groups, hashed):
             continue
         if row.most_rows is None:
             return [*chosen, row]

@@ -13,7 +13,7 @@ def dtype_name(dtype: torch.dtype | None) -> str:
 
 
 class Routing(NamedTuple):
-    """All that a module_topk is specialised for. Everything else is a run-time value."""
+    """All that a module_topk or module_gate is specialised for. Everything else is a run-time value."""
 
     dtype: torch.dtype
     num_experts: int
@@ -22,12 +22,59 @@ class Routing(NamedTuple):
     renormalize: bool = False
     bias: torch.dtype | None = None
     num_shared: int = 0
+    num_groups: int = 1
+    topk_groups: int = 1
+    capped: bool = False
+    hashed: bool = False
+    # Whose conventions hold. Shared experts have logits and no ids for "aiter", both for "route", and only ids for
+    # "sglang". That one also adds a softmax's bias to the logits, and ranks groups by their best two without a bias.
+    dialect: str = "aiter"
+
+    @property
+    def module(self) -> str:
+        plain = self.score in ("softmax", "sigmoid") and not (self.num_groups > 1 or self.capped or self.hashed)
+        return "module_topk" if plain and not (self._shared_ids or self._bias_on_logits) else "module_gate"
+
+    def variants(self, target: Target) -> list[capability.Row]:
+        short_keys = self.module == "module_topk" and self.bias is None
+        # Lanes are shared out among a power of two of groups.
+        width = self.num_experts // self.num_groups << (self.num_groups - 1).bit_length()
+        keys = dtype_name(self.dtype if short_keys else torch.float32)
+        return capability.variants(self.module, target, keys, width, self.k, self.num_groups, self.hashed)
+
+    def spec(self, target: Target) -> jit.Spec:
+        sglang, dtype = self.dialect == "sglang", dtype_name(self.dtype)
+        constants = self._asdict() | {
+            "dtype": dtype,
+            "bias": dtype_name(self.bias),
+            "shared_logits": 0 if sglang else self.num_shared,
+            "shared_ids": self._shared_ids,
+            "bias_on_logits": self._bias_on_logits,
+            "groups_by_pair": 1 < self.num_groups < self.num_experts and (sglang or self.bias is not None),
+            "variants": self.variants(target),
+        }
+        return jit.Spec(self.module, target, f"{self.score}-{dtype}-e{self.num_experts}-k{self.k}", constants)
+
+    @property
+    def _shared_ids(self) -> int:
+        return 0 if self.dialect == "aiter" else self.num_shared
+
+    @property
+    def _bias_on_logits(self) -> bool:
+        return self.dialect == "sglang" and self.score == "softmax" and self.bias is not None
+
+
+class Aligning(NamedTuple):
+    """All that a module_align is specialised for. Every size is a run-time value."""
+
+    operator: str  # "moe_align" or "moe_sum"
+    dtype: torch.dtype | None = None  # of the sum
 
     def spec(self, target: Target) -> jit.Spec:
         dtype = dtype_name(self.dtype)
-        variants = capability.variants("module_topk", target, dtype, self.num_experts, self.k)
-        constants = self._asdict() | {"dtype": dtype, "bias": dtype_name(self.bias), "variants": variants}
-        return jit.Spec("module_topk", target, f"{self.score}-{dtype}-e{self.num_experts}-k{self.k}", constants)
+        variants = capability.variants(self.operator, target, dtype)
+        constants = {"operator": self.operator, "dtype": dtype, "variants": variants}
+        return jit.Spec("module_align", target, f"{self.operator}-{dtype}".removesuffix("-none"), constants)
 
 
 class Sampling(NamedTuple):

@@ -13,8 +13,8 @@ ROOT = Path(__file__).resolve().parent.parent
 sys.path.append(str(ROOT))  # so that the sweeps also run from a checkout that is not installed
 
 import aiter_lite  # noqa: E402
-from aiter_lite import jit, reference  # noqa: E402
-from aiter_lite.ops import module_sample, module_topk  # noqa: E402
+from aiter_lite import capability, jit, reference  # noqa: E402
+from aiter_lite.ops import module_align, module_sample, module_topk  # noqa: E402
 from aiter_lite.target import Target  # noqa: E402
 
 DTYPES = [torch.float32, torch.float16, torch.bfloat16]
@@ -70,14 +70,15 @@ def poisoned(*shape, dtype, device):
 
 def routed(logits, k, index_dtype=torch.int32, **options):
     """`route` into the middle of poisoned buffers, with a check that it writes nothing around its outputs."""
-    tokens = logits.shape[:-1].numel()
-    buffers = [poisoned(tokens + 2, k + 3, dtype=dtype, device=logits.device) for dtype in (torch.float32, index_dtype)]
-    views = tuple(buffer[1:-1, 1 : k + 1] for buffer in buffers)
+    tokens, width = logits.shape[:-1].numel(), k + options.get("num_shared_experts", 0)
+    shape = (tokens + 2, width + 3)
+    buffers = [poisoned(*shape, dtype=dtype, device=logits.device) for dtype in (torch.float32, index_dtype)]
+    views = tuple(buffer[1:-1, 1 : width + 1] for buffer in buffers)
     aiter_lite.route(logits, k, out=views, **options)
     for buffer in buffers:
-        for border in (buffer[0], buffer[-1], buffer[:, :1], buffer[:, k + 1 :]):
+        for border in (buffer[0], buffer[-1], buffer[:, :1], buffer[:, width + 1 :]):
             assert is_untouched(border)
-    return tuple(view.reshape(*logits.shape[:-1], k) for view in views)
+    return tuple(view.reshape(*logits.shape[:-1], width) for view in views)
 
 
 def is_untouched(tensor):
@@ -89,6 +90,16 @@ def checked(logits, k, index_dtype=torch.int32, **options):
     weights, ids = routed(logits, k, index_dtype, **options)
     reference.check(logits, weights, ids, **options)
     return weights, ids
+
+
+def assert_right_at_every_batch_size(logits, k, **options):
+    """Both sides of each row threshold of a GPU, and a row alone, must give the bits of the checked batch."""
+    expected = checked(logits, k, **options)
+    rows = [*capability.table()["module_topk"], *capability.table()["module_gate"]]
+    bounds = {row.most_rows for row in rows if row.most_rows and row.backend == logits.device.type}
+    for tokens in [1, 333, *(bound + more for bound in bounds for more in (0, 1))]:
+        picks = (torch.arange(tokens, device=logits.device) + 5) % len(logits)
+        assert_same_bits(routed(logits[picks], k, **options), [values[picks] for values in expected])
 
 
 def assert_same_bits(got, expected):
@@ -131,5 +142,5 @@ def pretend_older_gpu(monkeypatch, arch):
 
     load = jit.load
     monkeypatch.setattr(jit, "load", lambda spec: load(AsIfOlder(**vars(spec))))
-    for module in (module_sample, module_topk):
+    for module in (module_align, module_sample, module_topk):
         monkeypatch.setattr(module, "_loaded", {})

@@ -6,12 +6,21 @@ import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from support import DTYPES, INF, NAN, assert_same_bits, checked, hard_logits, randn, random_bits, routed
+from support import (
+    DTYPES,
+    INF,
+    NAN,
+    assert_right_at_every_batch_size,
+    assert_same_bits,
+    checked,
+    hard_logits,
+    randn,
+    random_bits,
+    routed,
+)
 
 from aiter_lite import Router, capability, reference, route
-from aiter_lite.dispatch import dtype_name
 from aiter_lite.ops import module_topk
-from aiter_lite.target import target_of
 
 SCORES = ["softmax", "sigmoid"]
 
@@ -23,15 +32,6 @@ def table_edges():
         experts, (least, most) = (row.experts or [1, 100])[1], row.k or [1, 1]
         edges |= {(experts, most), (experts + 1, most), (experts, most + 1), (experts, max(least - 1, 1))}
     return sorted(edges)
-
-
-def assert_right_at_every_batch_size(logits, k, **options):
-    """Both sides of each row threshold, and a row alone, must give the bits of the checked batch."""
-    expected = checked(logits, k, **options)
-    rows = capability.variants("module_topk", target_of(logits.device), dtype_name(logits.dtype), logits.shape[1], k)
-    for tokens in [1, 333, *(row.most_rows + more for row in rows[:-1] for more in (0, 1))]:
-        picks = (torch.arange(tokens, device=logits.device) + 5) % len(logits)
-        assert_same_bits(routed(logits[picks], k, **options), [values[picks] for values in expected])
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)

@@ -46,8 +46,16 @@ BAD_ROUTES = [
     (lambda x, w, i: {"logits": x[:, :0]}, ValueError, "logits must have 1 to 65536 experts, got shape [4, 0]"),
     (lambda x, w, i: {"logits": x.new_zeros(4, 65537)}, ValueError, "1 to 65536 experts, got shape [4, 65537]"),
     (lambda x, w, i: {"logits": x.to("meta"), "out": None}, ValueError, "CPU or an NVIDIA GPU, got meta"),
-    (lambda x, w, i: {"score": "tanh"}, ValueError, "score must be 'softmax' or 'sigmoid', got 'tanh'"),
-    (lambda x, w, i: {"score": ["softmax"]}, ValueError, "score must be 'softmax' or 'sigmoid', got ['softmax']"),
+    (
+        lambda x, w, i: {"score": "tanh"},
+        ValueError,
+        "score must be 'softmax', 'sigmoid', 'sqrtsoftplus' or 'identity', got 'tanh'",
+    ),
+    (
+        lambda x, w, i: {"score": ["softmax"]},
+        ValueError,
+        "score must be 'softmax', 'sigmoid', 'sqrtsoftplus' or 'identity', got ['softmax']",
+    ),
     (lambda x, w, i: {"renormalize": "no"}, TypeError, "renormalize must be True or False, got 'no'"),
     (lambda x, w, i: {"scale": NAN}, ValueError, "scale must be finite in float32, got nan"),
     (lambda x, w, i: {"scale": -INF}, ValueError, "scale must be finite in float32, got -inf"),

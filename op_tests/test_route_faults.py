@@ -53,6 +53,12 @@ def test_renormalising_scores_that_underflow(device):
     assert weights.isfinite().all()
 
 
+def test_dropped_groups_are_not_masked_with_zero(device):
+    bias = torch.tensor([-1, -1.1, -1.2, -1.3, -2, -2, -2, -2], device=device)
+    _, ids = checked(torch.zeros(1, 8, device=device), 2, score="sigmoid", bias=bias, num_groups=2, topk_groups=1)
+    assert ids.tolist() == [[0, 1]]
+
+
 @pytest.mark.parametrize(("tokens", "experts", "k"), [(70000, 384, 8), (50, 160, 8), (50, 1, 1), (0, 128, 8)])
 def test_unusual_sizes(device, tokens, experts, k):
     weights, ids = checked(randn(tokens, experts, dtype=torch.bfloat16, device=device), k)

@@ -16,7 +16,7 @@ from aiter_lite.bench.logits import MOST_LOGITS, random_inputs, read_logits, rep
 from aiter_lite.bench.routing_contenders import Outputs
 from aiter_lite.bench.timing import Call
 from aiter_lite.dispatch import Routing
-from aiter_lite.ops import arguments, module_topk
+from aiter_lite.ops import arguments, module_gate, module_topk
 
 OPERATORS = {"topk_softmax": "softmax", "topk_sigmoid": "sigmoid"}
 TOKENS = [1, 64, 1024, 16384]
@@ -40,7 +40,7 @@ class RoutingCase:
     real: Tensor | None = field(default=None, compare=False)  # [layers, tokens, E]
 
     def __post_init__(self) -> None:
-        experts = arguments.integer("--num-experts", self.module.num_experts, 1, module_topk.MOST_EXPERTS)
+        experts = arguments.integer("--num-experts", self.module.num_experts, 1, module_gate.MOST_EXPERTS)
         module_topk.check_k("--topk", self.module.k, experts)
         arguments.integer("--num-tokens", self.tokens, 1, MOST_LOGITS // experts, f" with {experts} experts")
 

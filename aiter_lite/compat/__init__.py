@@ -1,5 +1,5 @@
 """Other engines' signatures, over the same kernels."""
 
-from aiter_lite.compat import infiniops, vllm
+from aiter_lite.compat import infiniops, sglang, vllm
 
-__all__ = ["infiniops", "vllm"]
+__all__ = ["infiniops", "sglang", "vllm"]

@@ -2,7 +2,7 @@
 
 from torch import Tensor
 
-from aiter_lite.ops import arguments, module_topk
+from aiter_lite.ops import arguments, module_gate, module_topk
 
 _NAMES = {
     "logits": "gating_output",
@@ -10,7 +10,10 @@ _NAMES = {
     "ids": "topk_indices",
     "sources": "token_expert_indices",
     "renormalize": "need_renorm",
+    "bias": "correction_bias",
+    "score": "score_func",
 }
+_GROUPED_NAMES = _NAMES | {"ids": "topk_ids", "num_groups": "num_expert_group", "topk_groups": "topk_group"}
 
 
 def topk_sigmoid(topk_weights: Tensor, topk_indices: Tensor, gating_output: Tensor) -> None:
@@ -37,8 +40,7 @@ def topk_softmax(
     `topk_weights` that is so much wider. `shared_expert_scoring_func` is "" or "sigmoid", which mean the same.
     """
     if type(num_shared_experts) is not int or num_shared_experts:
-        most = module_topk.count_experts("gating_output", gating_output) - 1
-        num_shared_experts = arguments.integer("num_shared_experts", num_shared_experts, 0, most)
+        num_shared_experts = module_topk.count_shared("gating_output", gating_output, num_shared_experts)
     if shared_expert_scoring_func != "":
         arguments.one_of("shared_expert_scoring_func", shared_expert_scoring_func, ("", "sigmoid"))
     module_topk.run(
@@ -50,4 +52,83 @@ def topk_softmax(
         renormalize=need_renorm,
         sources=token_expert_indices,
         num_shared=num_shared_experts,
+    )
+
+
+def topk_gating(
+    topk_weights: Tensor,
+    topk_indices: Tensor,
+    gating_output: Tensor,
+    correction_bias: Tensor | None = None,
+    need_renorm: bool = True,
+    routed_scaling_factor: float = 1.0,
+    score_func: str = "sqrtsoftplus",
+    num_shared_experts: int = 0,
+) -> None:
+    """`route` with any score and no groups, in place. k and shared experts are as for `topk_softmax`."""
+    if type(num_shared_experts) is not int or num_shared_experts:
+        num_shared_experts = module_topk.count_shared("gating_output", gating_output, num_shared_experts)
+    module_topk.run(
+        _NAMES,
+        score_func,
+        gating_output,
+        topk_weights,
+        topk_indices,
+        renormalize=need_renorm,
+        bias=correction_bias,
+        scale=arguments.finite("routed_scaling_factor", routed_scaling_factor),
+        num_shared=num_shared_experts,
+    )
+
+
+def grouped_topk(
+    gating_output: Tensor,
+    topk_weights: Tensor,
+    topk_ids: Tensor,
+    num_expert_group: int,
+    topk_group: int,
+    need_renorm: bool,
+    is_softmax: bool = True,
+    routed_scaling_factor: float = 1.0,
+) -> None:
+    """DeepSeek-V2's router, in place: picks among the `topk_group` groups that have the largest logits.
+
+    The scores are softmax, or else sigmoid. k is the last dimension of `topk_ids`.
+    """
+    module_topk.run(
+        _GROUPED_NAMES,
+        "softmax" if arguments.flag("is_softmax", is_softmax) else "sigmoid",
+        gating_output,
+        topk_weights,
+        topk_ids,
+        renormalize=need_renorm,
+        scale=arguments.finite("routed_scaling_factor", routed_scaling_factor),
+        gate=module_gate.gate(_GROUPED_NAMES, "aiter", num_expert_group, topk_group),
+    )
+
+
+def biased_grouped_topk(
+    gating_output: Tensor,
+    correction_bias: Tensor,
+    topk_weights: Tensor,
+    topk_ids: Tensor,
+    num_expert_group: int,
+    topk_group: int,
+    need_renorm: bool,
+    routed_scaling_factor: float = 1.0,
+) -> None:
+    """DeepSeek-V3's router, in place: experts rank by sigmoid + bias, and groups by the sum of their best two.
+
+    k is the last dimension of `topk_ids`.
+    """
+    module_topk.run(
+        _GROUPED_NAMES,
+        "sigmoid",
+        gating_output,
+        topk_weights,
+        topk_ids,
+        renormalize=need_renorm,
+        bias=arguments.tensor("correction_bias", correction_bias),
+        scale=arguments.finite("routed_scaling_factor", routed_scaling_factor),
+        gate=module_gate.gate(_GROUPED_NAMES, "aiter", num_expert_group, topk_group),
     )

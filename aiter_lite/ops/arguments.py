@@ -30,6 +30,13 @@ def float_tensor(name: str, value: object) -> torch.Tensor:
     return checked
 
 
+def id_tensor(name: str, value: object) -> torch.Tensor:
+    checked = tensor(name, value)
+    if checked.dtype not in INDEX_DTYPES:
+        raise TypeError(f"{name} must have dtype {_either(INDEX_DTYPES)}, got {checked.dtype}")
+    return checked
+
+
 def columns(name: str, value: object) -> int:
     shape = tensor(name, value).shape
     if not shape:
@@ -38,21 +45,25 @@ def columns(name: str, value: object) -> int:
 
 
 def same_device(names: Mapping[str, str], tensors: Mapping[str, object]) -> None:
-    """Each must be a dense tensor on the device of the one whose role is "logits"."""
-    device = tensor(names["logits"], tensors["logits"]).device
+    """Each must be a dense tensor on the device of the first."""
+    first = next(iter(tensors))
+    device = tensor(names[first], tensors[first]).device
     for role, value in tensors.items():
         if (own := tensor(names[role], value).device) != device:
-            raise ValueError(f"{names[role]} must be on the device of {names['logits']}, {device}, got {own}")
+            raise ValueError(f"{names[role]} must be on the device of {names[first]}, {device}, got {own}")
 
 
-def pair(name: str, value: Any, parts: str) -> Sequence[Any]:
-    if isinstance(value, (tuple, list)) and len(value) == 2:
+def parts(name: str, value: Any, names: Sequence[str]) -> Sequence[Any]:
+    if isinstance(value, (tuple, list)) and len(value) == len(names):
         return value
     length = f" of length {len(value)}" if isinstance(value, (tuple, list)) else ""
-    raise TypeError(f"{name} must be a {parts} pair, got {type(value).__name__}{length}")
+    kind = "pair" if len(names) == 2 else "tuple"
+    raise TypeError(f"{name} must be a ({', '.join(names)}) {kind}, got {type(value).__name__}{length}")
 
 
 def integer(name: str, value: Any, least: int, most: int, limit: str = "") -> int:
+    if type(value) is int and least <= value <= most:
+        return value
     # A tensor would convert, but by waiting for its device.
     if isinstance(value, bool) or not isinstance(value, (int, numbers.Integral)):
         raise TypeError(f"{name} must be an integer, got {type(value).__name__}")
@@ -81,6 +92,16 @@ def flag(name: str, value: object) -> bool:
 def one_of(name: str, value: object, allowed: Collection[object]) -> None:
     if not any(isinstance(value, type(choice)) and value == choice for choice in allowed):
         raise ValueError(f"{name} must be {_either(allowed)}, got {value!r}")
+
+
+def lacking(given: Mapping[str, object], defaults: Mapping[str, object]) -> None:
+    """Refuses another engine's options that are not implemented here, unless they ask for nothing."""
+    for name, value in given.items():
+        if name not in defaults:
+            raise TypeError(f"got an unexpected keyword argument {name!r}")
+        if isinstance(value, torch.Tensor) or value != defaults[name]:
+            got = "a tensor" if isinstance(value, torch.Tensor) else repr(value)
+            raise ValueError(f"{name} is not supported, and must be {defaults[name]!r}, got {got}")
 
 
 def reword(error: Exception, names: Mapping[str, str], tensors: Mapping[str, torch.Tensor]) -> Exception:

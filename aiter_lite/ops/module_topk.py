@@ -1,17 +1,18 @@
-"""The one path from every routing entry point into module_topk: a dict lookup, then a native call."""
+"""The one path from every routing entry point into module_topk or module_gate: a dict lookup, then a native call."""
 
 from collections.abc import Callable, Mapping
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from aiter_lite import jit
 from aiter_lite.dispatch import Routing
 from aiter_lite.ops import arguments
+from aiter_lite.ops.module_gate import MOST_EXPERTS, Gate, check_groups
 from aiter_lite.target import target_of
 
-MOST_EXPERTS = 65536
-SCORES = ("softmax", "sigmoid")
+SCORES = ("softmax", "sigmoid", "sqrtsoftplus", "identity")
 
 _loaded: dict[tuple[object, ...], Callable[..., None]] = {}
 
@@ -30,6 +31,7 @@ def run(
     scale: float = 1.0,
     zero_padded_weights: bool = False,
     num_shared: int = 0,
+    gate: Gate | None = None,
 ) -> None:
     """Routes into the outputs. `names` holds the caller's name for each argument, for errors.
 
@@ -40,7 +42,8 @@ def run(
     try:
         bias_dtype = None if bias is None else bias.dtype
         width = k or ids.shape[-1]
-        key = (logits.device, logits.dtype, logits.shape[-1], width, score, renormalize, bias_dtype, num_shared)
+        steps = gate and (gate[:3], gate.softcap > 0, gate.hash_table is None)
+        key = (logits.device, logits.dtype, logits.shape[-1], width, score, renormalize, bias_dtype, num_shared, steps)
         # DLPack would let through other libraries' arrays, and drops the sign of a negated view.
         plain = (
             isinstance(ids, Tensor)
@@ -52,16 +55,18 @@ def run(
     except (AttributeError, IndexError, RuntimeError, TypeError):
         module = None  # _check names the cause
     if module is None:
-        tensors = _by_role(logits, weights, ids, sources, padding, bias)
-        routing = _check(names, tensors, score, k, renormalize, num_shared)
+        tensors = _by_role(logits, weights, ids, sources, padding, bias, gate)
+        routing = _check(names, tensors, score, k, renormalize, num_shared, gate)
         module = _loaded[key] = jit.load(routing.spec(target_of(logits.device, names["logits"])))
     try:
-        return module(logits, weights, ids, sources, padding, bias, scale, zero_padded_weights)
+        if gate is None:
+            return module(logits, weights, ids, sources, padding, bias, scale, zero_padded_weights)
+        return module(logits, weights, ids, sources, padding, bias, scale, zero_padded_weights, *gate[3:])
     except Exception as error:
         failure = error
-    tensors = _by_role(logits, weights, ids, sources, padding, bias)
+    tensors = _by_role(logits, weights, ids, sources, padding, bias, gate)
     # A sparse or meta tensor fails before it reaches the module's own checks.
-    _check(names, tensors, score, k, renormalize, num_shared)
+    _check(names, tensors, score, k, renormalize, num_shared, gate)
     raise arguments.reword(failure, names, tensors)
 
 
@@ -73,15 +78,37 @@ def count_experts(name: str, logits: Any, num_shared: int = 0) -> int:
     return count
 
 
+def count_shared(name: str, logits: Any, num_shared_experts: Any) -> int:
+    """Checks a number of shared experts that take the last columns of the logits."""
+    columns = arguments.columns(name, arguments.float_tensor(name, logits))
+    return arguments.integer("num_shared_experts", num_shared_experts, 0, min(max(columns - 1, 0), MOST_EXPERTS))
+
+
 def check_k(name: str, k: object, num_experts: int) -> int:
     return arguments.integer(name, k, 1, num_experts, " (the number of experts)")
 
 
-def _by_role(logits: Tensor, weights: Tensor, ids: Tensor, *optional: Tensor | None) -> dict[str, Tensor]:
-    passed = zip(("sources", "padding", "bias"), optional, strict=True)
-    return {"logits": logits, "weights": weights, "ids": ids} | {
-        role: value for role, value in passed if value is not None
-    }
+def empty_outputs(logits: Tensor, width: int, index_dtype: torch.dtype = torch.int32) -> tuple[Tensor, Tensor]:
+    shape, device = (*logits.shape[:-1], width), logits.device
+    return torch.empty(*shape, dtype=torch.float32, device=device), torch.empty(
+        *shape, dtype=index_dtype, device=device
+    )
+
+
+def _by_role(
+    logits: Tensor,
+    weights: Tensor,
+    ids: Tensor,
+    sources: Tensor | None,
+    padding: Tensor | None,
+    bias: Tensor | None,
+    gate: Gate | None,
+) -> dict[str, Tensor]:
+    optional = {"sources": sources, "padding": padding, "bias": bias}
+    if gate:
+        optional |= {"num_valid": gate.num_valid, "hash_table": gate.hash_table, "token_ids": gate.token_ids}
+    passed = {role: value for role, value in optional.items() if value is not None}
+    return {"logits": logits, "weights": weights, "ids": ids} | passed
 
 
 def _check(
@@ -91,18 +118,24 @@ def _check(
     k: int | None,
     renormalize: bool,
     num_shared: int,
+    gate: Gate | None,
 ) -> Routing:
     logits, bias = tensors["logits"], tensors.get("bias")
-    num_experts = count_experts(names["logits"], logits, num_shared)
+    num_experts = count_experts(names["logits"], logits, 0 if gate and gate.dialect == "sglang" else num_shared)
     arguments.same_device(names, tensors)
     if k is None:
-        k = check_k(
-            f"k, the last dimension of {names['ids']},", arguments.columns(names["ids"], tensors["ids"]), num_experts
-        )
-    else:
-        check_k(names.get("k", "k"), k, num_experts)
-    arguments.one_of("score", score, SCORES)
+        names = {**names, "k": f"k, the last dimension of {names['ids']},"}
+        k = arguments.columns(names["ids"], tensors["ids"])
+    check_k(names.get("k", "k"), k, num_experts)
+    arguments.one_of(names.get("score", "score"), score, SCORES)
     renormalize = arguments.flag(names.get("renormalize", "renormalize"), renormalize)
     bias_dtype = None if bias is None else arguments.float_tensor(names["bias"], bias).dtype
     score = SCORES[SCORES.index(score)]  # a str enum would render as its name
-    return Routing(logits.dtype, num_experts, k, score, renormalize, bias_dtype, num_shared)
+    routing = Routing(logits.dtype, num_experts, k, score, renormalize, bias_dtype, num_shared)
+    if gate is None:
+        return routing
+    check_groups(names, gate, num_experts, k)
+    routing = routing._replace(capped=gate.softcap > 0, hashed=gate.hash_table is not None, dialect=gate.dialect)
+    if routing.hashed or gate.topk_groups == gate.num_groups:
+        return routing
+    return routing._replace(num_groups=gate.num_groups, topk_groups=gate.topk_groups)

@@ -3,9 +3,12 @@
 import torch
 from torch import Tensor
 
-from aiter_lite.ops import arguments, module_topk
+from aiter_lite.ops import arguments, module_gate, module_topk
 
-_NAMES = {"logits": "logits", "weights": "out[0]", "ids": "out[1]", "bias": "bias", "padding": "is_padding"}
+_NAMES = {"weights": "out[0]", "ids": "out[1]", "padding": "is_padding"} | {
+    name: name
+    for name in ("logits", "bias", "num_groups", "topk_groups", "num_valid", "softcap", "hash_table", "token_ids")
+}
 
 
 def route(
@@ -16,9 +19,16 @@ def route(
     bias: Tensor | None = None,
     renormalize: bool = False,
     scale: float = 1.0,
+    num_groups: int = 1,
+    topk_groups: int = 1,
     is_padding: Tensor | None = None,
     index_dtype: torch.dtype = torch.int32,
     out: tuple[Tensor, Tensor] | None = None,
+    num_valid: Tensor | None = None,
+    softcap: float = 0.0,
+    num_shared_experts: int = 0,
+    hash_table: Tensor | None = None,
+    token_ids: Tensor | None = None,
 ) -> tuple[Tensor, Tensor]:
     """Picks each token's k best experts, and returns their float32 weights and their ids, both [..., k].
 
@@ -27,34 +37,59 @@ def route(
     Args:
         logits: [..., E] in float32, float16 or bfloat16, with any strides.
         k: from 1 to E.
-        score: "softmax" or "sigmoid". The picked scores are the weights.
+        score: "softmax", "sigmoid", "sqrtsoftplus" or "identity". The picked scores are the weights.
         bias: [E]. With it the key is score + bias, else the logit. It never enters a weight.
-        renormalize: divide a row's weights by their sum.
+        renormalize: divide a row's weights by their sum, where that is positive.
         scale: multiplies the weights last.
+        num_groups: splits the experts into equal runs. A group's key is the sum of its two best keys with a bias,
+            else its best key.
+        topk_groups: only experts of so many best groups can be picked.
         is_padding: bool, [...]. Rows where it is set get ids -1 and weights 0.
         index_dtype: torch.int32, torch.uint32 or torch.int64. The default also takes `out` ids of the others.
         out: a (weights, ids) pair to write to and return.
+        num_valid: one int32 or int64 on the logits' device. Rows from that number on are padding.
+        softcap: c > 0 first replaces the logits x with c * tanh(x / c).
+        num_shared_experts: so many last columns of the logits take no part in routing. Their sigmoids, neither
+            renormalised nor scaled, and their column numbers follow the k picks in results that are so much wider.
+        hash_table: [V, k] integers. A token's ids are its row, in place of its best keys.
+        token_ids: [...] integers, each row's place in `hash_table`. Out of range, as for an expert there, gives id -1
+            and weight 0.
     """
     # The guards only spare ordinary values the cost of the full checks.
+    shared, gate = num_shared_experts, None
+    if not (
+        type(num_groups) is type(topk_groups) is type(shared) is int
+        and type(softcap) is float
+        and num_groups == topk_groups == 1
+        and shared == softcap == 0
+        and num_valid is hash_table is token_ids is None
+    ):
+        gate = module_gate.gate(_NAMES, "route", num_groups, topk_groups, num_valid, hash_table, token_ids, softcap)
+        if type(shared) is not int or shared:
+            shared = module_topk.count_shared("logits", logits, shared)
     if type(k) is not int or k < 1 or out is None:
-        k = module_topk.check_k("k", k, module_topk.count_experts("logits", logits))
+        k = module_topk.check_k("k", k, module_topk.count_experts("logits", logits, shared))
     scale = arguments.finite("scale", scale)
     if index_dtype is not torch.int32:
         arguments.one_of("index_dtype", index_dtype, arguments.INDEX_DTYPES)
     if out is None:
-        shape, device = (*logits.shape[:-1], k), logits.device
-        weights = torch.empty(*shape, dtype=torch.float32, device=device)
-        ids = torch.empty(*shape, dtype=index_dtype, device=device)
+        weights, ids = module_topk.empty_outputs(logits, k + shared, index_dtype)
     else:
-        weights, ids = out if type(out) is tuple and len(out) == 2 else arguments.pair("out", out, "(weights, ids)")
+        weights, ids = out if type(out) is tuple and len(out) == 2 else arguments.parts("out", out, ("weights", "ids"))
         if index_dtype is not torch.int32 and arguments.tensor("out[1]", ids).dtype != index_dtype:
             raise TypeError(f"out[1] must have dtype {index_dtype}, the index_dtype, got {ids.dtype}")
-    module_topk.run(_NAMES, score, logits, weights, ids, k, renormalize, None, bias, is_padding, scale, True)
+    module_topk.run(
+        _NAMES, score, logits, weights, ids, k, renormalize, None, bias, is_padding, scale, True, shared, gate
+    )
     return weights, ids
 
 
 class Router:
-    """`route` with one layer's options, checked once. It refers to `bias`, so it sees updates made in place."""
+    """`route` with one layer's options, checked once.
+
+    `num_experts` counts the routed experts, so the logits have `num_shared_experts` more columns. The router refers
+    to `bias` and `hash_table`, so it sees updates made in place.
+    """
 
     def __init__(
         self,
@@ -65,26 +100,53 @@ class Router:
         bias: Tensor | None = None,
         renormalize: bool = False,
         scale: float = 1.0,
+        num_groups: int = 1,
+        topk_groups: int = 1,
         index_dtype: torch.dtype = torch.int32,
+        softcap: float = 0.0,
+        num_shared_experts: int = 0,
+        hash_table: Tensor | None = None,
     ) -> None:
-        self.num_experts = arguments.integer("num_experts", num_experts, 1, module_topk.MOST_EXPERTS)
+        self.num_experts = arguments.integer("num_experts", num_experts, 1, module_gate.MOST_EXPERTS)
         self.k = module_topk.check_k("k", k, self.num_experts)
         arguments.one_of("score", score, module_topk.SCORES)
         arguments.one_of("index_dtype", index_dtype, arguments.INDEX_DTYPES)
         if bias is not None and arguments.float_tensor("bias", bias).shape != (num_experts,):
             raise ValueError(f"bias must have shape [{num_experts}], a value for each expert, got {list(bias.shape)}")
+        if hash_table is not None and arguments.id_tensor("hash_table", hash_table).shape[1:] != (k,):
+            raise ValueError(
+                f"hash_table must have shape [V, {k}], a row of k experts for each token, got {list(hash_table.shape)}"
+            )
+        gate = module_gate.gate(_NAMES, "route", num_groups, topk_groups, softcap=softcap)
+        module_gate.check_groups(_NAMES, gate, self.num_experts, self.k)
         self.score = score
         self.bias = bias
         self.renormalize = arguments.flag("renormalize", renormalize)
         self.scale = arguments.finite("scale", scale)
+        self.num_groups, self.topk_groups, self.softcap = gate.num_groups, gate.topk_groups, gate.softcap
         self.index_dtype = index_dtype
+        self.num_shared_experts = arguments.integer(
+            "num_shared_experts", num_shared_experts, 0, module_gate.MOST_EXPERTS
+        )
+        self.hash_table = hash_table
+
+    # A Router that was pickled without these options takes their defaults.
+    num_groups, topk_groups, softcap, num_shared_experts = 1, 1, 0.0, 0
+    hash_table: Tensor | None = None
 
     def __call__(
-        self, logits: Tensor, is_padding: Tensor | None = None, out: tuple[Tensor, Tensor] | None = None
+        self,
+        logits: Tensor,
+        is_padding: Tensor | None = None,
+        out: tuple[Tensor, Tensor] | None = None,
+        *,
+        num_valid: Tensor | None = None,
+        token_ids: Tensor | None = None,
     ) -> tuple[Tensor, Tensor]:
-        if not (isinstance(logits, Tensor) and logits.ndim and logits.shape[-1] == self.num_experts):
+        columns = self.num_experts + self.num_shared_experts
+        if not (isinstance(logits, Tensor) and logits.ndim and logits.shape[-1] == columns):
             shape = list(arguments.tensor("logits", logits).shape)
-            raise ValueError(f"logits must have shape [..., {self.num_experts}], got {shape}")
+            raise ValueError(f"logits must have shape [..., {columns}], got {shape}")
         return route(
             logits,
             self.k,
@@ -92,14 +154,22 @@ class Router:
             bias=self.bias,
             renormalize=self.renormalize,
             scale=self.scale,
+            num_groups=self.num_groups,
+            topk_groups=self.topk_groups,
             is_padding=is_padding,
             index_dtype=self.index_dtype,
             out=out,
+            num_valid=num_valid,
+            softcap=self.softcap,
+            num_shared_experts=self.num_shared_experts,
+            hash_table=self.hash_table,
+            token_ids=token_ids,
         )
 
     def __repr__(self) -> str:
-        bias = None if self.bias is None else f"<{self.bias.dtype} on {self.bias.device}>"
-        return (
-            f"Router({self.num_experts}, {self.k}, score={self.score!r}, bias={bias}, "
-            f"renormalize={self.renormalize}, scale={self.scale}, index_dtype={self.index_dtype})"
-        )
+        options = [
+            f"{name}=<{value.dtype} on {value.device}>" if isinstance(value, Tensor) else f"{name}={value!r}"
+            for name, value in vars(self).items()
+            if name not in ("num_experts", "k")
+        ]
+        return f"Router({self.num_experts}, {self.k}, {', '.join(options)})"

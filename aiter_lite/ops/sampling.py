@@ -129,5 +129,5 @@ def _outputs(logits: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def _tensor_pair(out: object) -> tuple[Tensor, Tensor]:
-    tokens, logprobs = arguments.pair("out", out, "(tokens, logprobs)")
+    tokens, logprobs = arguments.parts("out", out, ("tokens", "logprobs"))
     return arguments.tensor("out[0]", tokens), arguments.tensor("out[1]", logprobs)

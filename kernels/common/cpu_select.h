@@ -1,4 +1,4 @@
-// Top-k of WIDTH rows at once: keys[e] holds column e's key for each row, and ids[r] receives each row's rank r.
+// Top-k of WIDTH rows at once.
 #pragma once
 #include <algorithm>
 
@@ -59,4 +59,26 @@ void select_by_sorting(const Ints* keys, Ints* ids, int rows, i64* scratch) {
     std::sort(scratch, scratch + K);
     for (int rank = 0; rank < K; rank++) ids[rank][row] = scratch[rank] & 0xffff;
   }
+}
+
+// keys[e] holds column e's key for each row, and ids[r] receives each row's rank r.
+template <int E, int K, bool SHORT, bool BY_NETWORK>
+struct Selection {
+  static constexpr int PADDED = ceil_div(E, run_length(K)) * run_length(K);
+  Ints keys[PADDED], ids[K];
+  i64 scratch[BY_NETWORK ? 1 : E];
+
+  INLINE void select(int rows) {
+    for (int spare = E; spare < PADDED; spare++) keys[spare] = Ints{} + LOWEST_INT;
+    if constexpr (BY_NETWORK) select_by_network<E, K, SHORT>(keys, ids);
+    else select_by_sorting<E, K>(keys, ids, rows, scratch);
+  }
+};
+
+// Each row's value in a column of its own.
+template <class Vector>
+INLINE Vector gather(const Vector* columns, Ints ids) {
+  Vector picked = {};
+  UNROLL for (int row = 0; row < WIDTH; row++) picked[row] = columns[ids[row]][row];
+  return picked;
 }

@@ -33,8 +33,17 @@ INLINE Floats splat(float x) { return x - Floats{}; }
 INLINE Ints blend_bits(int mask, Ints a, Ints b) { return (a & mask) | (b & ~mask); }
 INLINE Floats reciprocal(Floats x) { return 1.0f / x; }
 
-template <class Vector>
-INLINE Vector multiply_add(Vector a, float b, float c) { return a * b + c; }
+INLINE Floats square_root(Floats x) {
+#ifdef __AVX__  // the compilers would take a lane at a time, to set errno
+  asm("vsqrtps %1, %0" : "=v"(x) : "v"(x));
+#else
+  for (int lane = 0; lane < WIDTH; lane++) x[lane] = __builtin_sqrtf(x[lane]);
+#endif
+  return x;
+}
+
+template <class Vector, class B, class C>
+INLINE Vector multiply_add(Vector a, B b, C c) { return a * b + c; }
 template <class Vector>
 INLINE Vector larger(Vector a, Vector b) { return a > b ? a : b; }  // b if a is NaN
 template <class Vector>
@@ -78,6 +87,19 @@ INLINE Floats decode(Words words, int half) {
   const Ints finite = shifted < ONE_BINADE ? subnormal : shifted + REBIAS;
   const Ints magnitude = shifted >= 31 * ONE_BINADE ? shifted + 2 * REBIAS : finite;
   return (Floats)((Words)magnitude | (high & 0x80000000u));
+}
+
+// The bits of the dtype's nearest values, ties to even.
+template <Dtype DTYPE>
+INLINE Words round_to(Floats x) {
+  const Words bits = (Words)x, size = bits & 0x7fffffffu;
+  const auto drop = [](Words n, int low) { return (n + ((1u << low - 1) - 1) + (n >> low & 1)) >> low; };
+  if constexpr (DTYPE == Dtype::float32) return bits;
+  if constexpr (DTYPE == Dtype::bfloat16) return x == x ? drop(bits, 16) : Words{} + 0x7fff;
+  constexpr u32 REBIAS = (127 - 15) << 23, INFINITY_BITS = 0x7c00;
+  const Words subnormal = (Words)((Floats)size + 0.5f) - u32(bits_of(0.5f));  // the addition rounds to 2^-24
+  const Words rounded = (Floats)size < 0x1p-14f ? subnormal : smaller(drop(size - REBIAS, 13), Words{} + INFINITY_BITS);
+  return x == x ? rounded | (bits ^ size) >> 16 : Words{} + 0x7fff;
 }
 
 INLINE float from_float16(u16 bits) { return decode<Dtype::float16>(Words{bits}, 0)[0]; }

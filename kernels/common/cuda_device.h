@@ -41,6 +41,11 @@ INLINE float reciprocal(float x) {
   return x;
 }
 
+INLINE float square_root(float x) {
+  asm("sqrt.approx.ftz.f32 %0, %0;" : "+f"(x));
+  return x;
+}
+
 INLINE float from_float16(u16 bits) {
   float x;
   asm("cvt.f32.f16 %0, %1;" : "=f"(x) : "h"(bits));
@@ -51,6 +56,17 @@ INLINE u16 to_float16(float x) {
   u16 bits;
   asm("cvt.rn.f16.f32 %0, %1;" : "=h"(bits) : "f"(x));
   return bits;
+}
+
+INLINE u16 to_bfloat16(float x) {
+#if __CUDA_ARCH__ >= 800
+  u16 bits;
+  asm("cvt.rn.bf16.f32 %0, %1;" : "=h"(bits) : "f"(x));
+  return bits;
+#else
+  const u32 bits = bits_of(x);
+  return x == x ? (bits + 0x7fff + (bits >> 16 & 1)) >> 16 : 0x7fff;
+#endif
 }
 
 // (a & mask) | (b & ~mask) in one instruction; the compiler makes two of it when both are constants.
@@ -156,6 +172,8 @@ constexpr int SIZE = 32;
 
 INLINE int lane() { return threadIdx.x % SIZE; }
 INLINE int index() { return threadIdx.x / SIZE; }  // in the block
+INLINE u32 lanes_below() { return (1u << lane()) - 1; }
+INLINE void sync() { __syncwarp(); }  // orders the lanes' accesses to shared memory
 INLINE bool any(bool condition) { return __any_sync(~0u, condition); }
 
 template <class T>

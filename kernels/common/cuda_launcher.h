@@ -75,7 +75,7 @@ struct Launch {
   unsigned blocks, threads;
   Pdl pdl;
   void* parameter;
-  unsigned cluster = 1;  // blocks in each
+  unsigned cluster;  // blocks in each
 };
 
 struct Kernel {
@@ -127,5 +127,24 @@ struct Kernel {
     return ok;
   }
 };
+
+// A row of the capability table.
+struct Variant {
+  Kernel* kernel;
+  u32 most_rows, threads, lanes, cluster;
+  Pdl pdl;
+
+  template <class Parameter>
+  bool launch(int ordinal, u32 blocks, Parameter& parameter) const {
+    parameter.release_early = pdl == Pdl::early;
+    return kernel->launch({ordinal, blocks, threads, pdl, &parameter, cluster});
+  }
+};
+
+// `variants` ascend by most_rows, and the last takes any number.
+inline const Variant& variant_for(u32 rows, const Variant* variants) {
+  while (rows > variants->most_rows) variants++;
+  return *variants;
+}
 
 }  // namespace gpu

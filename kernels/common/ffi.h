@@ -6,8 +6,9 @@
 
 #include "common/base.h"
 
-#define EXPORT(name) \
-  extern "C" __attribute__((visibility("default"))) int __tvm_ffi_##name(void*, const TVMFFIAny* args, int, TVMFFIAny*)
+#define EXPORT(name)                                    \
+  extern "C" __attribute__((visibility("default"))) int \
+  __tvm_ffi_##name(void*, const TVMFFIAny* args, int count, TVMFFIAny*)
 
 // Sets the Python exception and returns false, so that checks chain as `condition || fail(...)`.
 __attribute__((format(printf, 2, 3), cold)) inline bool fail(const char* exception, const char* format, ...) {
@@ -35,6 +36,12 @@ struct Tensor {
   i64 size(int dim) const { return view->shape[dim]; }
   int item_size() const { return view->dtype.bits / 8; }
   i64 byte_stride(int dim) const { return view->strides[dim] * item_size(); }
+  bool is_wide() const { return view && item_size() == 8; }
+  i64 elements() const {
+    i64 product = 1;
+    for (int dim = 0; dim < dims(); dim++) product *= size(dim);
+    return product;
+  }
   i64 step() const { return byte_stride(dims() - 1); }
   bool holds(DLDataTypeCode code, int bits) const {
     return view->dtype.code == code && view->dtype.bits == bits && view->dtype.lanes == 1;
@@ -52,6 +59,13 @@ struct Tensor {
     return false;
   }
 
+  bool is_contiguous() const {
+    i64 inner = 1;
+    for (int dim = dims() - 1; dim >= 0; inner *= size(dim--))
+      if (size(dim) > 1 && view->strides[dim] != inner) return false;
+    return true;
+  }
+
   // Fails with "<name> must <rule>, got <the property's value>".
   __attribute__((format(printf, 4, 5), cold)) bool refuse(const char* exception, const char* property, const char* rule,
                                                           ...) const {
@@ -67,6 +81,16 @@ struct Tensor {
     return allowed || refuse("TypeError", "dtype", "have dtype %s", names);
   }
 
+  bool check_id_dtype() const {
+    const bool allowed = holds(kDLInt, 32) || holds(kDLUInt, 32) || holds(kDLInt, 64);
+    return check_dtype(allowed, "torch.int32, torch.uint32 or torch.int64");
+  }
+
+  bool check_writable_rows() const {
+    return (!overlaps_itself() && (size(dims() - 1) == 1 || step() == item_size())) ||
+           refuse("ValueError", "strides", "have contiguous rows that do not overlap");
+  }
+
   bool check_apart_from(const Tensor& other) const {
     return &other == this || other.data() != data() ||
            fail("ValueError", "{%s.name} must have memory of its own, got that of {%s.name}", role, other.role);
@@ -76,8 +100,7 @@ struct Tensor {
     const DLDevice own = view->device, wanted = input.view->device;
     if (own.device_type != wanted.device_type || own.device_id != wanted.device_id)
       return refuse("ValueError", "device", "be on the device of {%s.name}, {%s.device}", input.role, input.role);
-    for (int dim = 0; dim < dims(); dim++)
-      if (size(dim) == 0) return true;
+    if (elements() == 0) return true;
     if (!view->data) return fail("ValueError", "{%s.name} must have memory, got a {%s.type} with none", role, role);
     return reinterpret_cast<u64>(data()) % item_size() == 0 ||
            fail("ValueError", "{%s.name} must start at a multiple of its item size, got address %p", role, data());

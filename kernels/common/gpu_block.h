@@ -20,9 +20,9 @@ INLINE int max(int value) {
   return across_waves<THREADS>(wave::team_max<wave::SIZE>(value), [](int a, int b) { return larger(a, b); });
 }
 
-template <int THREADS, class T>
-INLINE T sum(T value) {
-  return across_waves<THREADS>(wave::team_sum<wave::SIZE>(value), [](T a, T b) { return a + b; });
+template <int THREADS>
+INLINE float sum(float value) {
+  return across_waves<THREADS>(wave::team_sum<wave::SIZE>(value), [](float a, float b) { return a + b; });
 }
 
 // Thread t brings terms t * N to t * N + N - 1. For i below `count`, running[i] becomes the sum of the first i + 1.

@@ -17,19 +17,38 @@ INLINE u32 encode(float x) {
   else return u32(bits_of(x)) >> (32 - 8 * size_of(DTYPE));
 }
 
+// The bits of the dtype's nearest value, ties to even.
+template <Dtype DTYPE>
+INLINE u32 round_to(float x) { return DTYPE == Dtype::bfloat16 ? to_bfloat16(x) : encode<DTYPE>(x); }
+
 template <Dtype DTYPE>
 INLINE float load_float(const char* address) { return decode<DTYPE>(load_bits<DTYPE>(address)); }
 
 // How a row of COLUMNS values is dealt to a team: in runs of RUN values, lane after lane, so that loads coalesce.
-template <int COLUMNS_, int LANES_, Dtype DTYPE>
+// Each of the row's equal GROUPS is dealt to lanes of its own.
+template <int COLUMNS_, int LANES_, Dtype DTYPE, int GROUPS = 1>
 struct Deal {
   static constexpr int COLUMNS = COLUMNS_, LANES = LANES_;
-  static constexpr int PER_LANE = ceil_div(COLUMNS, LANES);
-  static constexpr int RUN = at_most(16 / size_of(DTYPE), (PER_LANE | COLUMNS) & -(PER_LANE | COLUMNS));
+  static constexpr int GROUP_SIZE = COLUMNS / GROUPS, GROUP_LANES = LANES / ceil_power_of_two(GROUPS);
+  static constexpr int PER_LANE = ceil_div(GROUP_SIZE, GROUP_LANES);
+  static constexpr int RUN = at_most(16 / size_of(DTYPE), (PER_LANE | GROUP_SIZE) & -(PER_LANE | GROUP_SIZE));
 
-  // The two parts of a column number occupy different bits.
-  static INLINE constexpr int lane_part(int lane) { return lane * RUN; }
-  static INLINE constexpr int item_part(int item) { return item / RUN * RUN * LANES + item % RUN; }
+  // The two parts of a column number. Without groups they occupy different bits.
+  static INLINE constexpr int lane_part(u32 lane) { return lane / GROUP_LANES * GROUP_SIZE + lane % GROUP_LANES * RUN; }
+  static INLINE constexpr int item_part(u32 item) { return item / RUN * RUN * GROUP_LANES + item % RUN; }
+
+  static INLINE bool exists(int item, u32 lane) {
+    const int first = item_part(item / RUN * RUN);
+    return (GROUPS * GROUP_LANES == LANES || lane < GROUPS * GROUP_LANES) &&
+           (first + GROUP_LANES * RUN <= GROUP_SIZE || first + lane % GROUP_LANES * RUN < GROUP_SIZE);
+  }
+
+  // A bit for each that exists.
+  static INLINE u32 items_of(int lane) {
+    u32 items = 0;
+    UNROLL for (int item = 0; item < PER_LANE; item++) items |= u32(exists(item, lane)) << item;
+    return items;
+  }
 };
 
 // One lane's share of a row, still encoded. Columns past the row's end read as NaN.
@@ -45,7 +64,7 @@ struct Share {
     if (packed) {
       UNROLL for (int r = 0; r < RUNS; r++) {
         const char* address = start + Deal::item_part(r * RUN) * SIZE;
-        if (!exists(r, lane)) UNROLL for (int w = 0; w < WORDS; w++) runs[r].words[w] = ~0u;
+        if (!Deal::exists(r * RUN, lane)) UNROLL for (int w = 0; w < WORDS; w++) runs[r].words[w] = ~0u;
         else if constexpr (RUN == 1) runs[r].words[0] = load_bits<DTYPE>(address);
         else if constexpr (WORDS == 4) load_vector(runs[r].words, address);
         else runs[r] = *reinterpret_cast<const Run*>(address);
@@ -54,7 +73,8 @@ struct Share {
     }
     UNROLL for (int r = 0; r < RUNS; r++) {
       UNROLL for (int i = 0; i < RUN; i++) {
-        const u32 bits = exists(r, lane) ? load_bits<DTYPE>(start + Deal::item_part(r * RUN + i) * step) : ~0u;
+        const int item = r * RUN + i;
+        const u32 bits = Deal::exists(item, lane) ? load_bits<DTYPE>(start + Deal::item_part(item) * step) : ~0u;
         u32& word = runs[r].words[i / PER_WORD];
         word = i % PER_WORD ? word | bits << 16 : bits;
       }
@@ -73,9 +93,4 @@ struct Share {
  private:
   INLINE u32 word(int item) const { return runs[item / RUN].words[item % RUN / PER_WORD]; }
   static INLINE int half(int item) { return item % RUN % PER_WORD; }
-
-  static INLINE bool exists(int run, int lane) {
-    const int first = Deal::item_part(run * RUN);
-    return first + Deal::lane_part(Deal::LANES) <= Deal::COLUMNS || first + Deal::lane_part(lane) < Deal::COLUMNS;
-  }
 };

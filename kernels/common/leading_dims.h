@@ -6,7 +6,7 @@
 // A tensor with a row, or a single value, for each row of the input. It may be None.
 struct Operand {
   const Tensor* tensor;
-  bool has_columns;
+  int own_dims;  // that follow the leading ones
 };
 
 // Rows that are evenly spaced in each of N operands, so that one launch can take them.
@@ -25,12 +25,13 @@ class LeadingDims {
     i64 size, strides[N + 1];  // the last stride is that of the row number
   };
   const Tensor& input;
+  const int leading;
 
  public:
   i64 rows = 1;
 
-  explicit LeadingDims(const Tensor& input) : input(input) {
-    for (int dim = 0; dim < input.dims() - 1; dim++) rows *= input.size(dim);
+  explicit LeadingDims(const Tensor& input, int own_dims = 1) : input(input), leading(input.dims() - own_dims) {
+    for (int dim = 0; dim < leading; dim++) rows *= input.size(dim);
   }
 
   bool check_rows(const Tensor& tensor, i64 columns) const {
@@ -80,7 +81,7 @@ class LeadingDims {
   // The tensor's first `dims` dimensions are these, or these flattened into one.
   bool lead(const Tensor& tensor, int dims) const {
     if (dims == 1 && tensor.size(0) == rows) return true;
-    if (dims != input.dims() - 1) return false;
+    if (dims != leading) return false;
     for (int dim = 0; dim < dims; dim++)
       if (tensor.size(dim) != input.size(dim)) return false;
     return true;
@@ -91,7 +92,7 @@ class LeadingDims {
   int merge(const Operand (&operands)[N], Dim<N>* dims) const {
     int count = 0;
     i64 inner_rows = 1;
-    for (int dim = input.dims() - 2; dim >= 0; inner_rows *= input.size(dim--)) {
+    for (int dim = leading - 1; dim >= 0; inner_rows *= input.size(dim--)) {
       if (input.size(dim) == 1) continue;
       Dim<N> next = {input.size(dim), {}};
       next.strides[N] = inner_rows;
@@ -99,7 +100,7 @@ class LeadingDims {
       for (int o = 0; o < N; o++) {
         const Tensor& tensor = *operands[o].tensor;
         if (!tensor) continue;
-        const bool flat = tensor.dims() == 1 + operands[o].has_columns;
+        const bool flat = tensor.dims() == 1 + operands[o].own_dims;
         next.strides[o] = flat ? tensor.byte_stride(0) * inner_rows : tensor.byte_stride(dim);
         joins = joins && next.strides[o] == dims[count - 1].strides[o] * dims[count - 1].size;
       }

@@ -45,8 +45,8 @@ class Call {
 
   template <class Run>
   bool for_each_batch(Run run) const {
-    Operand operands[OPERANDS] = {{&logits, true}, {&values, HAS_COLUMNS}, {&ids, HAS_COLUMNS}};
-    for (int option = 0; option < ENTROPY; option++) operands[FIRST_OPTION + option] = {&options[option], false};
+    Operand operands[OPERANDS] = {{&logits, 1}, {&values, HAS_COLUMNS}, {&ids, HAS_COLUMNS}};
+    for (int option = 0; option < ENTROPY; option++) operands[FIRST_OPTION + option] = {&options[option], 0};
     return leading.for_each_line(operands, [&](const Line<OPERANDS>& line) {
       Batch batch = make_batch(line);
       return run(batch);

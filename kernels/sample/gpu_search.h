@@ -59,7 +59,7 @@ NO_INLINE void add_up(Array<u64, SLOTS_PER_THREAD> terms, int count, u64* runnin
 
 // The running sum of the crew's histograms, for each pair of cells. The block has synchronised since it added.
 // The first `heavy_pairs` count in units of HEAVY_UNIT.
-NO_INLINE void total_up(Crew crew, u64* running, int heavy_pairs = 0) {
+NO_INLINE void total_up(Crew crew, u64* running, int heavy_pairs) {
   const int first = threadIdx.x * SLOTS_PER_THREAD;
   Array<u64, SLOTS_PER_THREAD> sums;
   UNROLL for (int i = 0; i < SLOTS_PER_THREAD; i++) {

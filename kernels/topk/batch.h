@@ -2,7 +2,7 @@
 #pragma once
 #include "common/rows.h"
 
-enum class Score { softmax, sigmoid };
+enum class Score { softmax, sigmoid, sqrtsoftplus, identity };
 
 // Where one row's results go, from some rank on.
 struct Destination {
@@ -17,25 +17,52 @@ struct Destination {
     else ids[offset] = padded ? -1 : id;
     if (sources) sources[offset] = source + offset * tokens;
   }
+
+  template <class Op>
+  INLINE void store_shared(int offset, int id, float weight, bool padded) const {
+    if constexpr (Op::SHARED_IDS > 0) store(offset, id, weight, padded);
+    else weights[offset] = weight;
+  }
+};
+
+// Hash routing: each token id has a row of experts.
+struct HashTable {
+  Rows token_ids, experts;
+  i64 vocabulary, step;  // from one rank to the next
+  bool wide_token_ids, wide_experts;
+
+  // -1 if the token or the expert is out of range.
+  INLINE int expert(u32 row, int rank, int count) const {
+    const i64 token = load_integer(token_ids[row], wide_token_ids);
+    if (u64(token) >= u64(vocabulary)) return -1;
+    return valid_id(load_integer(experts.data + token * experts.stride + rank * step, wide_experts), count);
+  }
 };
 
 struct Batch {
   Rows logits, weights, ids, sources, padding;  // `sources` is token_expert_indices
-  const char* bias;
-  i64 logit_step, bias_step;  // from one expert to the next
-  u32 rows;
-  u32 first_token, token_step, tokens;  // where the rows lie among all the call's tokens
+  const char *bias, *num_valid;
+  i64 logit_step, bias_step;    // from one expert to the next
+  i64 first_token, token_step;  // where the rows lie among all the call's tokens
+  u32 rows, tokens;
   float scale;
   bool packed;  // every row of logits, and the bias, is contiguous and aligned for vector loads
-  bool wide_ids, zero_padded_weights;
+  bool wide_ids, wide_num_valid, zero_padded_weights;
   bool release_early;  // let the next kernel start at once, rather than near this one's end
+  float cap, inverse_cap;
+  float shared_weight;  // of shared experts that have no logits
+  HashTable hash;
+
+  INLINE i64 token(u32 row) const { return first_token + row * token_step; }
+
+  INLINE bool is_padding(u32 row) const {
+    return (padding.data && *padding[row]) | (num_valid && token(row) >= load_integer(num_valid, wide_num_valid));
+  }
 
   INLINE Destination destination(u32 row, int rank = 0) const {
     return {reinterpret_cast<float*>(weights[row]) + rank,
             reinterpret_cast<u32*>(ids[row]) + (rank << wide_ids),
             sources.data ? reinterpret_cast<u32*>(sources[row]) + rank : nullptr,
-            rank * tokens + first_token + row * token_step, tokens, wide_ids, zero_padded_weights};
+            rank * tokens + u32(token(row)), tokens, wide_ids, zero_padded_weights};
   }
 };
-
-INLINE bool is_set(const char* flag) { return flag && *flag; }

@@ -7,41 +7,46 @@
 
 template <class Op>
 class Call {
-  enum { LOGITS, WEIGHTS, IDS, SOURCES, PADDING, OPERANDS };
+  enum { LOGITS, WEIGHTS, IDS, SOURCES, PADDING, TOKEN_IDS, OPERANDS };
 
-  const Tensor logits, weights, ids, sources, padding, bias;
-  const float scale;
-  const bool zero_padded_weights;
+  const TVMFFIAny* args;
+  const int count;
+  // The arguments from num_valid on may be left out, which saves plain calls some time.
+  TVMFFIAny argument(int place) const { return place < count ? args[place] : TVMFFIAny{}; }
+
+  const Tensor logits{"logits", args[0]}, weights{"weights", args[1]}, ids{"ids", args[2]};
+  const Tensor sources{"sources", args[3]}, padding{"padding", args[4]}, bias{"bias", args[5]};
+  const float scale = args[6].v_float64;
+  const bool zero_padded_weights = args[7].v_int64;
+  const Tensor num_valid{"num_valid", argument(8)};
+  const Tensor hash_table{"hash_table", argument(9)}, token_ids{"token_ids", argument(10)};
+  const float cap = argument(11).v_float64, shared_weight = argument(12).v_float64;
+
   const LeadingDims leading{logits};
   const i64 tokens = leading.rows;
 
  public:
-  static constexpr int ARGUMENTS = 8;
-
-  explicit Call(const TVMFFIAny* args)
-      : logits("logits", args[0]), weights("weights", args[1]), ids("ids", args[2]), sources("sources", args[3]),
-        padding("padding", args[4]), bias("bias", args[5]), scale(args[6].v_float64),
-        zero_padded_weights(args[7].v_int64) {}
+  Call(const TVMFFIAny* args, int count) : args(args), count(count) {}
 
   int device() const { return logits.view->device.device_id; }
 
   bool check(DLDeviceType device_type) const {
     // Python chose this module by these properties; getting them wrong would be a wild read.
     if (logits.view->device.device_type != device_type || !logits.holds(Op::LOGITS) ||
-        logits.size(logits.dims() - 1) != Op::EXPERTS + Op::SHARED ||
+        logits.size(logits.dims() - 1) != Op::EXPERTS + Op::SHARED_LOGITS || Op::HASHED != (hash_table && token_ids) ||
         (bias ? Op::BIAS == Dtype::none || !bias.holds(Op::BIAS) : Op::BIAS != Dtype::none))
-      return fail("RuntimeError", "this module was built for other logits or another bias");
-    const bool id_type = ids.holds(kDLInt, 32) || ids.holds(kDLUInt, 32) || ids.holds(kDLInt, 64);
+      return fail("RuntimeError", "this module was built for other logits, another bias or another kind of routing");
     return logits.check_memory(logits) &&
            weights.check_dtype(weights.holds(Dtype::float32), "torch.float32") &&
-           check_output(weights, Op::K + Op::SHARED) &&
-           ids.check_dtype(id_type, "torch.int32, torch.uint32 or torch.int64") && check_output(ids, Op::K) &&
-           (!sources || check_sources()) && (!padding || check_padding()) && (!bias || check_bias());
+           check_output(weights, Op::K + Op::SHARED) && ids.check_id_dtype() &&
+           check_output(ids, Op::K + Op::SHARED_IDS) && (!sources || check_sources()) &&
+           (!padding || check_padding()) && (!bias || check_bias()) && (!num_valid || check_num_valid()) &&
+           (!Op::HASHED || check_hashing());
   }
 
   template <class Run>
   bool for_each_batch(Run run) const {
-    const Operand operands[] = {{&logits, true}, {&weights, true}, {&ids, true}, {&sources, true}, {&padding, false}};
+    const Operand operands[] = {{&logits, 1}, {&weights, 1}, {&ids, 1}, {&sources, 1}, {&padding, 0}, {&token_ids, 0}};
     return leading.for_each_line(operands, [&](const Line<OPERANDS>& line) {
       Batch batch = make_batch(line);
       return run(batch);
@@ -52,10 +57,9 @@ class Call {
   bool check_output(const Tensor& output, int columns) const {
     if (!leading.check_rows(output, columns)) return false;
     if (tokens == 0) return true;
-    for (const Tensor* other : {&logits, &weights, &ids, &sources, &padding, &bias})
+    for (const Tensor* other : {&logits, &weights, &ids, &sources, &padding, &bias, &num_valid, &hash_table, &token_ids})
       if (!output.check_apart_from(*other)) return false;
-    return (!output.overlaps_itself() && (columns == 1 || output.step() == output.item_size())) ||
-           output.refuse("ValueError", "strides", "have contiguous rows that do not overlap");
+    return output.check_writable_rows();
   }
 
   bool check_sources() const {
@@ -74,6 +78,20 @@ class Call {
             bias.refuse("ValueError", "shape", "have shape [%d], a value for each expert", Op::EXPERTS));
   }
 
+  bool check_num_valid() const {
+    return num_valid.check_dtype(num_valid.holds(kDLInt, 32) || num_valid.holds(kDLInt, 64),
+                                 "torch.int32 or torch.int64") &&
+           (num_valid.elements() == 1 || num_valid.refuse("ValueError", "shape", "have one element")) &&
+           num_valid.check_memory(logits);
+  }
+
+  bool check_hashing() const {
+    return hash_table.check_id_dtype() && hash_table.check_memory(logits) &&
+           ((hash_table.dims() == 2 && hash_table.size(1) == Op::K) ||
+            hash_table.refuse("ValueError", "shape", "have shape [V, %d], a row of k experts for each token", Op::K)) &&
+           token_ids.check_id_dtype() && leading.check_one_per_row(token_ids, "token");
+  }
+
   // Kernels load runs of up to 16 bytes whose length divides E.
   static bool is_packed(const char* data, i64 stride, i64 step, int item_size) {
     const int alignment = at_most(16, (Op::EXPERTS & -Op::EXPERTS) * item_size);
@@ -88,6 +106,7 @@ class Call {
     batch.sources = line.operands[SOURCES];
     batch.padding = line.operands[PADDING];
     batch.bias = bias.data();
+    batch.num_valid = num_valid.data();
     batch.logit_step = logits.step();
     batch.bias_step = bias ? bias.step() : 0;
     batch.rows = line.rows;
@@ -97,8 +116,15 @@ class Call {
     batch.scale = scale;
     batch.packed = is_packed(batch.logits.data, batch.logits.stride, batch.logit_step, logits.item_size()) &&
                    (!bias || is_packed(batch.bias, 0, batch.bias_step, bias.item_size()));
-    batch.wide_ids = ids.item_size() == 8;
+    batch.wide_ids = ids.is_wide();
+    batch.wide_num_valid = num_valid.is_wide();
     batch.zero_padded_weights = zero_padded_weights;
+    batch.shared_weight = shared_weight;
+    if constexpr (Op::CAPPED) batch.cap = cap, batch.inverse_cap = 1 / cap;
+    if constexpr (Op::HASHED) {
+      batch.hash = {line.operands[TOKEN_IDS], {hash_table.data(), hash_table.byte_stride(0)}, hash_table.size(0),
+                    hash_table.step(), token_ids.is_wide(), hash_table.is_wide()};
+    }
     return batch;
   }
 };

@@ -1,45 +1,60 @@
-// The GPU router for any E and k: a block a row, with no memory but its own shared memory.
+// The GPU router for any E, k and groups: a block a row, with no memory but its own shared memory.
 // It finds the key of the next PAGE-th rank by radix selection, gathers the keys down to it and sorts them.
 #pragma once
 #include "common/gpu_block.h"
-#include "common/gpu_load.h"
-#include "topk/scores.h"
+#include "topk/gpu_row.h"
 
+constexpr int ID_BITS = 16, ID_MASK = (1 << ID_BITS) - 1, KEY_BITS = 32 + ID_BITS;
+
+INLINE u64 with_id(int key, int id) { return u64(u32(key ^ LOWEST_INT)) << ID_BITS | (id ^ ID_MASK); }
+
+// Bit g of the result is set if group g is among the best.
 template <class Op, int THREADS>
-INLINE void route_general(const Batch& batch) {
-  using Scorer = ::Scorer<Op>;
+INLINE const u32* best_groups(const Row<Op>& row) {
+  constexpr int GROUPS = Op::GROUPS, SIZE = Op::EXPERTS / GROUPS, WORDS = ceil_div(GROUPS, 32);
+  // Few groups get a wave each, and their keys are stored. Many are small, and their keys are made on each use.
+  constexpr bool FEW = GROUPS <= 1024;
+  __shared__ int stored_keys[FEW ? GROUPS : 1];
+  __shared__ u32 kept[WORDS];
+
+  const auto best_of = [&](int group, int first, int step) {
+    BestTwo best;
+    for (int expert = group * SIZE + first; expert < (group + 1) * SIZE; expert += step) {
+      best.add(value_of(row.key_of_expert(expert)));
+    }
+    return best;
+  };
+  for (int group = wave::index(); FEW && group < GROUPS; group += THREADS / wave::SIZE) {
+    const BestTwo best = across_team<wave::SIZE>(best_of(group, wave::lane(), wave::SIZE));
+    if (wave::lane() == 0) stored_keys[group] = best.group_key<Op>();
+  }
+  const auto key_of_group = [&](int group) {
+    return with_id(FEW ? stored_keys[group] : best_of(group, 0, 1).template group_key<Op>(), group);
+  };
+  for (int word = threadIdx.x; word < WORDS; word += THREADS) kept[word] = 0;
+  const u64 floor = block::threshold<THREADS, KEY_BITS>(GROUPS, Op::TOP_GROUPS, key_of_group);
+  for (int group = threadIdx.x; group < GROUPS; group += THREADS) {
+    if (key_of_group(group) >= floor) atomicOr(&kept[group / 32], 1u << group % 32);
+  }
+  __syncthreads();
+  return kept;
+}
+
+// Calls take(rank, id) for each of the K best, on thread rank % THREADS.
+template <class Op, int THREADS, class Take>
+INLINE void for_each_winner(const Row<Op>& row, Take take) {
   constexpr int E = Op::EXPERTS, K = Op::K, PAGE = at_most(4096, ceil_power_of_two(K));
-  constexpr int ID_BITS = 16, ID_MASK = (1 << ID_BITS) - 1, KEY_BITS = 32 + ID_BITS;
   __shared__ u64 page[PAGE];
   __shared__ int gathered;
-
   const int thread = threadIdx.x;
-  const u32 row = blockIdx.x;
-  const auto logit_of = [&](int expert) {
-    return without_nan(load_float<Op::LOGITS>(batch.logits[row] + expert * batch.logit_step));
-  };
-  await_previous_kernel(batch.logits[row]);
-  release_next_kernel_if(batch.release_early);
 
-  Scorer scorer;
-  if constexpr (Scorer::SOFTMAX) {
-    int peak = LOWEST_INT;
-    for (int expert = thread; expert < E; expert += THREADS) peak = larger(peak, key_of(logit_of(expert)));
-    scorer.set_peak(value_of(block::max<THREADS>(peak)));
-  }
-  if constexpr (Scorer::NEEDS_TOTAL) {
-    double total = 0;  // a float would drift over a thread's hundreds of terms
-    for (int expert = thread; expert < E; expert += THREADS) total += scorer.term(logit_of(expert));
-    scorer.set_total(block::sum<THREADS>(float(total)));
-  }
+  const u32* kept = nullptr;
+  if constexpr (Op::GROUPS > 1) kept = best_groups<Op, THREADS>(row);
   const auto key_of_expert = [&](int expert) {
-    const float bias = Scorer::BIASED ? load_float<Op::BIAS>(batch.bias + expert * batch.bias_step) : 0.0f;
-    return u64(u32(scorer.key(logit_of(expert), bias) ^ LOWEST_INT)) << ID_BITS | (expert ^ ID_MASK);
+    const int group = expert / (E / Op::GROUPS);
+    return with_id(Op::GROUPS == 1 || kept[group / 32] >> group % 32 & 1 ? row.key_of_expert(expert) : LOWEST_INT, expert);
   };
 
-  const bool padded = is_set(batch.padding[row]);
-  const Destination out = batch.destination(row);
-  double sum = 0;
   u64 ceiling = ~0ull;
   for (int done = 0; done < K; done += PAGE) {
     const int count = at_most(PAGE, K - done);
@@ -51,22 +66,48 @@ INLINE void route_general(const Batch& batch) {
       if (floor <= key && key < ceiling) page[atomicAdd(&gathered, 1)] = key;
     }
     block::sort<THREADS>(page);
-    for (int i = thread; i < count; i += THREADS) {
-      const int id = ~page[i] & ID_MASK;
-      const float score = scorer.score(logit_of(id));
-      sum += score;
-      out.store(done + i, id, Op::RENORMALIZE ? score : score * batch.scale, padded);
-    }
+    for (int i = thread; i < count; i += THREADS) take(done + i, ~page[i] & ID_MASK);
     __syncthreads();
     ceiling = floor;
   }
-  if constexpr (Op::RENORMALIZE) {
-    const float factor = normalizer(block::sum<THREADS>(float(sum)));
-    if (!(padded && batch.zero_padded_weights)) {
-      for (int rank = thread; rank < K; rank += THREADS) out.weights[rank] = out.weights[rank] * factor * batch.scale;
-    }
+}
+
+template <class Op, int THREADS>
+INLINE void route_general(const Batch& batch) {
+  constexpr int E = Op::EXPERTS, K = Op::K;
+  const int thread = threadIdx.x;
+  Row<Op> row(batch, blockIdx.x);
+  await_previous_kernel(row.values);
+  release_next_kernel_if(batch.release_early);
+
+  if constexpr (Scorer<Op>::SOFTMAX) {
+    int peak = LOWEST_INT;
+    for (int expert = thread; expert < E; expert += THREADS) peak = larger(peak, key_of(row.logit_of(expert)));
+    row.set_peak(value_of(block::max<THREADS>(peak)));
   }
-  for (int shared = thread; shared < Op::SHARED; shared += THREADS) {
-    out.weights[K + shared] = sigmoid(logit_of(E + shared));
+  if constexpr (Scorer<Op>::NEEDS_TOTAL) {
+    double total = 0;  // a float would drift over a thread's hundreds of terms
+    for (int expert = thread; expert < E; expert += THREADS) total += row.term(row.logit_of(expert));
+    row.set_total(block::sum<THREADS>(total));
   }
+
+  // The scores wait in the output until their sum is known.
+  const bool padded = batch.is_padding(blockIdx.x);
+  const Destination out = batch.destination(blockIdx.x);
+  double own_sum = 0;
+  const auto take = [&](int rank, int id) {
+    const float score = row.score_of(id);
+    own_sum += score;
+    out.store(rank, id, score, padded);
+  };
+  if constexpr (Op::HASHED) {
+    for (int rank = thread; rank < K; rank += THREADS) take(rank, batch.hash.expert(blockIdx.x, rank, E));
+  } else {
+    for_each_winner<Op, THREADS>(row, take);
+  }
+  const float sum = Op::RENORMALIZE ? block::sum<THREADS>(own_sum) : 0.0f;
+  if (!(padded && batch.zero_padded_weights)) {
+    for (int rank = thread; rank < K; rank += THREADS) out.weights[rank] = row.weight(out.weights[rank], sum);
+  }
+  row.store_shared_experts(batch.destination(blockIdx.x, thread), thread, THREADS, padded);
 }

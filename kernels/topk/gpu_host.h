@@ -2,22 +2,13 @@
 #pragma once
 #include "topk/call.h"
 
-struct Variant {
-  u32 most_rows, threads, rows_per_block;
-  gpu::Pdl pdl;
-  gpu::Kernel* kernel;
-};
-
-// `variants` ascend by most_rows, and the last takes any number. Only the first takes any layout.
+// Only the first variant takes any layout.
 template <class Op>
-int route_on_gpu(const TVMFFIAny* args, const Variant* variants) {
-  const Call<Op> call(args);
+int route_on_gpu(const TVMFFIAny* args, int count, const gpu::Variant* variants) {
+  const Call<Op> call(args, count);
   const auto launch = [&](Batch& batch) {
-    const Variant* variant = variants;
-    while (batch.packed && batch.rows > variant->most_rows) variant++;
-    batch.release_early = variant->pdl == gpu::Pdl::early;
-    const u32 blocks = ceil_div(batch.rows, variant->rows_per_block);
-    return variant->kernel->launch({call.device(), blocks, variant->threads, variant->pdl, &batch});
+    const gpu::Variant& variant = batch.packed ? gpu::variant_for(batch.rows, variants) : variants[0];
+    return variant.launch(call.device(), ceil_div(batch.rows, variant.threads / variant.lanes), batch);
   };
   return call.check(gpu::DEVICE_TYPE) && call.for_each_batch(launch) ? 0 : -1;
 }

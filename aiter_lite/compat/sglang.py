@@ -1,0 +1,122 @@
+"""SGLang's routing signatures, as of its version 1.0.1.
+
+Its softmax differs from all the others: the bias is added to the logits, after the cap, and so enters the weights.
+"""
+
+from torch import Tensor
+
+from aiter_lite.ops import arguments, module_gate, module_topk
+
+__all__ = ["moe_fused_gate", "topk_sigmoid", "topk_softmax"]
+
+_NAMES = {
+    "logits": "gating_output",
+    "weights": "topk_weights",
+    "ids": "topk_ids",
+    "bias": "correction_bias",
+    "softcap": "moe_softcapping",
+}
+_FUSED_NAMES = _NAMES | {
+    "logits": "scores",
+    "bias": "bias",
+    "k": "topk less num_fused_shared_experts",
+    "num_groups": "num_expert_group",
+    "topk_groups": "topk_group",
+    "num_valid": "num_token_non_padded",
+}
+_DEFAULTS_OF_LACKING = {
+    "bias_alt": None,
+    "input_ids": None,
+    "bias_alt_token_id": None,
+    "dp_real_rows": None,
+    "renormalize_epsilon": 0.0,
+    "packed_out": None,
+    "sqrtsoftplus_log1p": False,
+}
+
+
+def topk_softmax(
+    topk_weights: Tensor,
+    topk_ids: Tensor,
+    gating_output: Tensor,
+    renormalize: bool = False,
+    moe_softcapping: float = 0.0,
+    correction_bias: Tensor | None = None,
+) -> None:
+    """Writes the k largest of softmax(cap * tanh(x / cap) + bias). k is the last dimension of `topk_ids`."""
+    gate = module_gate.gate(_NAMES, "sglang", softcap=moe_softcapping)
+    module_topk.run(
+        _NAMES, "softmax", gating_output, topk_weights, topk_ids, None, renormalize, bias=correction_bias, gate=gate
+    )
+
+
+def topk_sigmoid(
+    topk_weights: Tensor,
+    topk_ids: Tensor,
+    gating_output: Tensor,
+    renormalize: bool = False,
+    correction_bias: Tensor | None = None,
+) -> None:
+    """`route` with sigmoid scores, in place. k is the last dimension of `topk_ids`."""
+    module_topk.run(_NAMES, "sigmoid", gating_output, topk_weights, topk_ids, None, renormalize, bias=correction_bias)
+
+
+def moe_fused_gate(
+    scores: Tensor,
+    bias: Tensor | None,
+    topk: int,
+    scoring_func: str = "sigmoid",
+    num_fused_shared_experts: int = 0,
+    renormalize: bool = True,
+    routed_scaling_factor: float | None = 1.0,
+    apply_routed_scaling_factor_on_output: bool = False,
+    moe_softcapping: float = 0.0,
+    num_expert_group: int = 1,
+    topk_group: int = 1,
+    *,
+    num_token_non_padded: Tensor | None = None,
+    **others: object,
+) -> tuple[Tensor, Tensor]:
+    """Returns float32 weights and int32 ids, both [..., topk]. `scores` holds logits.
+
+    The last `num_fused_shared_experts` of the `topk` slots have ids from E on. Their weight is 1 if the routed ones
+    are scaled, and else 1 / `routed_scaling_factor`. A group's key is always the sum of its two best. The cap acts
+    on softmax alone. SGLang's further options are refused, unless they have their default values.
+    """
+    if others:
+        arguments.lacking(others, _DEFAULTS_OF_LACKING)
+    num_experts = module_topk.count_experts("scores", scores)
+    shared = arguments.integer("num_fused_shared_experts", num_fused_shared_experts, 0, module_gate.MOST_EXPERTS)
+    topk = arguments.integer("topk", topk, shared + 1, shared + num_experts, " (shared experts included)")
+    score = scoring_func.lower() if isinstance(scoring_func, str) else scoring_func
+    arguments.one_of("scoring_func", score, ("sigmoid", "sqrtsoftplus", "softmax"))
+
+    factor = 1.0 if routed_scaling_factor is None else arguments.finite("routed_scaling_factor", routed_scaling_factor)
+    scale, shared_weight = factor, 1.0
+    if not arguments.flag("apply_routed_scaling_factor_on_output", apply_routed_scaling_factor_on_output):
+        if shared and abs(factor) * arguments.LARGEST_FLOAT32 < 1:
+            raise ValueError(f"routed_scaling_factor must have an inverse, the shared experts' weight, got {factor}")
+        scale, shared_weight = 1.0, 1 / factor if shared else 0.0
+
+    gate = module_gate.gate(
+        _FUSED_NAMES, "sglang", num_expert_group, topk_group, num_token_non_padded, None, None, moe_softcapping
+    )
+    gate = gate._replace(softcap=gate.softcap if score == "softmax" else 0.0, shared_weight=shared_weight)
+    weights, ids = module_topk.empty_outputs(scores, topk)
+    module_topk.run(
+        _FUSED_NAMES,
+        score,
+        scores,
+        weights,
+        ids,
+        topk - shared,
+        renormalize,
+        None,
+        bias,
+        None,
+        scale,
+        True,
+        shared,
+        gate,
+    )
+    return weights, ids

@@ -1,0 +1,138 @@
+"""The operators around the experts, `moe_align` and `moe_sum`, and their path into module_align."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from aiter_lite import jit
+from aiter_lite.dispatch import Aligning
+from aiter_lite.ops import arguments
+from aiter_lite.ops.module_gate import MOST_EXPERTS
+from aiter_lite.target import target_of
+
+LARGEST_INT32 = 2**31 - 1
+
+_INPUT_NAMES = {"ids": "topk_ids", "map": "expert_map"}
+_ALIGN_NAMES = _INPUT_NAMES | {"sorted": "out[0]", "block_experts": "out[1]", "padded_total": "out[2]"}
+_SUM_NAMES = _INPUT_NAMES | {"input": "input", "output": "output"}
+_ALIGN_ROLES = ("ids", "map", "sorted", "block_experts", "padded_total", "kept")
+_SUM_ROLES = ("input", "output", "ids", "map")
+
+_loaded: dict[tuple[object, ...], Callable[..., None]] = {}
+
+
+def moe_align(
+    topk_ids: Tensor,
+    num_experts: int,
+    block_size: int,
+    *,
+    expert_map: Tensor | None = None,
+    out: tuple[Tensor, Tensor, Tensor] | None = None,
+) -> tuple[Tensor, Tensor, Tensor]:
+    """Sorts the routed positions t * k + j by expert, into whole blocks for the experts' GEMMs.
+
+    Returns three int32 tensors. `sorted_token_ids` has a run for each expert, ascending within it, and padded with
+    T * k to a multiple of `block_size`, as is the unused tail. `expert_ids` names each block's expert, or is -1.
+    `num_tokens_post_pad` has one element, the length in use.
+
+    Args:
+        topk_ids: [..., k] in int32, uint32 or int64. Ids below 0, or from `num_experts` on, are skipped.
+        num_experts: E.
+        block_size: there are ceil((T * k + E * (block_size - 1)) / block_size) blocks.
+        expert_map: [E], applied to the ids first. Those that it maps to -1 are skipped.
+        out: three contiguous tensors to write to and return.
+    """
+    num_experts, block_size, blocks = count_blocks(topk_ids, num_experts, block_size)
+    if out is None:
+        device = topk_ids.device
+        out = (
+            torch.empty(blocks * block_size, dtype=torch.int32, device=device),
+            torch.empty(blocks, dtype=torch.int32, device=device),
+            torch.empty(1, dtype=torch.int32, device=device),
+        )
+    else:
+        first, second, third = arguments.parts("out", out, ("sorted_token_ids", "expert_ids", "num_tokens_post_pad"))
+        out = first, second, third
+    align(_ALIGN_NAMES, topk_ids, num_experts, block_size, expert_map, out)
+    return out
+
+
+def moe_sum(input: Tensor, output: Tensor, topk_ids: Tensor | None = None, expert_map: Tensor | None = None) -> None:
+    """Writes the sum of each token's k expert outputs, taken in order and in float32.
+
+    Args:
+        input: [..., k, H] in float32, float16 or bfloat16, with any strides.
+        output: [..., H] in the same dtype.
+        topk_ids: [..., k]. With it, the slots that `moe_align` would skip are left out, and not read.
+        expert_map: [E], as for `moe_align`. It needs `topk_ids`.
+    """
+    shape = arguments.float_tensor("input", input).shape
+    if len(shape) < 2 or shape[-2] > MOST_EXPERTS:
+        raise ValueError(f"input must have shape [..., k, H] with k up to {MOST_EXPERTS}, got {list(shape)}")
+    arguments.tensor("output", output)
+    if topk_ids is not None:
+        arguments.tensor("topk_ids", topk_ids)
+    num_experts = MOST_EXPERTS
+    if expert_map is not None:
+        if topk_ids is None:
+            raise ValueError("topk_ids must be passed with expert_map, got None")
+        num_experts = arguments.columns("expert_map", expert_map)
+        arguments.integer("the length of expert_map", num_experts, 1, MOST_EXPERTS)
+        expert_map = expert_map.contiguous()
+    _run("moe_sum", input.dtype, _SUM_NAMES, _SUM_ROLES, (input, output, topk_ids, expert_map), num_experts)
+
+
+def count_blocks(topk_ids: Any, num_experts: Any, block_size: Any) -> tuple[int, int, int]:
+    """The checked `num_experts` and `block_size`, and the number of blocks."""
+    arguments.columns("topk_ids", topk_ids)
+    num_experts = arguments.integer("num_experts", num_experts, 1, MOST_EXPERTS)
+    block_size = arguments.integer("block_size", block_size, 1, LARGEST_INT32)
+    blocks = -(-(topk_ids.numel() + num_experts * (block_size - 1)) // block_size)
+    if blocks * block_size > LARGEST_INT32:
+        raise ValueError(
+            f"topk_ids and num_experts * (block_size - 1) of padding must fit {LARGEST_INT32} places, which int32 can "
+            f"number, got shape {list(topk_ids.shape)} and {num_experts} * {block_size - 1}"
+        )
+    return num_experts, block_size, blocks
+
+
+def align(
+    names: Mapping[str, str],
+    topk_ids: Tensor,
+    num_experts: int,
+    block_size: int,
+    expert_map: Tensor | None,
+    outputs: Sequence[Tensor],
+    kept: Tensor | None = None,
+    any_length: bool = False,
+) -> None:
+    """For arguments that `count_blocks` has passed. With `any_length`, outputs need only be long enough for any ids."""
+    for role, output in zip(_ALIGN_ROLES[2:], outputs, strict=False):
+        arguments.tensor(names[role], output)
+    if expert_map is not None:
+        expert_map = arguments.tensor("expert_map", expert_map).contiguous()
+    tensors = (topk_ids.contiguous(), expert_map, *outputs, kept)
+    _run("moe_align", None, names, _ALIGN_ROLES, tensors, num_experts, block_size, any_length)
+
+
+def _run(
+    operator: str,
+    dtype: torch.dtype | None,
+    names: Mapping[str, str],
+    roles: Sequence[str],
+    tensors: tuple[Any, ...],
+    *numbers: int,
+) -> None:
+    key = (tensors[0].device, dtype)
+    module = _loaded.get(key)
+    if module is None:
+        module = _loaded[key] = jit.load(Aligning(operator, dtype).spec(target_of(key[0], names[roles[0]])))
+    try:
+        return module(*tensors, *numbers)
+    except Exception as error:
+        failure = error
+    passed = {role: tensor for role, tensor in zip(roles, tensors, strict=True) if tensor is not None}
+    arguments.same_device(names, passed)  # a meta tensor fails before it reaches the module's own checks
+    raise arguments.reword(failure, names, passed)

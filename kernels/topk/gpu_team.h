@@ -1,0 +1,91 @@
+// How the tuned GPU routers begin and end. A team of LANES lanes holds a row in registers, and rank r of the results
+// in slot r / LANES of lane r % LANES. No sum depends on LANES, so every kernel and team size gives the same bits.
+#pragma once
+#include "topk/gpu_row.h"
+
+// Adds up to 2047 terms of at most 1 in fixed point, with 40 bits of fraction, so that their order cannot matter.
+struct FixedPointSum {
+  static constexpr float ROUNDER = 0x1.8p23f, UNIT = 0x1p20f;  // adding ROUNDER leaves an integer in the low bits
+  u32 high = 0, low = 0;
+
+  INLINE void add(float term) {
+    const float rounded = fmaf(term, UNIT, ROUNDER), remainder = fmaf(term, UNIT, ROUNDER - rounded);
+    high += bits_of(rounded) - bits_of(ROUNDER);
+    low += bits_of(fmaf(remainder, UNIT, ROUNDER)) - bits_of(ROUNDER);
+  }
+
+  template <int LANES>
+  INLINE float team_total() const {
+    return fmaf(int(wave::team_sum<LANES>(low)), 1 / UNIT, int(wave::team_sum<LANES>(high))) / UNIT;
+  }
+};
+
+// Without ANY_LAYOUT the kernel takes packed batches only, and is quicker to compile.
+template <class Op, int LANES, bool ANY_LAYOUT>
+class Team {
+  const Batch& batch;
+  // Teams past the last row repeat it and store nothing, which keeps the wave together.
+  const u32 number = blockIdx.x * (blockDim.x / LANES) + threadIdx.x / LANES;
+
+ public:
+  using Deal = ::Deal<Op::EXPERTS, LANES, Op::LOGITS, Op::GROUPS>;
+  using Scorer = ::Scorer<Op>;
+  static constexpr int PER_LANE = Deal::PER_LANE, SLOTS = ceil_div(Op::K, LANES);
+  static_assert(Op::EXPERTS < 2048, "FixedPointSum would overflow");
+
+  const int lane = threadIdx.x % LANES;
+  const u32 index = min(number, batch.rows - 1);
+  Row<Op> row{batch, index, !ANY_LAYOUT};
+  Share<Deal, Op::LOGITS> logits;
+  Share<Deal, Op::BIAS> biases;
+
+  INLINE explicit Team(const Batch& batch) : batch(batch) {
+    await_previous_kernel(own_logits, own_biases, batch.padding[index], out.weights, out.ids, out.sources, out.source);
+    if constexpr (!Op::HASHED || Scorer::NEEDS_TOTAL) load();
+    release_next_kernel_if(batch.release_early);
+    padded = batch.is_padding(index);
+
+    if constexpr (Scorer::NEEDS_TOTAL) {
+      float peak = -LARGEST_FLOAT;
+      UNROLL for (int i = 0; i < PER_LANE; i++) peak = larger(logit(i), peak);
+      row.set_peak(value_of(wave::team_max<LANES>(key_of(peak))));
+      FixedPointSum total;
+      UNROLL for (int i = 0; i < PER_LANE; i++) total.add(row.term(logit(i)));
+      row.set_total(total.team_total<LANES>());
+    }
+  }
+
+  INLINE void load() {
+    const bool packed = !ANY_LAYOUT || batch.packed;
+    logits.load(own_logits, row.logit_step, lane, packed);
+    if constexpr (Scorer::HAS_BIAS) biases.load(own_biases, row.bias_step, lane, packed);
+  }
+
+  INLINE float bias(int item) const { return Scorer::HAS_BIAS ? biases[item] : 0.0f; }
+  INLINE float logit(int item) const { return row.logit(logits[item], bias(item)); }
+
+  INLINE void finish(const Array<int, SLOTS>& ids, const Array<float, SLOTS>& scores) const {
+    const float sum = Op::RENORMALIZE ? sum_by_rank(scores) : 0.0f;
+    if (number != index) return;
+    UNROLL for (int slot = 0; slot < SLOTS; slot++) {
+      if (slot * LANES + lane < Op::K) out.store(slot * LANES, ids[slot], row.weight(scores[slot], sum), padded);
+    }
+    row.store_shared_experts(out, lane, LANES, padded);
+  }
+
+ private:
+  const char* own_logits = row.values + Deal::lane_part(lane) * row.logit_step;
+  const char* own_biases = Scorer::HAS_BIAS ? batch.bias + Deal::lane_part(lane) * row.bias_step : nullptr;
+  const Destination out = batch.destination(index, lane);
+  bool padded;
+
+  // Always pairs rank r with r + half of a power of two.
+  INLINE float sum_by_rank(const Array<float, SLOTS>& values) const {
+    Array<float, SLOTS> sums;
+    UNROLL for (int slot = 0; slot < SLOTS; slot++) sums[slot] = slot * LANES + lane < Op::K ? values[slot] : 0.0f;
+    UNROLL for (int half = ceil_power_of_two(SLOTS) / 2; half > 0; half /= 2) {
+      UNROLL for (int slot = 0; slot < half && slot + half < SLOTS; slot++) sums[slot] += sums[slot + half];
+    }
+    return wave::team_sum<at_most(LANES, ceil_power_of_two(Op::K))>(sums[0]);
+  }
+};
