@@ -26,6 +26,7 @@ class Routing(NamedTuple):
     topk_groups: int = 1
     capped: bool = False
     hashed: bool = False
+    counted: bool = False  # by num_valid
     # Whose conventions hold. Shared experts have logits and no ids for "aiter", both for "route", and only ids for
     # "sglang". That one also adds a softmax's bias to the logits, and ranks groups by their best two without a bias.
     dialect: str = "aiter"

@@ -42,7 +42,7 @@ def run(
     try:
         bias_dtype = None if bias is None else bias.dtype
         width = k or ids.shape[-1]
-        steps = gate and (gate[:3], gate.softcap > 0, gate.hash_table is None)
+        steps = gate and (gate[:3], gate.softcap > 0, gate.hash_table is None, gate.num_valid is None)
         key = (logits.device, logits.dtype, logits.shape[-1], width, score, renormalize, bias_dtype, num_shared, steps)
         # DLPack would let through other libraries' arrays, and drops the sign of a negated view.
         plain = (
@@ -135,7 +135,9 @@ def _check(
     if gate is None:
         return routing
     check_groups(names, gate, num_experts, k)
-    routing = routing._replace(capped=gate.softcap > 0, hashed=gate.hash_table is not None, dialect=gate.dialect)
+    routing = routing._replace(
+        capped=gate.softcap > 0, hashed="hash_table" in tensors, counted="num_valid" in tensors, dialect=gate.dialect
+    )
     if routing.hashed or gate.topk_groups == gate.num_groups:
         return routing
     return routing._replace(num_groups=gate.num_groups, topk_groups=gate.topk_groups)

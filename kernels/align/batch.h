@@ -8,11 +8,22 @@ struct Experts {
   int count;
   bool wide_map;
 
-  // -1 if the id is to be skipped.
-  INLINE int of(i64 id) const {
-    const int expert = valid_id(id, count);
-    return map && expert >= 0 ? valid_id(load_integer(map + expert * (4 << wide_map), wide_map), count) : expert;
+  // -1 for an id that is to be skipped.
+  INLINE int at(const char* address, bool wide) const {
+    const int id = load_id(address, wide, count);
+    return map ? mapped(id) : id;
   }
+
+  // The same for address(0) to address(N - 1), with the loads side by side.
+  template <int N, class Address>
+  INLINE Array<int, N> each_at(Address address, bool wide) const {
+    Array<int, N> ids;
+    UNROLL for (int i = 0; i < N; i++) ids[i] = load_id(address(i), wide, count);
+    if (map) UNROLL for (int i = 0; i < N; i++) ids[i] = mapped(ids[i]);
+    return ids;
+  }
+
+  INLINE int mapped(int id) const { return load_id(map + (id < 0 ? 0 : id) * (4 << wide_map), wide_map, count) | id >> 31; }
 };
 
 // moe_align sorts positions, t * k + j. They are also the indices of `ids` and `kept`.
@@ -22,10 +33,11 @@ struct Alignment {
   int* kept;  // each position, or -1 if it is skipped; null if not wanted
   Experts experts;
   u32 positions, block_size, sorted_length, blocks;
-  u32 slice;  // positions that each of a GPU's thread blocks places
+  u32 placers, slice;  // how many of a GPU's thread blocks place positions, and how many each places
   bool wide_ids, release_early;
 
-  INLINE i64 id_at(u32 position) const { return load_integer(ids + (u64(position) << (2 + wide_ids)), wide_ids); }
+  INLINE const char* address_of(u32 position) const { return ids + u64(position) * (4u << wide_ids); }
+  INLINE int expert_at(u32 position) const { return experts.at(address_of(position), wide_ids); }
   INLINE u32 blocks_for(u32 count) const { return (count + block_size - 1) / block_size; }
 };
 
@@ -40,7 +52,5 @@ struct Summation {
   bool wide_ids, release_early;
   bool packed;  // every row of the input and the output is made of whole, aligned 16-byte vectors
 
-  INLINE bool counts(u32 row, int slot) const {
-    return !ids.data || experts.of(load_integer(ids[row] + slot * id_step, wide_ids)) >= 0;
-  }
+  INLINE const char* address_of_id(u32 row, int slot) const { return ids[row] + slot * id_step; }
 };

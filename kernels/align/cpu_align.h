@@ -12,7 +12,7 @@ inline int align_on_cpu(const TVMFFIAny* args) {
   if (!cursors) return fail("MemoryError", "no memory to count %d experts", job.experts.count), -1;
 
   for (u32 position = 0; position < job.positions; position++) {
-    const int expert = job.experts.of(job.id_at(position));
+    const int expert = job.expert_at(position);
     if (expert >= 0) cursors[expert]++;
     if (job.kept) job.kept[position] = expert >= 0 ? position : -1;
   }
@@ -27,7 +27,7 @@ inline int align_on_cpu(const TVMFFIAny* args) {
 
   for (u32 at = 0; at < job.sorted_length; at++) job.sorted[at] = job.positions;
   for (u32 position = 0; position < job.positions; position++) {
-    const int expert = job.experts.of(job.id_at(position));
+    const int expert = job.expert_at(position);
     if (expert >= 0) job.sorted[cursors[expert]++] = position;
   }
   free(cursors);

@@ -20,7 +20,7 @@ class Piece {
     Floats sums[COLUMNS / WIDTH];
     for (int v = 0; v < vectors; v++) sums[v] = Floats{};
     for (int slot = 0; slot < job.slots; slot++) {
-      if (!job.counts(row, slot)) continue;
+      if (job.ids.data && job.experts.at(job.address_of_id(row, slot), job.wide_ids) < 0) continue;
       const char* values = job.input[row] + slot * job.slot_step + first * job.column_step;
       for (int v = 0; v < whole; v++) sums[v] += load(values + v * sizeof(Stored));
       for (int v = whole; v < vectors; v++) {

@@ -3,18 +3,16 @@
 #include "align/call.h"
 
 inline int align_on_gpu(const TVMFFIAny* args, const gpu::Variant* variants) {
-  constexpr u32 MOST_BLOCKS = 128;  // all run at once, and more would only repeat the counting
-  constexpr u32 PADDING_PER_THREAD = 2;
+  constexpr u32 MOST_PLACERS = 96, PADDERS = 24;  // all run at once, and more would only repeat the counting
   const AlignCall call(args);
   if (!call.check(gpu::DEVICE_TYPE)) return -1;
   Alignment job = call.alignment();
   const gpu::Variant& variant = gpu::variant_for(job.positions, variants);
   const auto pieces = [](u32 whole, u32 piece) { return (whole + piece - 1) / piece; };
 
-  job.slice = pieces(job.positions, MOST_BLOCKS * variant.threads) * variant.threads;
-  const u32 placing = job.slice ? pieces(job.positions, job.slice) : 1;
-  const u32 padding = at_most(MOST_BLOCKS, pieces(job.sorted_length, variant.threads * PADDING_PER_THREAD));
-  const u32 clusters = pieces(placing > padding ? placing : padding, variant.cluster);
+  job.slice = pieces(job.positions, MOST_PLACERS * variant.threads) * variant.threads;
+  job.placers = job.slice ? pieces(job.positions, job.slice) : 0;
+  const u32 clusters = pieces(job.placers + PADDERS, variant.cluster);
   return variant.launch(call.device(), clusters * variant.cluster, job) ? 0 : -1;
 }
 

@@ -18,13 +18,15 @@ INLINE void add_slots(const Summation& job) {
 
   Array<float, VALUES> sums = {};
   NO_UNROLL for (int first = 0; first < job.slots; first += LOADS) {
-    Array<bool, LOADS> counts;
+    Array<int, LOADS> experts = {};
+    const auto address_of_id = [&](int i) { return job.address_of_id(row, min(first + i, job.slots - 1)); };
+    if (job.ids.data) experts = job.experts.each_at<LOADS>(address_of_id, job.wide_ids);
     u32 words[LOADS][4] = {};
-    UNROLL for (int i = 0; i < LOADS; i++) counts[i] = first + i < job.slots && job.counts(row, first + i);
     UNROLL for (int i = 0; i < LOADS; i++) {
       const char* address = input + (first + i) * job.slot_step;
-      if constexpr (PACKED) load_vector_if(counts[i], words[i], address);
-      else if (counts[i]) words[i][0] = load_bits<DTYPE>(address);
+      const bool counts = (first + i < job.slots) & (experts[i] >= 0);
+      if constexpr (PACKED) load_vector_if(counts, words[i], address);
+      else if (counts) words[i][0] = load_bits<DTYPE>(address);
     }
     UNROLL for (int i = 0; i < LOADS; i++) {
       UNROLL for (int v = 0; v < VALUES; v++) sums[v] += decode<DTYPE>(words[i][v / PER_WORD], v % PER_WORD);

@@ -75,6 +75,16 @@ INLINE int blend_bits(int mask, int a, int b) {
   return a;
 }
 
+// 1 if a < b, else 0, for numbers from 2^62 to 1.5 * 2^62. These order as doubles too, and on the GPUs that are quick
+// at those the subtraction then takes one instruction, on a pipe of its own.
+INLINE u32 is_below(u64 a, u64 b) {
+#if __CUDA_ARCH__ == 800 || __CUDA_ARCH__ == 900 || __CUDA_ARCH__ == 1000
+  return u32(__double2hiint(double_from(a) - double_from(b))) >> 31;
+#else
+  return (a - b) >> 63;
+#endif
+}
+
 // As one instruction, where nested conditionals would become branches.
 INLINE int select(bool condition, int a, int b) {
   asm("{ .reg .pred p; setp.ne.s32 p, %1, 0; selp.b32 %0, %2, %3, p; }"
@@ -139,6 +149,9 @@ INLINE u32 set_bit_if(bool condition, u32 bits, int bit) {
       : "r"(int(condition)), "r"(1 << bit));
   return bits;
 }
+
+// 1 if a > b, else 0, unless a is 0.0 and b is -0.0. Counting these takes two pipes, where a comparison would take one.
+INLINE u32 is_above(float a, float b) { return u32(bits_of(b - a)) >> 31; }
 
 // atomicAdd on a shared counter, for when few lanes take part. Given one address for all, the compiler would first
 // add up the lanes, which takes longer. It cannot see that threadIdx.y is 0.

@@ -26,28 +26,26 @@ INLINE float load_float(const char* address) { return decode<DTYPE>(load_bits<DT
 
 // How a row of COLUMNS values is dealt to a team: in runs of RUN values, lane after lane, so that loads coalesce.
 // Each of the row's equal GROUPS is dealt to lanes of its own.
-template <int COLUMNS_, int LANES_, Dtype DTYPE, int GROUPS = 1>
+template <int COLUMNS_, int LANES_, Dtype DTYPE, int GROUPS_ = 1>
 struct Deal {
-  static constexpr int COLUMNS = COLUMNS_, LANES = LANES_;
+  static constexpr int COLUMNS = COLUMNS_, LANES = LANES_, GROUPS = GROUPS_;
   static constexpr int GROUP_SIZE = COLUMNS / GROUPS, GROUP_LANES = LANES / ceil_power_of_two(GROUPS);
   static constexpr int PER_LANE = ceil_div(GROUP_SIZE, GROUP_LANES);
   static constexpr int RUN = at_most(16 / size_of(DTYPE), (PER_LANE | GROUP_SIZE) & -(PER_LANE | GROUP_SIZE));
 
-  // The two parts of a column number. Without groups they occupy different bits.
-  static INLINE constexpr int lane_part(u32 lane) { return lane / GROUP_LANES * GROUP_SIZE + lane % GROUP_LANES * RUN; }
+  // A value's place is the sum of two parts, which occupy different bits. Places order as the columns do, and are
+  // the columns but for a gap after each group.
+  static constexpr int GROUP_PLACES = ceil_power_of_two(GROUP_LANES * PER_LANE);
+  static INLINE constexpr int lane_part(u32 lane) { return lane / GROUP_LANES * GROUP_PLACES + lane % GROUP_LANES * RUN; }
   static INLINE constexpr int item_part(u32 item) { return item / RUN * RUN * GROUP_LANES + item % RUN; }
+  static INLINE constexpr int column(u32 place) {
+    return GROUPS == 1 ? place : place - place / GROUP_PLACES * (GROUP_PLACES - GROUP_SIZE);
+  }
 
   static INLINE bool exists(int item, u32 lane) {
     const int first = item_part(item / RUN * RUN);
     return (GROUPS * GROUP_LANES == LANES || lane < GROUPS * GROUP_LANES) &&
            (first + GROUP_LANES * RUN <= GROUP_SIZE || first + lane % GROUP_LANES * RUN < GROUP_SIZE);
-  }
-
-  // A bit for each that exists.
-  static INLINE u32 items_of(int lane) {
-    u32 items = 0;
-    UNROLL for (int item = 0; item < PER_LANE; item++) items |= u32(exists(item, lane)) << item;
-    return items;
   }
 };
 

@@ -1,4 +1,4 @@
-// Top-k of float32 merits that a wave holds in registers, with no step for each rank.
+// Top-k of float32 merits that a team of lanes holds in registers, with no step for each rank.
 //
 // At least K merits reach the K-th largest of the lanes' peaks, and as a rule not many more do. Those candidates
 // are listed, one for each lane, and each finds its rank by counting the better ones.
@@ -8,117 +8,123 @@
 // Only LIVE_LANES of the lanes may hold winners.
 template <class Deal, int K, int LIVE_LANES, int MOST_THREADS>
 class Sieve {
-  static constexpr int LANES = wave::SIZE, PER_LANE = Deal::PER_LANE, CAPACITY = 64;
+  static constexpr int LANES = Deal::LANES, PER_LANE = Deal::PER_LANE, CAPACITY = 2 * LANES;
   static_assert(K <= CAPACITY && PER_LANE <= 32);
 
  public:
+  // Few live lanes would set a low floor, so each then offers its second best as well.
+  static constexpr int PEAKS = LIVE_LANES < 2 * K && 2 * LIVE_LANES <= LANES ? 2 : 1;
   using Merits = Array<float, PER_LANE>;
-  struct Candidate {
-    int key;
-    float score;
-  };
-  struct alignas(8) Winner {
+  struct alignas(8) Entry {
     int id;
-    float score;
+    float value;
   };
 
-  // Bit i of `eligible` says that merits[i] may win, and `peak` is the best of those. NaN counts as -inf.
-  // The live lanes have the `place`s below LIVE_LANES.
-  INLINE Sieve(const Merits& merits, u32 eligible, float peak, int place) {
-    const float floor = larger(kth_peak(peak, place), -LARGEST_FLOAT);  // NaN cannot pass, so neither may -inf
-    u32 passed = 0;
-    UNROLL for (int i = 0; i < PER_LANE; i++) passed = set_bit_if(merits[i] >= floor, passed, i);
-    passed &= eligible;
-    count = wave::team_sum<LANES>(u32(bit_count(passed)));
-    if (__builtin_expect(count < K || count > CAPACITY, false)) list_by_rounds(merits, eligible);
-    else list(passed);
-    wave::sync();
+  // NaN counts as -inf. Merits that do not exist, and all of a lane whose `place` is not below LIVE_LANES, cannot win.
+  INLINE Sieve(const Merits& merits, const Array<float, 2>& best_two, int place) {
+    if (lane == 0) lists.count = 0;
+    const float floor = below_kth_peak(best_two, place);
+    list(merits, place < LIVE_LANES ? floor : -float_from(NEGATIVE_INFINITY_BITS));
+    count = lists.count;
+    if (__builtin_expect(wave::any(count < K || count > CAPACITY), false)) list_by_rounds(merits, place < LIVE_LANES);
     release_next_kernel_if(count > 0);  // true, but not known sooner
   }
 
-  // describe(id) gives a Candidate. Its score is only carried along.
-  template <class Describe>
-  INLINE void rank(Describe describe) {
-    if (CAPACITY == LANES || count <= LANES) rank_candidates<1>(describe);
-    else rank_candidates<CAPACITY / LANES>(describe);
+  // Each winner's value becomes score_of(id), which is worked out while the ranks are counted.
+  template <class ScoreOf>
+  INLINE void rank(ScoreOf score_of) {
+    if (__builtin_expect(wave::any(count > LANES), K > LANES * 5 / 8)) rank_candidates<2>(score_of);
+    else rank_candidates<1>(score_of);
     wave::sync();
   }
 
-  INLINE Winner winner(int rank) const { return lists.winners[rank]; }
+  INLINE Entry winner(int rank) const { return lists.winners[rank]; }
 
  private:
   struct Lists {
     alignas(16) float peaks[LANES];
-    alignas(16) u64 keys[CAPACITY];
-    int ids[CAPACITY];
-    Winner winners[K];
+    alignas(16) u64 ordinals[CAPACITY];
+    Entry candidates[CAPACITY + PER_LANE], winners[K];  // a lane that overflows the list writes past its capacity
+    int count;
   };
   static INLINE Lists& own_lists() {
-    __shared__ Lists of_waves[MOST_THREADS / LANES];
-    return of_waves[wave::index()];
+    __shared__ Lists of_teams[MOST_THREADS / LANES];
+    return of_teams[threadIdx.x / LANES];
   }
 
   Lists& lists = own_lists();
-  const int lane = wave::lane();
+  const int lane = threadIdx.x % LANES;
   int count;  // of candidates
 
-  INLINE int id_of(int item) const { return Deal::lane_part(lane) + Deal::item_part(item); }
+  INLINE int id_of(int item) const { return Deal::column(Deal::lane_part(lane)) + Deal::item_part(item); }
 
-  // The sign of a difference is counted, since a comparison and an addition would queue for the same pipe.
-  // A miscount among infinities is harmless: the floor is only a guess, which the number of candidates confirms.
-  INLINE float kth_peak(float peak, int place) {
-    if (place < LIVE_LANES) lists.peaks[place] = peak;
+  // Only a guess, which the number of candidates confirms.
+  INLINE float below_kth_peak(const Array<float, 2>& best_two, int place) {
+    constexpr int OFFERED = LIVE_LANES * PEAKS;
+    if (place < LIVE_LANES) UNROLL for (int i = 0; i < PEAKS; i++) lists.peaks[place * PEAKS + i] = best_two[i];
     wave::sync();
+    const float own = OFFERED == LANES && PEAKS == 1 ? best_two[0] : lists.peaks[lane % OFFERED];
     Array<u32, 2> above = {};
-    UNROLL for (int i = 0; i < LIVE_LANES; i++) above[i % 2] += u32(bits_of(peak - lists.peaks[i])) >> 31;
-    return value_of(~wave::team_max<LANES>(above[0] + above[1] < K ? ~key_of(peak) : LOWEST_INT));
+    UNROLL for (int i = 0; i < OFFERED; i++) above[i % 2] += is_above(lists.peaks[i], own);
+    const int key = flip_negative(bits_of(own));
+    const int kth = ~wave::team_max<LANES>(select(above[0] + above[1] < K, ~key, LOWEST_INT));
+    return without_nan(value_of(kth - 2) + 0.0f);  // two steps get from 0.0 past -0.0
   }
 
-  INLINE void list(u32 passed) {
-    int listed = 0;
-    NO_UNROLL do {
-      const u32 lanes = wave::team_ballot<LANES>(passed != 0);
-      const int item = bit_length(passed) - 1;
-      if (passed) lists.ids[listed + bit_count(lanes & wave::lanes_below())] = id_of(item), passed ^= 1u << item;
-      listed += bit_count(lanes);
-    } while (listed < count);
+  // Lists the merits above the floor, in any order. Those that do not exist are NaN or -inf, and so never are.
+  INLINE void list(const Merits& merits, float floor) {
+    Array<int, PER_LANE + 1> before = {};
+    UNROLL for (int i = 0; i < PER_LANE; i++) before[i + 1] = before[i] + is_above(merits[i], floor);
+    Entry* own = lists.candidates + min(atomicAdd(&lists.count, before[PER_LANE]), CAPACITY);
+    UNROLL for (int i = 0; i < PER_LANE; i++) {
+      if (merits[i] > floor) own[before[i]] = {id_of(i), merits[i]};
+    }
+    wave::sync();
   }
 
   // For ties, and for winners that crowd into a few lanes: each round lists the best that is left.
-  INLINE void list_by_rounds(const Merits& merits, u32 eligible) {
+  INLINE void list_by_rounds(const Merits& merits, bool live) {
     Array<int, PER_LANE> keys;
-    UNROLL for (int i = 0; i < PER_LANE; i++) keys[i] = eligible >> i & 1 ? key_of(without_nan(merits[i])) : LOWEST_INT;
-    NO_UNROLL for (count = 0; count < K; count++) {
-      int best = keys[0], item = 0;
-      UNROLL for (int i = 1; i < PER_LANE; i++) item = keys[i] > best ? i : item, best = larger(best, keys[i]);
-      const int id = -wave::team_max<LANES>(best == wave::team_max<LANES>(best) ? -id_of(item) : LOWEST_INT);
-      const bool won = best != LOWEST_INT && id == id_of(item);
-      if (won) lists.ids[count] = id;
-      UNROLL for (int i = 0; i < PER_LANE; i++) keys[i] = won && i == item ? LOWEST_INT : keys[i];
-    }
-  }
-
-  template <int SLOTS, class Describe>
-  INLINE void rank_candidates(Describe describe) {
-    constexpr int STEP = 4, USUAL = SLOTS > 1 ? LANES + STEP : at_most(LANES, ceil_div(K + K / 2, STEP) * STEP);
-    Array<Winner, SLOTS> own;
-    Array<u64, SLOTS> keys;
-    Array<int, SLOTS> ranks = {};
-    UNROLL for (int slot = 0; slot < SLOTS; slot++) {
-      const int at = slot * LANES + lane, id = lists.ids[min(at, count - 1)];
-      const Candidate candidate = describe(id);
-      own[slot] = {id, candidate.score};
-      // Spare places rank below all, and so past K.
-      lists.keys[at] = keys[slot] = at < count ? u64(u32(candidate.key ^ LOWEST_INT)) << 32 | u32(~id) : 0;
+    UNROLL for (int i = 0; i < PER_LANE; i++) {
+      keys[i] = live && Deal::exists(i, lane) ? key_of(without_nan(merits[i])) : LOWEST_INT;
     }
     wave::sync();
+    NO_UNROLL for (count = 0; count < K; count++) {
+      int own = keys[0], item = 0;
+      UNROLL for (int i = 1; i < PER_LANE; i++) item = keys[i] > own ? i : item, own = larger(own, keys[i]);
+      const bool leads = own == wave::team_max<LANES>(own);
+      const bool won = -id_of(item) == wave::team_max<LANES>(leads ? -id_of(item) : LOWEST_INT);
+      if (won) lists.candidates[count] = {id_of(item), value_of(own)};
+      UNROLL for (int i = 0; i < PER_LANE; i++) keys[i] = won & (i == item) ? LOWEST_INT : keys[i];
+    }
+    wave::sync();
+  }
+
+  // Distinct, and in the range that is_below() takes.
+  static INLINE u64 ordinal(int key, int id) { return 1ull << 62 | u64(u32(key ^ LOWEST_INT)) << 16 | (id ^ 0xffff); }
+
+  template <int SLOTS, class ScoreOf>
+  INLINE void rank_candidates(ScoreOf score_of) {
+    constexpr int STEP = 4, USUAL = SLOTS > 1 ? LANES + STEP : at_most(LANES, ceil_div(2 * K, STEP) * STEP);
+    Array<Entry, SLOTS> own;
+    Array<u64, SLOTS> ordinals;
+    UNROLL for (int slot = 0; slot < SLOTS; slot++) {
+      const int at = slot * LANES + lane;
+      own[slot] = lists.candidates[min(at, count - 1)];
+      const int key = select(at < count, key_of(own[slot].value), LOWEST_INT);  // spare entries rank past K
+      lists.ordinals[at] = ordinals[slot] = ordinal(key, own[slot].id);
+      own[slot].value = score_of(own[slot].id);
+    }
+    wave::sync();
+
+    Array<int, SLOTS> ranks = {};
     const auto compare_with = [&](int first) {
       UNROLL for (int i = 0; i < STEP; i++) {
-        UNROLL for (int slot = 0; slot < SLOTS; slot++) ranks[slot] += lists.keys[first + i] > keys[slot];
+        UNROLL for (int slot = 0; slot < SLOTS; slot++) ranks[slot] += is_below(ordinals[slot], lists.ordinals[first + i]);
       }
     };
     UNROLL for (int first = 0; first < USUAL; first += STEP) compare_with(first);
-    NO_UNROLL for (int first = USUAL; first < count; first += STEP) compare_with(first);
+    NO_UNROLL for (int first = USUAL; first < at_most(SLOTS * LANES, count); first += STEP) compare_with(first);
     UNROLL for (int slot = 0; slot < SLOTS; slot++) {
       if (ranks[slot] < K) lists.winners[ranks[slot]] = own[slot];
     }

@@ -9,10 +9,9 @@ struct Rows {
   INLINE char* operator[](u32 row) const { return data + row * stride; }
 };
 
-// An int64 if `wide`, else an int32. A uint32 from 2^31 on comes out negative, and is as invalid an id.
-INLINE i64 load_integer(const char* address, bool wide) {
-  return wide ? *reinterpret_cast<const i64*>(address) : *reinterpret_cast<const int*>(address);
+// An id from 0 to count - 1, or -1 for any other. It is an int64 if `wide`, else an int32 or a uint32.
+INLINE int load_id(const char* address, bool wide, u32 count) {
+  const u32* words = reinterpret_cast<const u32*>(address);
+  const u32 low = words[0], high = wide ? words[1] : 0;
+  return (low < count) & (high == 0) ? low : -1;
 }
-
-// The id if it is from 0 to count - 1, else -1.
-INLINE int valid_id(i64 id, int count) { return u64(id) < u64(count) ? int(id) : -1; }

@@ -28,14 +28,14 @@ struct Destination {
 // Hash routing: each token id has a row of experts.
 struct HashTable {
   Rows token_ids, experts;
-  i64 vocabulary, step;  // from one rank to the next
+  i64 step;  // from one rank to the next
+  u32 vocabulary;
   bool wide_token_ids, wide_experts;
 
   // -1 if the token or the expert is out of range.
   INLINE int expert(u32 row, int rank, int count) const {
-    const i64 token = load_integer(token_ids[row], wide_token_ids);
-    if (u64(token) >= u64(vocabulary)) return -1;
-    return valid_id(load_integer(experts.data + token * experts.stride + rank * step, wide_experts), count);
+    const int token = load_id(token_ids[row], wide_token_ids, vocabulary);
+    return token < 0 ? -1 : load_id(experts[token] + rank * step, wide_experts, count);
   }
 };
 
@@ -45,18 +45,26 @@ struct Batch {
   i64 logit_step, bias_step;    // from one expert to the next
   i64 first_token, token_step;  // where the rows lie among all the call's tokens
   u32 rows, tokens;
+  // These are read after the wait for the previous kernel. Next to `rows`, they are in the cache by then.
   float scale;
-  bool packed;  // every row of logits, and the bias, is contiguous and aligned for vector loads
-  bool wide_ids, wide_num_valid, zero_padded_weights;
+  bool packed;         // every row of logits, and the bias, is contiguous and aligned for vector loads
   bool release_early;  // let the next kernel start at once, rather than near this one's end
+  bool wide_ids, zero_padded_weights;
+
+  bool wide_num_valid;
   float cap, inverse_cap;
   float shared_weight;  // of shared experts that have no logits
   HashTable hash;
 
   INLINE i64 token(u32 row) const { return first_token + row * token_step; }
 
+  template <class Op>
   INLINE bool is_padding(u32 row) const {
-    return (padding.data && *padding[row]) | (num_valid && token(row) >= load_integer(num_valid, wide_num_valid));
+    const bool flagged = padding.data && *padding[row];
+    if constexpr (!Op::COUNTED) return flagged;
+    const int* words = reinterpret_cast<const int*>(num_valid);
+    const u64 high = wide_num_valid ? words[1] : words[0] >> 31;
+    return flagged | (token(row) >= i64(high << 32 | u32(words[0])));
   }
 
   INLINE Destination destination(u32 row, int rank = 0) const {

@@ -33,7 +33,8 @@ class Call {
   bool check(DLDeviceType device_type) const {
     // Python chose this module by these properties; getting them wrong would be a wild read.
     if (logits.view->device.device_type != device_type || !logits.holds(Op::LOGITS) ||
-        logits.size(logits.dims() - 1) != Op::EXPERTS + Op::SHARED_LOGITS || Op::HASHED != (hash_table && token_ids) ||
+        logits.size(logits.dims() - 1) != Op::EXPERTS + Op::SHARED_LOGITS ||
+        Op::HASHED != (hash_table && token_ids) || Op::COUNTED != bool(num_valid) ||
         (bias ? Op::BIAS == Dtype::none || !bias.holds(Op::BIAS) : Op::BIAS != Dtype::none))
       return fail("RuntimeError", "this module was built for other logits, another bias or another kind of routing");
     return logits.check_memory(logits) &&
@@ -89,6 +90,7 @@ class Call {
     return hash_table.check_id_dtype() && hash_table.check_memory(logits) &&
            ((hash_table.dims() == 2 && hash_table.size(1) == Op::K) ||
             hash_table.refuse("ValueError", "shape", "have shape [V, %d], a row of k experts for each token", Op::K)) &&
+           (hash_table.size(0) <= 1ll << 31 || hash_table.refuse("ValueError", "shape", "have at most 2^31 rows")) &&
            token_ids.check_id_dtype() && leading.check_one_per_row(token_ids, "token");
   }
 
@@ -122,8 +124,8 @@ class Call {
     batch.shared_weight = shared_weight;
     if constexpr (Op::CAPPED) batch.cap = cap, batch.inverse_cap = 1 / cap;
     if constexpr (Op::HASHED) {
-      batch.hash = {line.operands[TOKEN_IDS], {hash_table.data(), hash_table.byte_stride(0)}, hash_table.size(0),
-                    hash_table.step(), token_ids.is_wide(), hash_table.is_wide()};
+      batch.hash = {line.operands[TOKEN_IDS], {hash_table.data(), hash_table.byte_stride(0)}, hash_table.step(),
+                    u32(hash_table.size(0)), token_ids.is_wide(), hash_table.is_wide()};
     }
     return batch;
   }

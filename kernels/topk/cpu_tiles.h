@@ -130,7 +130,7 @@ struct Tile {
   INLINE void store(const Batch& batch, u32 first, int rows) const {
     for (int row = 0; row < rows; row++) {
       const Destination out = batch.destination(first + row);
-      const bool padded = batch.is_padding(first + row);
+      const bool padded = batch.is_padding<Op>(first + row);
       for (int rank = 0; rank < K; rank++) out.store(rank, experts.ids[rank][row], scores[rank][row], padded);
       for (int shared = 0; shared < Op::SHARED; shared++) {
         const float weight = Op::SHARED_LOGITS ? logits[E + shared][row] : batch.shared_weight;

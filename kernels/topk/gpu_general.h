@@ -92,7 +92,7 @@ INLINE void route_general(const Batch& batch) {
   }
 
   // The scores wait in the output until their sum is known.
-  const bool padded = batch.is_padding(blockIdx.x);
+  const bool padded = batch.is_padding<Op>(blockIdx.x);
   const Destination out = batch.destination(blockIdx.x);
   double own_sum = 0;
   const auto take = [&](int rank, int id) {

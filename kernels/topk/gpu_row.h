@@ -13,8 +13,8 @@ struct Row : Scorer<Op> {
       : Scorer<Op>{batch}, values(batch.logits[row]), logit_step(packed ? size_of(Op::LOGITS) : batch.logit_step),
         bias_step(packed ? size_of(Op::BIAS) : batch.bias_step) {}
 
-  INLINE float stored(int column) const { return load_float<Op::LOGITS>(values + column * logit_step); }
-  INLINE float bias_of(int expert) const {
+  INLINE float stored(u32 column) const { return load_float<Op::LOGITS>(values + column * logit_step); }
+  INLINE float bias_of(u32 expert) const {
     return Scorer<Op>::HAS_BIAS ? load_float<Op::BIAS>(batch.bias + expert * bias_step) : 0.0f;
   }
   INLINE float logit_of(int expert) const { return this->logit(stored(expert), bias_of(expert)); }

@@ -24,8 +24,7 @@ struct FixedPointSum {
 template <class Op, int LANES, bool ANY_LAYOUT>
 class Team {
   const Batch& batch;
-  // Teams past the last row repeat it and store nothing, which keeps the wave together.
-  const u32 number = blockIdx.x * (blockDim.x / LANES) + threadIdx.x / LANES;
+  static INLINE u32 number() { return blockIdx.x * (blockDim.x / LANES) + threadIdx.x / LANES; }
 
  public:
   using Deal = ::Deal<Op::EXPERTS, LANES, Op::LOGITS, Op::GROUPS>;
@@ -34,16 +33,21 @@ class Team {
   static_assert(Op::EXPERTS < 2048, "FixedPointSum would overflow");
 
   const int lane = threadIdx.x % LANES;
-  const u32 index = min(number, batch.rows - 1);
+  // Smaller teams past the last row repeat it and store nothing, which keeps their wave together.
+  const u32 index = LANES == wave::SIZE ? number() : min(number(), batch.rows - 1);
   Row<Op> row{batch, index, !ANY_LAYOUT};
   Share<Deal, Op::LOGITS> logits;
   Share<Deal, Op::BIAS> biases;
 
+  // A whole wave past the last row should leave at once.
+  static INLINE bool is_spare(const Batch& batch) { return LANES == wave::SIZE && number() >= batch.rows; }
+
   INLINE explicit Team(const Batch& batch) : batch(batch) {
-    await_previous_kernel(own_logits, own_biases, batch.padding[index], out.weights, out.ids, out.sources, out.source);
-    if constexpr (!Op::HASHED || Scorer::NEEDS_TOTAL) load();
+    // Branching first leaves nothing between the wait and the loads.
+    if (packed()) await_inputs(), load(true);
+    else await_inputs(), load(false);
     release_next_kernel_if(batch.release_early);
-    padded = batch.is_padding(index);
+    padded = batch.is_padding<Op>(index);
 
     if constexpr (Scorer::NEEDS_TOTAL) {
       float peak = -LARGEST_FLOAT;
@@ -55,8 +59,10 @@ class Team {
     }
   }
 
-  INLINE void load() {
-    const bool packed = !ANY_LAYOUT || batch.packed;
+  INLINE bool packed() const { return !ANY_LAYOUT || __builtin_expect(batch.packed, true); }
+
+  INLINE void load(bool packed) {
+    if constexpr (Op::HASHED && !Scorer::NEEDS_TOTAL) return;
     logits.load(own_logits, row.logit_step, lane, packed);
     if constexpr (Scorer::HAS_BIAS) biases.load(own_biases, row.bias_step, lane, packed);
   }
@@ -64,9 +70,29 @@ class Team {
   INLINE float bias(int item) const { return Scorer::HAS_BIAS ? biases[item] : 0.0f; }
   INLINE float logit(int item) const { return row.logit(logits[item], bias(item)); }
 
+  INLINE Array<float, PER_LANE> merits() const {
+    Array<float, PER_LANE> merits;
+    UNROLL for (int i = 0; i < PER_LANE; i++) merits[i] = row.merit(logit(i), bias(i));
+    return merits;
+  }
+
+  // How many groups beat this lane's, given the best two that each lane holds.
+  INLINE int group_rank(BestTwo of_lane) const {
+    constexpr int GROUP_LANES = Deal::GROUP_LANES;
+    const int key = across_team<GROUP_LANES>(of_lane).template group_key<Op>(), group = lane / GROUP_LANES;
+    int rank = 0;
+    UNROLL for (int first = 0; first < Op::GROUPS; first += GROUP_LANES) {
+      const int other = first + lane % GROUP_LANES;  // the group's lanes share the comparisons
+      const int theirs = wave::team_read<LANES>(key, other * GROUP_LANES);
+      const bool beaten = (theirs > key - (other < group)) & (other < Op::GROUPS);
+      rank += GROUP_LANES == 1 ? beaten : bit_count(wave::team_ballot<GROUP_LANES>(beaten));
+    }
+    return rank;
+  }
+
   INLINE void finish(const Array<int, SLOTS>& ids, const Array<float, SLOTS>& scores) const {
     const float sum = Op::RENORMALIZE ? sum_by_rank(scores) : 0.0f;
-    if (number != index) return;
+    if (number() != index) return;
     UNROLL for (int slot = 0; slot < SLOTS; slot++) {
       if (slot * LANES + lane < Op::K) out.store(slot * LANES, ids[slot], row.weight(scores[slot], sum), padded);
     }
@@ -74,10 +100,15 @@ class Team {
   }
 
  private:
-  const char* own_logits = row.values + Deal::lane_part(lane) * row.logit_step;
-  const char* own_biases = Scorer::HAS_BIAS ? batch.bias + Deal::lane_part(lane) * row.bias_step : nullptr;
+  const int first_column = Deal::column(Deal::lane_part(lane));
+  const char* own_logits = row.values + first_column * row.logit_step;
+  const char* own_biases = Scorer::HAS_BIAS ? batch.bias + first_column * row.bias_step : nullptr;
   const Destination out = batch.destination(index, lane);
   bool padded;
+
+  INLINE void await_inputs() const {
+    await_previous_kernel(own_logits, own_biases, batch.padding[index], out.weights, out.ids, out.sources, out.source);
+  }
 
   // Always pairs rank r with r + half of a power of two.
   INLINE float sum_by_rank(const Array<float, SLOTS>& values) const {
