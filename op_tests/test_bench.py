@@ -100,7 +100,7 @@ def error_of(capsys, *flags):
         ("--topk 0", "--topk must be from 1 to 128"),
         ("--topk -1", "expected positive integers"),
         ("--dtype int8", "expected fp32, fp16, bf16, got 'int8'"),
-        ("--op route", "expected topk_softmax, topk_sigmoid, topk, sample, mask_logits, got 'route'"),
+        ("--op route", "hash_routing, moe_align, moe_sum, topk, sample, mask_logits, got 'route'"),
         ("--num-experts 8 --topk 9", "--topk must be from 1 to 8"),
         ("--num-experts 70000", "--num-experts must be from 1 to 65536"),
         ("--num-tokens 99999999999", "--num-tokens must be from 1 to"),

@@ -8,21 +8,28 @@ from pathlib import Path
 
 import torch
 
-from aiter_lite.bench import measure, report, routing_cases, vocab_cases
-from aiter_lite.bench.flags import add_op, add_routing, add_shared, add_vocab
+from aiter_lite.bench import align_case, gate_cases, measure, moe_cases, report, routing_cases, sum_case, vocab_cases
+from aiter_lite.bench.flags import add_align, add_gate, add_model, add_op, add_routing, add_shared, add_sum, add_vocab
 from aiter_lite.errors import BuildError
 
 EPILOG = (
-    "Every combination of the listed values is run, except those with more picks than columns. "
+    "Every combination of the listed values is run, except those with more picks than columns, or with groups that do "
+    "not fit. "
     "Exits with 1 on a mismatch or a failed build, and with 2 on bad arguments."
 )
 
 
 def configure_bench(parser: argparse.ArgumentParser) -> None:
-    parser.epilog = f"Without --op the routers are run, or with a vocabulary flag the vocabulary operators. {EPILOG}"
-    add_op(parser, [*routing_cases.OPERATORS, *vocab_cases.OPERATORS])
+    parser.epilog = (
+        "Without --op or --model, topk_softmax and topk_sigmoid are run, or with a vocabulary flag the vocabulary "
+        f"operators. {EPILOG}"
+    )
+    add_op(parser, [*moe_cases.OPERATORS, *vocab_cases.OPERATORS])
+    routing_only = add_model(parser)
     add_shared(parser)
-    routing_only, vocab_only = add_routing(parser, routing_cases.HELP), add_vocab(parser, vocab_cases.HELP)
+    routing_only += add_routing(parser, routing_cases.HELP) + add_gate(parser, gate_cases.HELP)
+    routing_only += add_align(parser, align_case.HELP) + add_sum(parser, sum_case.HELP)
+    vocab_only = add_vocab(parser, vocab_cases.HELP)
     parser.add_argument(
         "--logits",
         type=Path,
@@ -37,11 +44,24 @@ def configure_bench(parser: argparse.ArgumentParser) -> None:
 
 def sweep(score: str, argv: Sequence[str] | None = None) -> int:
     """Checks and times one router beside torch, and returns the exit code."""
-    parser = argparse.ArgumentParser(description=f"Check topk_{score} and time it beside torch.", epilog=EPILOG)
+    return sweep_moe([f"topk_{score}"], argv)
+
+
+def sweep_moe(operators: Sequence[str], argv: Sequence[str] | None = None) -> int:
+    """Checks and times MoE operators of one kind beside torch, and returns the exit code."""
+    parser = argparse.ArgumentParser(description=f"Check {', '.join(operators)}, and time beside torch.", epilog=EPILOG)
+    if len(operators) > 1:
+        add_op(parser, operators)
     add_shared(parser)
-    add_routing(parser, routing_cases.HELP)
-    parser.set_defaults(op=[f"topk_{score}"], logits=None, json=False)
-    return _run(parser, parser.parse_args(argv), routing_cases.choose, thorough=False)
+    add_routing(parser, routing_cases.HELP if operators[0] in routing_cases.OPERATORS else None)
+    if operators[0] in gate_cases.OPERATORS:
+        add_gate(parser, gate_cases.HELP)
+    if "moe_align" in operators:
+        add_align(parser, align_case.HELP)
+    if "moe_sum" in operators:
+        add_sum(parser, sum_case.HELP)
+    parser.set_defaults(**dict.fromkeys(moe_cases.USERS) | {"op": operators}, model=None, json=False)
+    return _run(parser, parser.parse_args(argv), moe_cases.choose, thorough=False)
 
 
 def sweep_vocab(argv: Sequence[str] | None = None) -> int:
@@ -64,14 +84,14 @@ def _either_kind(
     )
     routing_ops, vocab_ops = (
         [f"--op {op}" for op in flags.op or [] if op in operators]
-        for operators in (routing_cases.OPERATORS, vocab_cases.OPERATORS)
+        for operators in (moe_cases.OPERATORS, vocab_cases.OPERATORS)
     )
     routing, vocab = routing_ops + routing_flags, vocab_ops + vocab_flags
     if routing and vocab:
         raise ValueError(
             f"routing ({', '.join(routing)}) and the vocabulary operators ({', '.join(vocab)}) cannot share a run"
         )
-    return vocab_cases.choose(flags) if vocab else routing_cases.choose(flags)
+    return vocab_cases.choose(flags) if vocab else moe_cases.choose(flags)
 
 
 def _run(

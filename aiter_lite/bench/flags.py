@@ -7,6 +7,7 @@ from typing import TypeVar
 
 import torch
 
+from aiter_lite import models
 from aiter_lite.dispatch import dtype_name
 from aiter_lite.target import target_of
 
@@ -38,7 +39,7 @@ def add_shared(parser: argparse.ArgumentParser) -> None:
     )
 
 
-def add_routing(parser: argparse.ArgumentParser, description: str) -> list[argparse.Action]:
+def add_routing(parser: argparse.ArgumentParser, description: str | None) -> list[argparse.Action]:
     """aiter's flags."""
     add, counts = parser.add_argument_group("routing", description).add_argument, _comma_list(_count)
     return [
@@ -47,13 +48,47 @@ def add_routing(parser: argparse.ArgumentParser, description: str) -> list[argpa
         add(
             "--renormalize",
             action=argparse.BooleanOptionalAction,
-            help="whether softmax weights are renormalised (default: they are)",
+            help="whether weights are renormalised (default: they are, but never topk_sigmoid's)",
         ),
     ]
 
 
+def add_model(parser: argparse.ArgumentParser) -> list[argparse.Action]:
+    names = f"{', '.join(models.table())}, or all"
+
+    def parse(text: str) -> list[models.Model]:
+        chosen = _comma_list(str)(text)
+        if unknown := [name for name in chosen if name not in (*models.table(), "all")]:
+            raise argparse.ArgumentTypeError(f"expected {names}, got {unknown[0]!r}")
+        return [models.table()[name] for name in (models.table() if "all" in chosen else chosen)]
+
+    return [parser.add_argument("--model", type=parse, metavar="NAME,...", help=f"the routers of {names}")]
+
+
+def add_gate(parser: argparse.ArgumentParser, description: str) -> list[argparse.Action]:
+    add, counts = parser.add_argument_group("model-specific routing", description).add_argument, _comma_list(_count)
+    return [
+        add("--num-groups", type=counts, metavar="G,...", help="equal runs of experts"),
+        add("--topk-groups", type=counts, metavar="N,...", help="groups to pick from (default: half of them)"),
+    ]
+
+
+def add_align(parser: argparse.ArgumentParser, description: str) -> list[argparse.Action]:
+    add = parser.add_argument_group("moe_align", description).add_argument
+    return [add("--block-size", type=_comma_list(_count), metavar="N,...", help="an expert's run is padded to these")]
+
+
+def add_sum(parser: argparse.ArgumentParser, description: str) -> list[argparse.Action]:
+    add = parser.add_argument_group("moe_sum", description).add_argument
+    # Spelt out, since --hidden-size would make this abbreviation of --help ambiguous.
+    add("--h", action="help", help=argparse.SUPPRESS)
+    return [add("--hidden-size", type=_comma_list(_count), metavar="H,...", help="columns of an expert's output")]
+
+
 def add_vocab(parser: argparse.ArgumentParser, description: str) -> list[argparse.Action]:
     add, counts = parser.add_argument_group("vocabulary", description).add_argument, _comma_list(_count)
+    # Spelt out, since --block-size would make this abbreviation of --batch ambiguous.
+    add("--b", dest="batch", type=counts, help=argparse.SUPPRESS)
     return [
         add("--batch", type=counts, metavar="B,...", help="rows of logits"),
         add("--vocab", type=counts, metavar="V,...", help="columns of logits"),

@@ -8,18 +8,20 @@ import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Protocol
+from typing import Protocol, TypedDict
 
 import torch
 from torch import Tensor
 
 from aiter_lite import jit
 from aiter_lite.bench import timing
+from aiter_lite.bench.sum_case import SumCase
 from aiter_lite.bench.timing import Call
-from aiter_lite.dispatch import Routing, Sampling
+from aiter_lite.dispatch import Aligning, Routing, Sampling
 from aiter_lite.target import Target, target_of
 
 HIDDEN_SIZE = 2048  # of the gate's GEMM
+COPY_BYTES = {"cuda": 2**30, "cpu": 2**28}  # far more than the caches hold
 MANY_LAUNCHES = {"torch", "flashinfer"}  # they fill the GPU's queue, so their host time cannot be taken
 
 
@@ -27,7 +29,7 @@ class Case(Protocol):
     """One operator on one shape."""
 
     @property
-    def module(self) -> Routing | Sampling: ...
+    def module(self) -> Routing | Aligning | Sampling: ...
 
     @property
     def real(self) -> Tensor | None:
@@ -41,7 +43,7 @@ class Case(Protocol):
 
     def inputs(self, device: torch.device) -> list[Tensor]: ...
 
-    def check(self, logits: Tensor) -> None:
+    def check(self, input: Tensor, /) -> None:
         """Raises AssertionError unless our results match the reference."""
 
     def calls(self, device: torch.device) -> dict[str, Call]:
@@ -49,6 +51,14 @@ class Case(Protocol):
 
     def peers(self, device: torch.device) -> dict[str, Callable[[], Call]]:
         """What makes each peer's call, or raises if it cannot."""
+
+
+class Bandwidth(TypedDict):
+    """Of the bytes read plus those written."""
+
+    gb_per_s: float
+    copy_gb_per_s: float
+    share_of_copy: float
 
 
 @dataclass
@@ -63,6 +73,7 @@ class Result:
     build_seconds: float | None = None
     module_bytes: int | None = None
     peers_not_run: dict[str, str] = field(default_factory=dict)
+    bandwidth: Bandwidth | None = None  # of moe_sum, and a key for no other operator
 
 
 def check_and_time(case: Case, device: torch.device, *, thorough: bool) -> Result:
@@ -75,6 +86,9 @@ def check_and_time(case: Case, device: torch.device, *, thorough: bool) -> Resul
         calls |= _peers(case, inputs[0], result.peers_not_run)
         result.build_seconds, result.module_bytes = _cold_build(case.module, target_of(device))
     result.device_us = {name: timing.device_us(call, inputs) for name, call in calls.items()}
+    if isinstance(case, SumCase):
+        ours, copy = case.bytes_moved / result.device_us["aiter_lite"] / 1e3, _copy_gb_per_s(device)
+        result.bandwidth = Bandwidth(gb_per_s=ours, copy_gb_per_s=copy, share_of_copy=ours / copy)
     if thorough and device.type == "cuda":
         if isinstance(case.module, Routing):
             result.behind_gemm_us = _behind_gemm(calls, inputs[0])
@@ -110,11 +124,17 @@ def _peers(case: Case, logits: Tensor, not_run: dict[str, str]) -> dict[str, Cal
 
 
 @functools.cache
-def _cold_build(module: Routing | Sampling, target: Target) -> tuple[float, int]:
+def _cold_build(module: Routing | Aligning | Sampling, target: Target) -> tuple[float, int]:
     with tempfile.TemporaryDirectory() as empty_cache:
         started = time.perf_counter()
         library = jit.build(module.spec(target), Path(empty_cache))
         return time.perf_counter() - started, library.stat().st_size
+
+
+@functools.cache
+def _copy_gb_per_s(device: torch.device) -> float:
+    source = torch.ones(COPY_BYTES[device.type] // 4, device=device)
+    return 2 * source.nbytes / timing.device_us(torch.empty_like(source).copy_, [source]) / 1e3
 
 
 def _behind_gemm(calls: dict[str, Call], like: Tensor) -> dict[str, float]:
@@ -129,8 +149,9 @@ def _behind_gemm(calls: dict[str, Call], like: Tensor) -> dict[str, float]:
 
 
 def _host(calls: dict[str, Call], logits: Tensor) -> dict[str, float]:
-    scores = torch.empty_like(logits)
+    floats = logits if logits.is_floating_point() else logits.float()  # moe_align's input is ids
+    scores = torch.empty_like(floats)
     timed = {name: call for name, call in calls.items() if name not in MANY_LAUNCHES}
-    timed["torch.sigmoid"] = lambda x: torch.sigmoid(x, out=scores)
+    timed["torch.sigmoid"] = lambda _: torch.sigmoid(floats, out=scores)
     issued: list[Callable[[], object]] = [functools.partial(call, logits) for call in timed.values()]
     return dict(zip(timed, timing.host_us(issued, logits.device), strict=True))

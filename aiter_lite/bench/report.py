@@ -3,6 +3,7 @@
 import json
 import platform
 import re
+import statistics
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
@@ -14,7 +15,15 @@ from aiter_lite.target import target_of
 
 Cells = dict[str, str]
 
-SHORT_HEADERS = {"num_experts": "experts", "renormalize": "renorm", "num_tokens": "tokens"}
+SHORT_HEADERS = {
+    "num_experts": "experts",
+    "renormalize": "renorm",
+    "num_groups": "groups",
+    "topk_groups": "kept",
+    "block_size": "block",
+    "hidden_size": "hidden",
+    "num_tokens": "tokens",
+}
 
 
 def environment(device: torch.device) -> dict[str, str]:
@@ -35,6 +44,7 @@ def as_text(results: Sequence[Result], device: torch.device) -> str:
     sections: dict[str, Callable[[Result], Cells]] = {
         "Device time, us a call": _device_cells,
         f"With the gate's GEMM (hidden size {HIDDEN_SIZE}) in front, us": lambda result: _times(result.behind_gemm_us),
+        "Bandwidth, GB/s read plus written": _bandwidth_cells,
         "Host time, us a call": _host_cells,
         "Cold build": _build_cells,
     }
@@ -46,7 +56,7 @@ def as_text(results: Sequence[Result], device: torch.device) -> str:
             if (cells := cells_of(result))
         ]
         if rows:
-            parts.append(f"{title}\n{_table(rows)}")
+            parts.append(f"{title}\n{_table(rows)}{_summary(results) if cells_of is _device_cells else ''}")
     notes = [f"{name} was not run: {reason}" for result in results for name, reason in result.peers_not_run.items()]
     notes += [
         f"MISMATCH in {' '.join(_shape(result).values())}: {result.mismatch}" for result in results if result.mismatch
@@ -56,6 +66,8 @@ def as_text(results: Sequence[Result], device: torch.device) -> str:
 
 def _record(result: Result) -> dict[str, object]:
     measured = {key: value for key, value in vars(result).items() if key != "case"}
+    if result.bandwidth is None:
+        del measured["bandwidth"]
     return result.case.built_for() | result.case.called_with() | measured
 
 
@@ -77,9 +89,30 @@ def _times(times: dict[str, float]) -> Cells:
 def _device_cells(result: Result) -> Cells:
     times, ours = result.device_us, result.device_us["aiter_lite"]
     cells = _times(times) | {"uplift over torch": f"{times['torch'] / ours:.1f}x"}
-    if peers := [us for name, us in times.items() if name not in ("aiter_lite", "torch")]:
-        cells["over best peer"] = f"{min(peers) / ours:.2f}x"
+    if ratio := _over_best_peer(result):
+        cells["over best peer"] = f"{ratio:.2f}x"
     return cells | {"check": "MISMATCH" if result.mismatch else "ok"}
+
+
+def _over_best_peer(result: Result) -> float | None:
+    peers = [us for name, us in result.device_us.items() if name not in ("aiter_lite", "torch")]
+    return min(peers) / result.device_us["aiter_lite"] if peers else None
+
+
+def _summary(results: Sequence[Result]) -> str:
+    """Of the models that met a peer."""
+    ratios = [ratio for result in results if "model" in result.case.built_for() and (ratio := _over_best_peer(result))]
+    if not ratios:
+        return ""
+    mean, counted = statistics.geometric_mean(ratios), f"{len(ratios)} of {len(results)} rows"
+    return f"\nOver best peer, in {counted}: geometric mean {mean:.2f}x, minimum {min(ratios):.2f}x"
+
+
+def _bandwidth_cells(result: Result) -> Cells:
+    if (rates := result.bandwidth) is None:
+        return {}
+    cells = {"aiter_lite": f"{rates['gb_per_s']:.1f}", "copy": f"{rates['copy_gb_per_s']:.1f}"}
+    return cells | {"share of copy": f"{rates['share_of_copy']:.1%}"}
 
 
 def _host_cells(result: Result) -> Cells:
@@ -95,8 +128,20 @@ def _build_cells(result: Result) -> Cells:
     return {"seconds": f"{result.build_seconds:.2f}", "KB": f"{result.module_bytes / 1000:.0f}"}
 
 
+def _headers(rows: Sequence[Cells]) -> list[str]:
+    """Rows differ in their options and peers. A new header goes before the one that follows it in its row."""
+    headers: list[str] = []
+    for row in sorted(rows, key=len, reverse=True):
+        place = len(headers)
+        for header in reversed(row):
+            if header not in headers:
+                headers.insert(place, header)
+            place = headers.index(header)
+    return headers
+
+
 def _table(rows: Sequence[Cells]) -> str:
-    headers = list(dict.fromkeys(header for row in sorted(rows, key=len, reverse=True) for header in row))
+    headers = _headers(rows)
     lines = list(dict.fromkeys([tuple(headers), *(tuple(row.get(header, "-") for header in headers) for row in rows)]))
     widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
     return "\n".join("  ".join(cell.rjust(width) for cell, width in zip(line, widths, strict=True)) for line in lines)

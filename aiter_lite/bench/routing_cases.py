@@ -1,7 +1,6 @@
-"""The routing cases that the flags ask for."""
+"""A router on one shape, and the cases of topk_softmax and topk_sigmoid that the flags ask for."""
 
 import argparse
-import functools
 import itertools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
@@ -13,7 +12,7 @@ from aiter_lite import reference
 from aiter_lite.bench import routing_contenders as contenders
 from aiter_lite.bench.flags import SHORT_NAMES
 from aiter_lite.bench.logits import MOST_LOGITS, random_inputs, read_logits, repeat_rows
-from aiter_lite.bench.routing_contenders import Outputs
+from aiter_lite.bench.routing_layer import MOST_HASHED_K, Layer, Outputs
 from aiter_lite.bench.timing import Call
 from aiter_lite.dispatch import Routing
 from aiter_lite.ops import arguments, module_gate, module_topk
@@ -28,60 +27,82 @@ STANDARD_ROUTINGS = [
     Routing(torch.bfloat16, 512, 10, "softmax", renormalize=True),
 ]
 HELP = (
-    "With none of --num-experts, --topk and --dtype a standard set of shapes is run; with some, the others default to "
-    f"128, 8 and bf16. --num-tokens defaults to {','.join(map(str, TOKENS))}."
+    "With none of --num-experts, --topk and --dtype, topk_softmax and topk_sigmoid run a standard set of shapes; with "
+    f"some, the others default to 128, 8 and bf16. --num-tokens defaults to {','.join(map(str, TOKENS))}."
 )
+_FLAG_NAMES = {"k": "--topk", "num_groups": "--num-groups", "topk_groups": "--topk-groups"}
 
 
 @dataclass(frozen=True)
 class RoutingCase:
-    module: Routing
+    op: str
+    routing: Routing
     tokens: int
     real: Tensor | None = field(default=None, compare=False)  # [layers, tokens, E]
+    scale: float = 1.0
+    model: str | None = None
 
     def __post_init__(self) -> None:
-        experts = arguments.integer("--num-experts", self.module.num_experts, 1, module_gate.MOST_EXPERTS)
-        module_topk.check_k("--topk", self.module.k, experts)
-        arguments.integer("--num-tokens", self.tokens, 1, MOST_LOGITS // experts, f" with {experts} experts")
+        routing = self.routing
+        check_shape(routing.num_experts, routing.k, self.tokens)
+        gate = module_gate.gate(_FLAG_NAMES, routing.dialect, routing.num_groups, routing.topk_groups)
+        module_gate.check_groups(_FLAG_NAMES, gate, routing.num_experts, routing.k)
+        if routing.hashed:
+            arguments.integer("--topk", routing.k, 1, MOST_HASHED_K, f" for {self.op}")
+
+    @property
+    def module(self) -> Routing:
+        routing = self.routing  # keeping every group needs no code for groups
+        return routing._replace(num_groups=1, topk_groups=1) if routing.topk_groups == routing.num_groups else routing
 
     def built_for(self) -> dict[str, object]:
-        dtype, experts, k, score, renormalize, *_ = self.module
-        names = {"op": f"topk_{score}", "dtype": SHORT_NAMES[dtype]}
-        return {**names, "num_experts": experts, "topk": k, "renormalize": renormalize}
+        dtype, experts, k, score, renormalize, bias, *_ = self.routing
+        names = {"op": self.op, "dtype": SHORT_NAMES[dtype]}
+        plain: dict[str, object] = {**names, "num_experts": experts, "topk": k, "renormalize": renormalize}
+        if self.op in OPERATORS:
+            return plain
+        groups = {"num_groups": self.routing.num_groups, "topk_groups": self.routing.topk_groups}
+        return {**({"model": self.model} if self.model else {}), **plain, "score": score, "bias": bool(bias), **groups}
 
     def called_with(self) -> dict[str, object]:
-        return {"num_tokens": self.tokens}
+        return {**({} if self.op in OPERATORS else {"scale": self.scale}), "num_tokens": self.tokens}
 
     def inputs(self, device: torch.device) -> list[Tensor]:
         if self.real is None:
-            return random_inputs(self.tokens, self.module.num_experts, self.module.dtype, device)
-        return [repeat_rows(layer.to(device, self.module.dtype), self.tokens) for layer in self.real]
+            return random_inputs(self.tokens, self.routing.num_experts, self.routing.dtype, device)
+        return [repeat_rows(layer.to(device, self.routing.dtype), self.tokens) for layer in self.real]
 
     def check(self, logits: Tensor) -> None:
-        routing, out = self.module, self._outputs(logits.device)
-        contenders.ours(routing, out)(logits)
-        reference.check(logits, out.weights, out.ids, score=routing.score, renormalize=routing.renormalize)
-        if routing.score == "softmax":
-            expected = torch.arange(out.ids.numel(), device=logits.device).view(routing.k, -1).T
+        layer, out = self._arguments(logits.device)
+        contenders.ours(self.op, layer, out)(logits)
+        reference.check(logits, out.weights, out.ids, **layer.options())
+        if self.op == "topk_softmax":
+            expected = torch.arange(out.ids.numel(), device=logits.device).view(self.routing.k, -1).T
             if (out.token_expert_indices != expected).any():
                 raise AssertionError("token_expert_indices differ")
 
     def calls(self, device: torch.device) -> dict[str, Call]:
-        ours = contenders.ours(self.module, self._outputs(device))
-        return {"aiter_lite": ours, "torch": contenders.unfused_torch(self.module)}
+        layer, out = self._arguments(device)
+        return {"aiter_lite": contenders.ours(self.op, layer, out), "torch": contenders.unfused_torch(layer)}
 
     def peers(self, device: torch.device) -> dict[str, Callable[[], Call]]:
-        out = self._outputs(device)
-        return {name: functools.partial(make, self.module, out) for name, make in contenders.PEERS.items()}
+        return contenders.peers(*self._arguments(device))
 
-    def _outputs(self, device: torch.device) -> Outputs:
-        return Outputs.poisoned(self.tokens, self.module.k, device)
+    def _arguments(self, device: torch.device) -> tuple[Layer, Outputs]:
+        layer = Layer.seeded(self.routing, self.scale, self.tokens, device)
+        return layer, Outputs.poisoned(self.tokens, self.routing.k, device)
+
+
+def check_shape(experts: int, k: int, tokens: int) -> None:
+    arguments.integer("--num-experts", experts, 1, module_gate.MOST_EXPERTS)
+    module_topk.check_k("--topk", k, experts)
+    arguments.integer("--num-tokens", tokens, 1, MOST_LOGITS // experts, f" with {experts} experts")
 
 
 def choose(flags: argparse.Namespace) -> list[RoutingCase]:
-    if flags.logits:
-        return _real_cases([OPERATORS[op] for op in flags.op or ["topk_softmax"]], flags)
-    return _random_cases([OPERATORS[op] for op in flags.op or OPERATORS], flags)
+    operators = flags.op or (["topk_softmax"] if flags.logits else OPERATORS)
+    scores = [OPERATORS[op] for op in operators if op in OPERATORS]
+    return _real_cases(scores, flags) if flags.logits else _random_cases(scores, flags)
 
 
 def _random_cases(scores: Sequence[str], flags: argparse.Namespace) -> list[RoutingCase]:
@@ -90,20 +111,28 @@ def _random_cases(scores: Sequence[str], flags: argparse.Namespace) -> list[Rout
     else:
         routings = [routing for routing in STANDARD_ROUTINGS if routing.score in scores]
         routings = [routing._replace(renormalize=_renormalizes(routing.score, flags)) for routing in routings]
-    return [RoutingCase(routing, tokens) for routing in routings for tokens in flags.num_tokens or TOKENS]
+    return _cases(routings, flags.num_tokens or TOKENS)
 
 
 def _real_cases(scores: Sequence[str], flags: argparse.Namespace) -> list[RoutingCase]:
-    """Each layer of the file is one input. Its rows are cut or repeated to reach --num-tokens."""
+    layers = real_layers(flags)
+    _, rows, experts = layers.shape
+    return _cases(_routings(scores, flags, [experts], layers.dtype), flags.num_tokens or [rows], layers)
+
+
+def _cases(routings: list[Routing], counts: list[int], real: Tensor | None = None) -> list[RoutingCase]:
+    return [RoutingCase(f"topk_{routing.score}", routing, tokens, real) for routing in routings for tokens in counts]
+
+
+def real_layers(flags: argparse.Namespace) -> Tensor:
+    """[layers, tokens, E]. Each layer is one input, whose rows are cut or repeated to reach --num-tokens."""
     if flags.num_experts:
         raise ValueError("--num-experts cannot go with --logits, whose last dimension gives it")
     logits, name = read_logits(flags.logits, "router_logits"), f"the logits in {flags.logits}"
     module_topk.count_experts(name, logits)
     if logits.ndim < 2 or not logits.numel():
         raise ValueError(f"{name} must have shape [..., tokens, experts], got {list(logits.shape)}")
-    rows, experts = logits.shape[-2:]
-    layers, routings = logits.reshape(-1, rows, experts), _routings(scores, flags, [experts], logits.dtype)
-    return [RoutingCase(routing, tokens, layers) for routing in routings for tokens in flags.num_tokens or [rows]]
+    return logits.reshape(-1, *logits.shape[-2:])
 
 
 def _routings(

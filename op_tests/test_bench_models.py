@@ -1,0 +1,327 @@
+"""Models, the model-specific routers, align and sum in `aiter-lite bench`. Nothing here asserts a speed."""
+
+import functools
+import sys
+from types import SimpleNamespace
+
+import pytest
+import torch
+from safetensors.torch import save_file
+from support import ROOT, needs_gpu, output_of, randn, start_python
+from test_bench import bench_json, error_of
+from test_bench_vocab import chosen  # noqa: F401 (a fixture)
+
+import aiter_lite
+from aiter_lite import cli, jit, models, reference, reference_align
+from aiter_lite.bench import gate_cases, measure, report, vllm_library
+from aiter_lite.bench.align_case import AlignCase
+from aiter_lite.bench.command import sweep_moe
+from aiter_lite.bench.routing_layer import Layer
+from aiter_lite.ops import module_topk
+from aiter_lite.target import target_of
+
+CPU = torch.device("cpu")
+GATES = list(gate_cases.OPERATORS)
+
+
+@pytest.fixture(autouse=True)
+def peers(monkeypatch):
+    """Stand-ins for vLLM and SGLang, which note each call with its tensors described."""
+    calls = []
+
+    def note(name, *arguments):
+        def described(x):
+            return f"{str(x.dtype).removeprefix('torch.')}{list(x.shape)}" if torch.is_tensor(x) else x
+
+        calls.append((name, *map(described, arguments)))
+
+    names = ["topk_softmax", "topk_sigmoid", "grouped_topk", "topk_softplus_sqrt", "moe_align_block_size", "moe_sum"]
+    vllm = SimpleNamespace(**{name: functools.partial(note, name) for name in names})
+    sglang = SimpleNamespace(moe_fused_gate=functools.partial(note, "moe_fused_gate"))
+    monkeypatch.setattr(vllm_library, "operators", lambda: vllm)
+    monkeypatch.setitem(sys.modules, "sglang.kernels.ops.moe.moe_fused_gate", sglang)
+    return calls
+
+
+@pytest.fixture(autouse=True)
+def quickly(monkeypatch):
+    monkeypatch.setattr(measure, "_cold_build", lambda module, target: (1.0, 1000))
+    monkeypatch.setitem(measure.COPY_BYTES, "cpu", 2**20)
+
+
+@pytest.fixture
+def cases(request):
+    return lambda flags: request.getfixturevalue("chosen")(*flags.split())
+
+
+def shapes(cases, *keys):
+    return [tuple((case.built_for() | case.called_with())[key] for key in keys) for case in cases]
+
+
+def test_the_table():
+    table = models.table()
+    assert len(table) == 14
+    assert table["deepseek-v3"] == models.Model(
+        "deepseek-v3", 256, 8, "sigmoid", torch.float32, 8, 4, True, True, 2.5, 129280
+    )
+    assert table["qwen3.5"].routing()[:6] == (torch.bfloat16, 256, 8, "softmax", True, None)
+    assert table["kimi-k3"].vocab is None
+
+
+def test_all_models_at_the_standard_sizes(cases):
+    expected = [(name, tokens) for name in models.table() for tokens in (1, 64, 1024, 16384)]
+    assert shapes(cases("--model all"), "model", "num_tokens") == expected
+
+
+@pytest.mark.parametrize("flags", ["--model all", f"--op {','.join(GATES)}", "--op grouped_topk --topk-groups 8"])
+def test_a_case_names_the_module_that_its_call_loads(cases, monkeypatch, flags):
+    for case in cases(f"{flags} --num-tokens 1"):
+        loaded = []
+        monkeypatch.setattr(module_topk, "_loaded", {})
+        monkeypatch.setattr(jit, "load", lambda spec, loaded=loaded: loaded.append(spec) or (lambda *_: None))
+        case.calls(CPU)["aiter_lite"](case.inputs(CPU)[0])
+        assert [spec.render("cpu") for spec in loaded] == [case.module.spec(target_of(CPU)).render("cpu")]
+
+
+def test_json_of_models(device, capsys):
+    v3, mixtral = bench_json(capsys, "--model", "deepseek-v3,mixtral", "--num-tokens", 3, "--device", device)
+    shape = {"model": "deepseek-v3", "op": "route", "dtype": "fp32", "num_experts": 256, "topk": 8, "num_tokens": 3}
+    options = {"score": "sigmoid", "bias": True, "num_groups": 8, "topk_groups": 4, "renormalize": True, "scale": 2.5}
+    assert v3.items() >= (shape | options | {"mismatch": None}).items()
+    assert {*v3["device_us"], *v3["peers_not_run"]} == {"aiter_lite", "torch", "vllm_grouped", "sglang"}
+    assert (mixtral["model"], mixtral["mismatch"]) == ("mixtral", None)
+
+
+def test_json_of_align_and_sum(device, capsys):
+    align, total = bench_json(capsys, "--op", "moe_align,moe_sum", "--num-tokens", 3, "--device", device)
+    for result in (align, total):
+        assert (result["mismatch"], result["behind_gemm_us"]) == (None, {})
+        assert {*result["device_us"], *result["peers_not_run"]} == {"aiter_lite", "torch", "vllm"}
+    assert "bandwidth" not in align
+    rates = total["bandwidth"]
+    assert rates["gb_per_s"] == pytest.approx(3 * 9 * 7168 * 2 / total["device_us"]["aiter_lite"] / 1000)
+    assert rates["share_of_copy"] == pytest.approx(rates["gb_per_s"] / rates["copy_gb_per_s"])
+
+
+def test_the_copy_counts_bytes_read_and_written(monkeypatch):
+    monkeypatch.setattr(measure.timing, "device_us", lambda call, inputs: 1.0)
+    assert measure._copy_gb_per_s.__wrapped__(CPU) == pytest.approx(2 * 2**20 / 1000)
+
+
+def test_default_shapes(cases):
+    keys = "dtype", "num_experts", "topk", "score", "bias", "num_groups", "topk_groups", "scale"
+    assert shapes(cases(f"--op {','.join(GATES)} --num-tokens 1"), *keys) == [
+        ("fp32", 256, 6, "sqrtsoftplus", True, 1, 1, 1.5),
+        ("fp32", 256, 8, "softmax", False, 8, 4, 2.5),
+        ("fp32", 256, 8, "sigmoid", True, 8, 4, 2.5),
+        ("fp32", 256, 6, "sqrtsoftplus", False, 1, 1, 1.5),
+    ]
+    aligns = shapes(cases("--op moe_align"), "num_experts", "topk", "block_size", "num_tokens")
+    assert aligns == [(256, 8, 64, tokens) for tokens in (1, 64, 1024, 16384)]
+    sums = shapes(cases("--op moe_sum"), "dtype", "topk", "hidden_size", "num_tokens")
+    assert sums == [("bf16", 8, 7168, tokens) for tokens in (1, 64, 1024, 4096)]
+
+
+def test_groups_that_do_not_fit_are_left_out(cases):
+    found = cases("--op grouped_topk --num-experts 12 --num-groups 2,5,6 --topk-groups 1,3 --topk 2,4 --num-tokens 1")
+    expected = [(2, 1, 2), (2, 1, 4), (6, 1, 2), (6, 3, 2), (6, 3, 4)]
+    assert shapes(found, "num_groups", "topk_groups", "topk") == expected
+
+
+def test_real_logits(cases, tmp_path):
+    save_file({"router_logits": randn(2, 5, 32, dtype=torch.float16)}, tmp_path / "real")
+    found = cases(f"--op topk_softmax,biased_grouped_topk --logits {tmp_path / 'real'}")
+    assert shapes(found, "dtype", "num_experts", "num_tokens") == [("fp16", 32, 5)] * 2
+    assert torch.equal(*(torch.stack(case.inputs(CPU)) for case in found))
+
+
+def test_ids_are_distinct_within_a_row(cases):
+    (align,), (hashed,) = (cases(f"--op {op} --num-experts 9 --num-tokens 50") for op in ("moe_align", "hash_routing"))
+    for ids in (align.inputs(CPU)[0], Layer.seeded(hashed.routing, 1.0, 50, CPU).hash_table):
+        assert (ids.dtype, ids.min(), ids.max()) == (torch.int32, 0, 8)
+        assert ids.sort().values.diff().all()
+
+
+@pytest.mark.parametrize(
+    "flags",
+    ["--model all", f"--op {','.join(GATES)}", "--op biased_grouped_topk --num-groups 256,1 --no-renormalize"],
+)
+def test_the_torch_router_does_the_same_job(device, cases, flags):
+    for case in cases(f"{flags} --num-tokens 20"):
+        logits, layer = randn(20, case.routing.num_experts, device=device), case._arguments(device)[0]
+        weights, ids = case.calls(device)["torch"](logits)
+        if layer.hash_table is None:  # its picks come in any order
+            keys = reference._score(logits, case.routing.score, layer.bias, capped=False).keys
+            order = keys.gather(-1, ids.long()).argsort(descending=True)
+            weights, ids = weights.gather(-1, order), ids.gather(-1, order)
+        reference.check(logits, weights, ids, **layer.options())
+
+
+@pytest.mark.parametrize("shape", [(256, 8, 64, 1), (5, 2, 4, 33), (3, 3, 1, 2)])
+def test_the_torch_align_does_the_same_job(device, shape):
+    case = AlignCase(*shape)
+    ids = case.inputs(device)[0]
+    expected = reference_align.moe_align(ids, case.experts, case.block_size)
+    torch.testing.assert_close(case.calls(device)["torch"](ids), expected)
+
+
+def outputs(k):
+    return f"float32[3, {k}]", f"int32[3, {k}]", f"int32[3, {k}]"
+
+
+X, BIAS = "float32[3, 256]", "float32[256]"
+PEER_CALLS = {
+    "--model qwen3": {
+        "vllm": ("topk_softmax", *outputs(8), "bfloat16[3, 128]", True, None, None),
+        "sglang": ("moe_fused_gate", "bfloat16[3, 128]", None, 8, "softmax", 0, True, 1.0, True, 0.0, 1, 1),
+    },
+    "--model llama4-scout": {
+        "vllm": ("topk_sigmoid", *outputs(1), "bfloat16[3, 16]", False, None, 1.0, None),
+        "sglang": ("moe_fused_gate", "bfloat16[3, 16]", "float32[16]", 1, "sigmoid", 0, False, 1.0, True, 0.0, 1, 1),
+    },
+    "--model glm-4.7": {
+        "vllm": ("topk_sigmoid", *outputs(8), "float32[3, 160]", True, "float32[160]", 2.5, None),
+        "vllm_grouped": ("grouped_topk", "float32[3, 160]", 1, 1, 8, True, 2.5, "float32[160]", 1, None),
+        "sglang": ("moe_fused_gate", "float32[3, 160]", "float32[160]", 8, "sigmoid", 0, True, 2.5, True, 0.0, 1, 1),
+    },
+    "--model deepseek-v3": {
+        "vllm_grouped": ("grouped_topk", X, 8, 4, 8, True, 2.5, BIAS, 1, None),
+        "sglang": ("moe_fused_gate", X, BIAS, 8, "sigmoid", 0, True, 2.5, True, 0.0, 8, 4),
+    },
+    "--model deepseek-v4-flash": {
+        "vllm": ("topk_softplus_sqrt", *outputs(6), X, True, 1.5, BIAS, None, None, None),
+        "sglang": ("moe_fused_gate", X, BIAS, 6, "sqrtsoftplus", 0, True, 1.5, True, 0.0, 1, 1),
+    },
+    "--op hash_routing": {
+        "vllm": ("topk_softplus_sqrt", *outputs(6), X, True, 1.5, None, "int32[3]", "int32[129280, 6]", None),
+        "sglang": None,
+    },
+    "--op grouped_topk": {"vllm": None, "sglang": None},
+    "--op moe_align": {
+        "vllm": ("moe_align_block_size", "int32[3, 8]", 256, 64, "int32[1536]", "int32[24]", "int32[1]", None, None)
+    },
+    "--op moe_align --num-experts 16": {
+        "vllm": ("moe_align_block_size", "int32[3, 8]", 16, 64, "int32[1032]", "int32[17]", "int32[1]", None, None)
+    },
+    "--op moe_sum": {"vllm": ("moe_sum", "bfloat16[3, 8, 7168]", "bfloat16[3, 7168]", None, None)},
+}
+
+
+@pytest.mark.parametrize("flags", PEER_CALLS)
+def test_the_peers_get_the_same_job(cases, peers, flags):
+    (case,), made = cases(f"{flags} --num-tokens 3"), {}
+    for name, make in case.peers(CPU).items():
+        try:
+            make()(case.inputs(CPU)[0])
+            made[name] = peers.pop()
+        except NotImplementedError:
+            made[name] = None
+    assert made == PEER_CALLS[flags]
+
+
+@needs_gpu
+def test_both_of_vllms_operators_are_timed(capsys):
+    (result,) = bench_json(capsys, "--model", "glm-4.7", "--num-tokens", 3)
+    assert list(result["device_us"]) == ["aiter_lite", "torch", "vllm", "vllm_grouped", "sglang"]
+    assert set(result["behind_gemm_us"]) == {"gemm", *result["device_us"]}
+
+
+def test_host_time_is_taken_for_ids_too(monkeypatch):
+    monkeypatch.setattr(measure.timing, "host_us", lambda calls, device: [call() is not None for call in calls])
+    case = AlignCase(8, 2, 4, 3)
+    assert measure._host(case.calls(CPU), case.inputs(CPU)[0]) == {"aiter_lite": True, "torch.sigmoid": True}
+
+
+def test_the_models_are_summed_up_against_their_best_peers(cases):
+    times = [{"vllm": 8.0, "sglang": 9.0}, {"vllm_grouped": 1.0, "sglang": 3.0}, {}]
+    results = [
+        measure.Result(case, None, {"aiter_lite": 2.0, "torch": 20.0} | peer_times)
+        for case, peer_times in zip(cases("--model qwen3,deepseek-v3,olmoe --num-tokens 1"), times, strict=True)
+    ]
+    header, *_, summary = report.as_text(results, CPU).splitlines()[3:]
+    assert " ".join(header.split()).endswith("torch vllm vllm_grouped sglang uplift over torch over best peer check")
+    assert summary == "Over best peer, in 2 of 3 rows: geometric mean 1.41x, minimum 0.50x"
+    assert "geometric" not in report.as_text(results[2:], CPU)
+
+
+@pytest.mark.parametrize(
+    ("flags", "function", "output"),
+    [
+        ("--model deepseek-v3", "route", lambda *_, out, **__: out[0]),
+        ("--op hash_routing", "route", lambda *_, out, **__: out[1]),
+        ("--op topk_gating", "topk_gating", lambda *arguments: arguments[0]),
+        ("--op grouped_topk", "grouped_topk", lambda *arguments: arguments[1]),
+        ("--op biased_grouped_topk", "biased_grouped_topk", lambda *arguments: arguments[2]),
+        *[("--op moe_align", "moe_align", lambda *_, out, part=part: out[part]) for part in range(3)],
+        ("--op moe_sum", "moe_sum", lambda *arguments: arguments[1]),
+    ],
+)
+def test_one_wrong_value_is_a_mismatch(monkeypatch, capsys, flags, function, output):
+    right, command = getattr(aiter_lite, function), ["bench", *flags.split(), "--num-tokens", "3"]
+
+    def wrong(*arguments, **options):
+        results = right(*arguments, **options)
+        output(*arguments, **options).view(-1)[-1] += 1
+        return results
+
+    assert cli.main(command) == 0
+    monkeypatch.setattr(aiter_lite, function, wrong)
+    assert cli.main(command) == 1
+    assert f"MISMATCH in {flags.split()[1]} " in capsys.readouterr().out
+
+
+@pytest.mark.parametrize(
+    ("name", "flags", "rows"),
+    [
+        ("gate", "", GATES),
+        ("moe_align", "--block-size 1,16", ["moe_align"] * 2),
+        ("moe_sum", "--hidden-size 9,64", ["moe_sum"] * 2),
+    ],
+)
+def test_a_sweep_runs_as_a_script(device, tmp_path, name, flags, rows):
+    flags = [*flags.split(), "--num-tokens", "3", "--device", device]
+    text = output_of(start_python(ROOT / f"op_tests/test_{name}.py", *flags, cwd=tmp_path))
+    assert [line.split()[0] for line in text.splitlines() if line.endswith(" ok")] == rows
+    assert ("share of copy" in text) == (name == "moe_sum")
+
+
+def test_a_sweep_refuses_flags_without_effect(capsys):
+    with pytest.raises(SystemExit, match="2"):
+        sweep_moe(["moe_sum"], ["--num-experts", "8"])
+    assert "not to moe_sum" in capsys.readouterr().err
+
+
+def test_older_abbreviations_keep_their_meaning(cases, capsys):
+    assert {case.request.batch for case in cases("--b 7")} == {7}
+    assert set(shapes(cases("--num-e 16 --num-t 5 --top 3"), "num_experts", "num_tokens", "topk")) == {(16, 5, 3)}
+    with pytest.raises(SystemExit, match="0"):
+        cli.main(["bench", "--h"])
+    assert "--hidden-size" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        ("--model qwen3,gpt", f"expected {', '.join(models.table())}, or all, got 'gpt'"),
+        ("--model all --op moe_sum", "--op cannot go with --model"),
+        ("--model all --topk 2 --dtype fp16 --no-renormalize", "--topk, --dtype, --no-renormalize cannot go with"),
+        ("--model all --logits any", "--logits cannot go with --model"),
+        ("--model all --batch 2", "routing (--model) and the vocabulary operators (--batch) cannot share a run"),
+        ("--model kimi-k3 --num-tokens 999999", "--num-tokens must be from 1 to 299593"),
+        ("--num-groups 4", "--num-groups applies to --op grouped_topk, biased_grouped_topk, not to topk_softmax"),
+        ("--op moe_sum --block-size 4", "--block-size applies to --op moe_align, not to moe_sum"),
+        ("--op moe_align --dtype bf16", "not to moe_align"),
+        ("--op moe_sum,topk", "cannot share a run"),
+        ("--op grouped_topk --num-groups 7", "--num-groups must divide the 256 experts, got 7"),
+        ("--op grouped_topk --topk-groups 9", "--topk-groups must be from 1 to 8"),
+        ("--op grouped_topk --topk 129", "--topk must be at most 128"),
+        ("--op hash_routing --num-experts 4096 --topk 4096", "--topk must be from 1 to 2076 for hash_routing"),
+        ("--op moe_align --topk 257", "--topk must be from 1 to 256"),
+        ("--op moe_align --block-size 9999999", "--block-size must be from 1 to 1048576"),
+        ("--op moe_sum --topk 0", "--topk must be from 1 to"),
+        ("--op moe_sum --hidden-size 9999999999", "--hidden-size must be from 1 to"),
+        ("--op moe_sum --num-tokens 99999", "--num-tokens must be from 1 to 18724"),
+    ],
+)
+def test_bad_flags(capsys, flags, message):
+    assert message in error_of(capsys, *flags.split()).partition("error:")[2]
