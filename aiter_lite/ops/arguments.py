@@ -99,9 +99,15 @@ def lacking(given: Mapping[str, object], defaults: Mapping[str, object]) -> None
     for name, value in given.items():
         if name not in defaults:
             raise TypeError(f"got an unexpected keyword argument {name!r}")
-        if isinstance(value, torch.Tensor) or value != defaults[name]:
-            got = "a tensor" if isinstance(value, torch.Tensor) else repr(value)
-            raise ValueError(f"{name} is not supported, and must be {defaults[name]!r}, got {got}")
+        if isinstance(value, torch.Tensor):
+            got = "a tensor"
+        elif not isinstance(value, Hashable):  # an array's comparison has no truth value
+            got = type(value).__name__
+        elif value != defaults[name]:
+            got = repr(value)
+        else:
+            continue
+        raise ValueError(f"{name} is not supported, and must be {defaults[name]!r}, got {got}")
 
 
 def reword(error: Exception, names: Mapping[str, str], tensors: Mapping[str, torch.Tensor]) -> Exception:
