@@ -1,4 +1,7 @@
-"""`route`'s model-specific steps against the reference: groups, scores, the cap, shared experts and hashing."""
+"""`route`'s model-specific steps against the reference: groups, scores, the cap, shared experts and hashing.
+
+As a script, a shape sweep: python op_tests/test_gate.py --help
+"""
 
 import math
 
@@ -20,6 +23,7 @@ from support import (
 )
 
 from aiter_lite import Router, route
+from aiter_lite.bench.command import sweep_moe
 
 SCORES = ["softmax", "sigmoid", "sqrtsoftplus", "identity"]
 ID_DTYPES = [torch.int32, torch.uint32, torch.int64]
@@ -285,3 +289,7 @@ def test_a_router_applies_the_further_options(device):
     table, tokens = random_ids(20, 6, below=64, device=device), random_ids(9, below=20, device=device)
     _, ids = Router(64, 6, hash_table=table, **options)(logits, token_ids=tokens)
     assert torch.equal(ids[:, :6].long(), table[tokens])
+
+
+if __name__ == "__main__":
+    raise SystemExit(sweep_moe(["topk_gating", "grouped_topk", "biased_grouped_topk", "hash_routing"]))
