@@ -37,11 +37,11 @@ class Routing(NamedTuple):
         return "module_topk" if plain and not (self._shared_ids or self._bias_on_logits) else "module_gate"
 
     def variants(self, target: Target) -> list[capability.Row]:
-        short_keys = self.module == "module_topk" and self.bias is None
+        computed = self.bias is not None or self.capped or self.score == "identity"
         # Lanes are shared out among a power of two of groups.
         width = self.num_experts // self.num_groups << (self.num_groups - 1).bit_length()
-        keys = dtype_name(self.dtype if short_keys else torch.float32)
-        return capability.variants(self.module, target, keys, width, self.k, self.num_groups, self.hashed)
+        keys = "computed" if computed else dtype_name(self.dtype)
+        return capability.variants("route", target, keys, width, self.k, self.num_groups, self.hashed)
 
     def spec(self, target: Target) -> jit.Spec:
         sglang, dtype = self.dialect == "sglang", dtype_name(self.dtype)
@@ -70,10 +70,11 @@ class Aligning(NamedTuple):
 
     operator: str  # "moe_align" or "moe_sum"
     dtype: torch.dtype | None = None  # of the sum
+    num_experts: int = 1  # only chooses among the table's rows
 
     def spec(self, target: Target) -> jit.Spec:
         dtype = dtype_name(self.dtype)
-        variants = capability.variants(self.operator, target, dtype)
+        variants = capability.variants(self.operator, target, dtype, self.num_experts)
         constants = {"operator": self.operator, "dtype": dtype, "variants": variants}
         return jit.Spec("module_align", target, f"{self.operator}-{dtype}".removesuffix("-none"), constants)
 

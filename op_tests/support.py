@@ -95,7 +95,7 @@ def checked(logits, k, index_dtype=torch.int32, **options):
 def assert_right_at_every_batch_size(logits, k, **options):
     """Both sides of each row threshold of a GPU, and a row alone, must give the bits of the checked batch."""
     expected = checked(logits, k, **options)
-    rows = [*capability.table()["module_topk"], *capability.table()["module_gate"]]
+    rows = capability.table()["route"]
     bounds = {row.most_rows for row in rows if row.most_rows and row.backend == logits.device.type}
     for tokens in [1, 333, *(bound + more for bound in bounds for more in (0, 1))]:
         picks = (torch.arange(tokens, device=logits.device) + 5) % len(logits)

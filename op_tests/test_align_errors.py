@@ -183,9 +183,9 @@ def test_a_new_size_or_id_type_compiles_nothing(device, monkeypatch):
     monkeypatch.setattr(module_align, "_loaded", {})
     monkeypatch.setattr(jit, "load", lambda spec: requested.append(spec.label) or load(spec))
     for tokens, k, experts, block_size, dtype in [
-        (1, 1, 1, 1, I32),
+        (1, 1, 256, 1, I32),
         (70, 8, 256, 64, torch.int64),
-        (9000, 3, 1025, 7, I32),
+        (9000, 3, 256, 7, I32),
     ]:
         topk_ids = torch.zeros(tokens, k, dtype=dtype, device=device)
         slots, output = (torch.zeros(tokens, *shape, device=device) for shape in ((k, block_size), (block_size,)))

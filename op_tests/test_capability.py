@@ -1,9 +1,11 @@
 import itertools
 
 import pytest
+import torch
 
 from aiter_lite import capability
 from aiter_lite.capability import Row
+from aiter_lite.dispatch import Routing
 from aiter_lite.target import Target
 
 HOPPER = Target("cuda", "sm_90")
@@ -12,16 +14,22 @@ HOPPER = Target("cuda", "sm_90")
 @pytest.mark.parametrize("target", [HOPPER, Target("cuda", "sm_75"), Target("cpu", "x86-64-v3")], ids=str)
 def test_every_shape_gets_one_kind_of_kernel_that_can_hold_it(target):
     used = []
-    shapes = itertools.product(
-        ["float32", "bfloat16"], [*range(1, 1030), 65536], [1, 2, 3, 4, 5, 16, 17, 32, 33, 64, 65]
-    )
-    for dtype, experts, k in shapes:
-        rows = capability.variants("module_topk", target, dtype, experts, k)
-        (kernel,) = {row.kernel for row in rows}
-        assert kernel != "general" or experts > 1024 or k > 64
-        assert kernel != "teams" or all(experts <= 32 * row.lanes and row.threads % 32 == 0 for row in rows)
+    sizes = [*range(1, 40), *(edge + more for edge in range(64, 1025, 32) for more in (0, 1)), 65536]
+    steps = [{}, {"bias": torch.float32}, {"hashed": True}, *({"num_groups": n} for n in (2, 3, 8, 9, 32, 33))]
+    ks = [1, 2, 3, 4, 5, 10, 11, 16, 17, 24, 25, 32, 33, 64, 65]
+    for dtype, size, k, step in itertools.product([torch.float32, torch.bfloat16], sizes, ks, steps):
+        groups = step.get("num_groups", 1)
+        rows = Routing(dtype, size * groups, k, "softmax", **step).variants(target)
+        kernels = {row.kernel for row in rows}
+        assert len(kernels) == 1 or kernels == {"teams", "sieve"}
+        assert "general" not in kernels or size * groups > (1024 if groups == 1 else 512) or k > 64 or groups > 32
+        for row in filter(lambda row: row.lanes, rows):
+            assert size <= 32 * (row.lanes >> (groups - 1).bit_length())
+            assert row.threads % 32 == 0
+            assert (row.kernel == "hash") == ("hashed" in step)
+            assert k <= 2 * row.lanes if row.kernel == "sieve" else groups == 1
         used += [row for row in rows if row not in used]
-    assert len(used) == sum(row.backend == target.backend for row in capability.table()["module_topk"])
+    assert len(used) == sum(row.backend == target.backend for row in capability.table()["route"])
 
 
 def test_the_first_match_wins_for_each_row_count(monkeypatch):

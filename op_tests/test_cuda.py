@@ -17,7 +17,7 @@ from support import (
     start_python,
 )
 
-from aiter_lite import reference, route
+from aiter_lite import moe_align, moe_sum, reference, reference_align, route
 
 pytestmark = needs_gpu
 LONG_SLEEP = 2_000_000_000  # GPU cycles
@@ -128,3 +128,41 @@ def test_the_code_for_older_archs_gives_the_same_bits(monkeypatch, arch, dtype, 
     expected = checked(logits, 8)
     pretend_older_gpu(monkeypatch, arch)
     assert_same_bits(routed(logits, 8), expected)
+
+
+def moe_layer(logits, bias, slots):
+    """Each kernel reads what the one before it wrote."""
+    expert_map, output = torch.arange(256, device="cuda") % 3 - 1, torch.empty_like(slots[:, 0])
+    weights, ids = route(logits, 8, score="sigmoid", bias=bias, renormalize=True, num_groups=8, topk_groups=4)
+    aligned = moe_align(ids, 256, 16)
+    moe_sum(slots, output, aligned[0][: ids.numel()].view_as(ids), expert_map)
+    return weights, ids, *aligned, output
+
+
+@pytest.mark.parametrize("tokens", [1, 300, 9000])
+def test_a_graph_of_gate_align_and_sum(tokens):
+    logits, bias, slots = (
+        randn(tokens, 256, device="cuda"),
+        randn(256, device="cuda"),
+        randn(tokens, 8, 64, device="cuda"),
+    )
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        weights, ids, *aligned, output = moe_layer(logits, bias, slots)
+    for _ in range(30):
+        logits.normal_()
+        graph.replay()
+        options = {"renormalize": True, "num_groups": 8, "topk_groups": 4}
+        reference.check(logits, weights, ids, score="sigmoid", bias=bias, **options)
+        assert all(map(torch.equal, aligned, reference_align.moe_align(ids, 256, 16)))
+        expert_map = torch.arange(256, device="cuda") % 3 - 1
+        assert torch.equal(output, reference_align.moe_sum(slots, aligned[0][: ids.numel()], expert_map))
+
+
+@pytest.mark.parametrize("arch", [75, 80])
+def test_the_older_archs_gate_align_and_sum_give_the_same_bits(monkeypatch, arch):
+    logits, bias = hard_logits(256, torch.float32, "cuda").repeat(30, 1), randn(256, device="cuda") * 0.1
+    slots = randn(len(logits), 8, 64, dtype=torch.bfloat16, device="cuda")
+    expected = [moe_layer(logits[:tokens], bias, slots[:tokens]) for tokens in (150, None)]
+    pretend_older_gpu(monkeypatch, arch)
+    for tokens, wanted in zip((150, None), expected, strict=True):
+        assert all(map(torch.equal, moe_layer(logits[:tokens], bias, slots[:tokens]), wanted))

@@ -8,7 +8,7 @@ from support import DTYPES, needs_cupy, randn
 
 import aiter_lite
 from aiter_lite import BuildError, jit
-from aiter_lite.dispatch import Routing, Sampling
+from aiter_lite.dispatch import Aligning, Routing, Sampling
 from aiter_lite.ops import module_sample
 from aiter_lite.target import Target
 
@@ -22,6 +22,9 @@ ROUTINGS = [
     Routing(torch.float32, 896, 16, "sigmoid", True, torch.bfloat16),
     Routing(torch.float32, 1024, 64, "softmax", True, torch.float32),
     Routing(torch.float16, 65536, 5000, "softmax", True, torch.float16),
+    Routing(torch.float32, 256, 7, "sigmoid", True, torch.float32, num_groups=8, topk_groups=4, counted=True),
+    Routing(torch.bfloat16, 384, 6, "sqrtsoftplus", True, num_shared=1, capped=True, hashed=True, dialect="route"),
+    Routing(torch.float16, 4100, 9, "softmax", True, torch.float32, 2, 2050, 7, dialect="sglang"),
 ]
 SAMPLINGS = [Sampling(*pair) for pair in itertools.product(["topk", "sample", "mask_logits"], DTYPES)]
 # Each takes seconds, so the quick tier meets each operator and dtype once.
@@ -61,6 +64,13 @@ def test_a_small_module_that_links_no_runtime(arch, routing):
 )
 def test_a_vocabulary_module_that_links_no_runtime(arch, sampling):
     check_build(sampling, arch, 300_000)
+
+
+@needs_cupy
+@pytest.mark.parametrize("arch", ["sm_75", "sm_90", *SLOW_ARCHS])
+def test_small_align_modules_that_link_no_runtime(arch):
+    for aligning in [*(Aligning("moe_align", None, n) for n in (8, 896)), *(Aligning("moe_sum", t) for t in DTYPES)]:
+        check_build(aligning, arch, 100_000)
 
 
 @needs_cupy

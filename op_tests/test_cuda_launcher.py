@@ -69,7 +69,7 @@ def test_no_rows_launch_nothing(launch):
 
 @pytest.mark.parametrize(("arch", "pdl"), [("sm_90", 1), ("sm_75", 0)])
 def test_the_row_count_picks_the_tables_kernel(launch, arch, pdl):
-    rows = capability.variants("module_topk", Target("cuda", arch), "float32", 128, 8)
+    rows = capability.variants("route", Target("cuda", arch), "float32", 128, 8)
     sides = both_sides_of_each_threshold(rows)
     assert len({row.lanes for _, row in sides}) > 1
     lines = launch(*({"device": 0, "tokens": tokens} for tokens, _ in sides), arch=arch)

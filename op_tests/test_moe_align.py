@@ -53,9 +53,9 @@ def test_every_run_gives_the_same_order(device):
         assert all(map(torch.equal, moe_align(topk_ids, 128, 64), expected))
 
 
-@pytest.mark.parametrize("experts", [1, 8, 256, 511, 512, 513, 896, 1025])
+@pytest.mark.parametrize("experts", [1, 8, 255, 256, 257, 511, 512, 513, 896, 1025])
 def test_both_sides_of_every_threshold(device, experts):
-    for bound in [1, 512, *THRESHOLDS, 128 * 512]:
+    for bound in [1, 256, 512, *THRESHOLDS, 96 * 512]:
         for positions in (bound - 1, bound, bound + 1):
             checked(random_ids(positions, 1, experts=experts, device=device, seed=positions).int(), experts, 16)
 
@@ -63,7 +63,8 @@ def test_both_sides_of_every_threshold(device, experts):
 def test_each_path_on_a_few_rows(device):
     """Small enough for compute-sanitizer's racecheck."""
     checked(random_ids(70, 8, experts=20, device=device), 20, 4)
-    checked(random_ids(max(THRESHOLDS) + 1, 1, experts=600, device=device), 600, 2)
+    checked(random_ids(300, 2, experts=600, device=device), 600, 2)
+    checked(random_ids(min(THRESHOLDS) + 1, 1, experts=20, device=device), 20, 2)
 
 
 @pytest.mark.parametrize(

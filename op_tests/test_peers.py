@@ -18,7 +18,7 @@ from adapter_support import (
 )
 from support import INF, NAN, is_untouched, needs_gpu, poisoned, randn, token_expert_indices
 
-from aiter_lite.bench import routing_contenders
+from aiter_lite.bench import vllm_library
 from aiter_lite.compat import sglang, vllm
 
 pytestmark = needs_gpu
@@ -30,7 +30,7 @@ RTOL = 1e-4  # the peers use the GPU's approximate exp and log
 @pytest.fixture(scope="module")
 def real_vllm():
     try:
-        return routing_contenders._vllm_operators()
+        return vllm_library.operators()
     except ModuleNotFoundError:
         pytest.skip("needs vLLM")
 

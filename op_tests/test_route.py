@@ -28,7 +28,7 @@ SCORES = ["softmax", "sigmoid"]
 def table_edges():
     """(E, k) on both sides of every bound in the capability table."""
     edges = set()
-    for row in capability.table()["module_topk"]:
+    for row in capability.table()["route"]:
         experts, (least, most) = (row.experts or [1, 100])[1], row.k or [1, 1]
         edges |= {(experts, most), (experts + 1, most), (experts, most + 1), (experts, max(least - 1, 1))}
     return sorted(edges)
@@ -42,7 +42,7 @@ def test_both_sides_of_every_threshold(device, dtype, experts, k):
 
 def distinct_kernels():
     """A table row for each kernel with the largest shape it takes; the general ones need two pages of ranks."""
-    rows = {(row.backend, row.symbol): row for row in capability.table()["module_topk"]}
+    rows = {(row.backend, row.symbol, bool(row.groups)): row for row in capability.table()["route"]}
     return [(row, (row.experts or [0, 4200])[1], (row.k or [0, 4100])[1]) for row in rows.values()]
 
 
@@ -54,7 +54,12 @@ def test_each_kernel_on_a_few_rows(monkeypatch, device, dtype):
             monkeypatch.setattr(capability, "variants", lambda *shape, row=row: [replace(row, most_rows=None)])
             monkeypatch.setattr(module_topk, "_loaded", {})
             logits = hard_logits(experts, dtype, device)
-            checked(logits[::40] if row.kernel == "general" else logits, k, renormalize=dtype == torch.float32)
+            logits = logits[::40] if row.kernel == "general" else logits
+            options = {"num_groups": 4, "topk_groups": 2} if row.groups else {}
+            if row.hashed:
+                tokens = torch.arange(len(logits), device=device)
+                options = {"hash_table": (tokens[:, None] + torch.arange(k, device=device)), "token_ids": tokens}
+            checked(logits, k // 2 if row.groups else k, renormalize=dtype == torch.float32, **options)
 
 
 @pytest.mark.parametrize("score", SCORES)

@@ -29,7 +29,6 @@ class AlignCase:
     block_size: int
     tokens: int
 
-    module = Aligning("moe_align")
     real = None
 
     def __post_init__(self) -> None:
@@ -37,11 +36,15 @@ class AlignCase:
         most = MOST_LOGITS // self.experts
         arguments.integer("--block-size", self.block_size, 1, most, f" with {self.experts} experts")
 
+    @property
+    def module(self) -> Aligning:
+        return Aligning("moe_align", None, self.experts)
+
     def built_for(self) -> dict[str, object]:
-        return {"op": "moe_align"}
+        return {"op": "moe_align", "num_experts": self.experts}
 
     def called_with(self) -> dict[str, object]:
-        return {"num_experts": self.experts, "topk": self.k, "block_size": self.block_size, "num_tokens": self.tokens}
+        return {"topk": self.k, "block_size": self.block_size, "num_tokens": self.tokens}
 
     def inputs(self, device: torch.device) -> list[Tensor]:
         """The picks of random logits, so a row's ids are distinct."""

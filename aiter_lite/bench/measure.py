@@ -134,7 +134,10 @@ def _cold_build(module: Routing | Aligning | Sampling, target: Target) -> tuple[
 @functools.cache
 def _copy_gb_per_s(device: torch.device) -> float:
     source = torch.ones(COPY_BYTES[device.type] // 4, device=device)
-    return 2 * source.nbytes / timing.device_us(torch.empty_like(source).copy_, [source]) / 1e3
+    target = torch.empty_like(source)
+    # A graph gives `copy_` to the copy engine, which is slower than a kernel that moves the same bytes.
+    copies: list[Call] = [target.copy_, functools.partial(torch.neg, out=target)]
+    return 2 * source.nbytes / min(timing.device_us(copy, [source]) for copy in copies) / 1e3
 
 
 def _behind_gemm(calls: dict[str, Call], like: Tensor) -> dict[str, float]:

@@ -81,7 +81,7 @@ def moe_sum(input: Tensor, output: Tensor, topk_ids: Tensor | None = None, exper
         num_experts = arguments.columns("expert_map", expert_map)
         arguments.integer("the length of expert_map", num_experts, 1, MOST_EXPERTS)
         expert_map = expert_map.contiguous()
-    _run("moe_sum", input.dtype, _SUM_NAMES, _SUM_ROLES, (input, output, topk_ids, expert_map), num_experts)
+    _run(Aligning("moe_sum", input.dtype), _SUM_NAMES, _SUM_ROLES, (input, output, topk_ids, expert_map), num_experts)
 
 
 def count_blocks(topk_ids: Any, num_experts: Any, block_size: Any) -> tuple[int, int, int]:
@@ -114,21 +114,16 @@ def align(
     if expert_map is not None:
         expert_map = arguments.tensor("expert_map", expert_map).contiguous()
     tensors = (topk_ids.contiguous(), expert_map, *outputs, kept)
-    _run("moe_align", None, names, _ALIGN_ROLES, tensors, num_experts, block_size, any_length)
+    _run(Aligning("moe_align", None, num_experts), names, _ALIGN_ROLES, tensors, num_experts, block_size, any_length)
 
 
 def _run(
-    operator: str,
-    dtype: torch.dtype | None,
-    names: Mapping[str, str],
-    roles: Sequence[str],
-    tensors: tuple[Any, ...],
-    *numbers: int,
+    aligning: Aligning, names: Mapping[str, str], roles: Sequence[str], tensors: tuple[Any, ...], *numbers: int
 ) -> None:
-    key = (tensors[0].device, dtype)
-    module = _loaded.get(key)
+    device = tensors[0].device
+    module = _loaded.get((aligning, device))
     if module is None:
-        module = _loaded[key] = jit.load(Aligning(operator, dtype).spec(target_of(key[0], names[roles[0]])))
+        module = _loaded[aligning, device] = jit.load(aligning.spec(target_of(device, names[roles[0]])))
     try:
         return module(*tensors, *numbers)
     except Exception as error:

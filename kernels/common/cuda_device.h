@@ -150,7 +150,8 @@ INLINE u32 set_bit_if(bool condition, u32 bits, int bit) {
   return bits;
 }
 
-// 1 if a > b, else 0, unless a is 0.0 and b is -0.0. Counting these takes two pipes, where a comparison would take one.
+// 1 if a > b, else 0, unless a is 0.0 and b is -0.0. A NaN comes out of the subtraction positive, and gives 0.
+// Counting these takes two pipes, where comparing and adding would queue for one.
 INLINE u32 is_above(float a, float b) { return u32(bits_of(b - a)) >> 31; }
 
 // atomicAdd on a shared counter, for when few lanes take part. Given one address for all, the compiler would first

@@ -26,20 +26,23 @@ INLINE float load_float(const char* address) { return decode<DTYPE>(load_bits<DT
 
 // How a row of COLUMNS values is dealt to a team: in runs of RUN values, lane after lane, so that loads coalesce.
 // Each of the row's equal GROUPS is dealt to lanes of its own.
-template <int COLUMNS_, int LANES_, Dtype DTYPE, int GROUPS_ = 1>
+template <int COLUMNS_, int LANES_, Dtype DTYPE, int GROUPS = 1>
 struct Deal {
-  static constexpr int COLUMNS = COLUMNS_, LANES = LANES_, GROUPS = GROUPS_;
+  static constexpr int COLUMNS = COLUMNS_, LANES = LANES_;
   static constexpr int GROUP_SIZE = COLUMNS / GROUPS, GROUP_LANES = LANES / ceil_power_of_two(GROUPS);
   static constexpr int PER_LANE = ceil_div(GROUP_SIZE, GROUP_LANES);
   static constexpr int RUN = at_most(16 / size_of(DTYPE), (PER_LANE | GROUP_SIZE) & -(PER_LANE | GROUP_SIZE));
 
-  // A value's place is the sum of two parts, which occupy different bits. Places order as the columns do, and are
-  // the columns but for a gap after each group.
-  static constexpr int GROUP_PLACES = ceil_power_of_two(GROUP_LANES * PER_LANE);
-  static INLINE constexpr int lane_part(u32 lane) { return lane / GROUP_LANES * GROUP_PLACES + lane % GROUP_LANES * RUN; }
+  // The two parts of a column number. Without groups they occupy different bits.
+  static INLINE constexpr int lane_part(u32 lane) { return lane / GROUP_LANES * GROUP_SIZE + lane % GROUP_LANES * RUN; }
   static INLINE constexpr int item_part(u32 item) { return item / RUN * RUN * GROUP_LANES + item % RUN; }
-  static INLINE constexpr int column(u32 place) {
-    return GROUPS == 1 ? place : place - place / GROUP_PLACES * (GROUP_PLACES - GROUP_SIZE);
+
+  // From the lane's part to an item's column. Groups that lie a power of two apart would meet in the same banks of L1,
+  // so each takes its runs in another order.
+  static INLINE constexpr int offset(int item, u32 lane) {
+    constexpr bool STAGGERED = GROUPS > 1 && GROUP_SIZE == ceil_power_of_two(GROUP_SIZE) && GROUP_SIZE >= GROUP_LANES;
+    const int stagger = STAGGERED ? item_part(lane / GROUP_LANES * RUN % PER_LANE) : 0;
+    return (item_part(item / RUN * RUN) ^ stagger) + item % RUN;
   }
 
   static INLINE bool exists(int item, u32 lane) {
@@ -57,11 +60,11 @@ struct Share {
   struct alignas(at_most(16, 4 * WORDS)) Run { u32 words[WORDS]; };
   Run runs[RUNS];
 
-  // `start` is the lane's first value. If `packed`, the row is contiguous and aligned for whole runs.
+  // `start` is at the lane's part of the columns. If `packed`, the row is contiguous and aligned for whole runs.
   INLINE void load(const char* start, i64 step, int lane, bool packed) {
     if (packed) {
       UNROLL for (int r = 0; r < RUNS; r++) {
-        const char* address = start + Deal::item_part(r * RUN) * SIZE;
+        const char* address = start + Deal::offset(r * RUN, lane) * SIZE;
         if (!Deal::exists(r * RUN, lane)) UNROLL for (int w = 0; w < WORDS; w++) runs[r].words[w] = ~0u;
         else if constexpr (RUN == 1) runs[r].words[0] = load_bits<DTYPE>(address);
         else if constexpr (WORDS == 4) load_vector(runs[r].words, address);
@@ -72,7 +75,7 @@ struct Share {
     UNROLL for (int r = 0; r < RUNS; r++) {
       UNROLL for (int i = 0; i < RUN; i++) {
         const int item = r * RUN + i;
-        const u32 bits = Deal::exists(item, lane) ? load_bits<DTYPE>(start + Deal::item_part(item) * step) : ~0u;
+        const u32 bits = Deal::exists(item, lane) ? load_bits<DTYPE>(start + Deal::offset(item, lane) * step) : ~0u;
         u32& word = runs[r].words[i / PER_WORD];
         word = i % PER_WORD ? word | bits << 16 : bits;
       }

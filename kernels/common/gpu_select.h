@@ -44,15 +44,13 @@ class Selection {
   Array<int, SLOTS> winners;  // tagged; rank r is in slot r / LANES of lane r % LANES, and spare places repeat a rank
   int best;                   // rank 0 in every lane, if EXACT
 
-  // Only lanes that take part can win, and they must hold at least K keys.
   // read_keys_again() spares the registers that would hold the keys for the rare case that needs them.
   template <class ReadKeys>
-  INLINE Selection(const Keys& keys, int lane, bool takes_part, ReadKeys read_keys_again) {
+  INLINE Selection(const Keys& keys, int lane, ReadKeys read_keys_again) {
     Keys tagged;
     UNROLL for (int i = 0; i < PER_LANE; i++) tagged[i] = Tag::make(keys[i], Deal::item_part(i));
     Array<int, DEPTH> sorted = largest<DEPTH>(tagged);
     UNROLL for (int i = 0; i < DEPTH; i++) sorted[i] ^= Deal::lane_part(lane);
-    if (!takes_part) sorted[0] = LOWEST_INT;
 
     const Array<int, ROUNDS> ranked = merge_lanes(sorted);
     best = ranked[0];
@@ -61,7 +59,7 @@ class Selection {
     bool doubt = false;
     UNROLL for (int slot = 0; slot < SLOTS; slot++) doubt |= like_next[slot];
     if constexpr (!EXACT) {
-      if (__builtin_expect(wave::any(doubt), false)) settle(read_keys_again(), lane, takes_part, like_next);
+      if (__builtin_expect(wave::any(doubt), false)) settle(read_keys_again(), lane, like_next);
     }
   }
 
@@ -99,7 +97,7 @@ class Selection {
   }
 
   // Picks each doubtful rank again, among the keys that look like it, by their dropped bits and then by id.
-  INLINE void settle(const Keys& keys, int lane, bool takes_part, const Array<bool, SLOTS>& like_next) {
+  INLINE void settle(const Keys& keys, int lane, const Array<bool, SLOTS>& like_next) {
     int dropped = 0;
     UNROLL for (int i = 0; i < PER_LANE; i++) dropped |= keys[i] ^ keys[i] >> 31;
     if (!wave::any(dropped & Tag::MASK)) return;  // true ties, as in rows of zeros and widened 16-bit logits
@@ -119,7 +117,7 @@ class Selection {
         const int fine = Tag::make((keys[i] & Tag::MASK) << Tag::BITS, Deal::item_part(i)) ^ Deal::lane_part(lane);
         open[i] = look_equal(keys[i], coarse) & (fine < ceiling) ? fine : 0;
       }
-      ceiling = wave::team_max<LANES>(takes_part ? largest<1>(open)[0] : 0);
+      ceiling = wave::team_max<LANES>(largest<1>(open)[0]);
       UNROLL for (int slot = 0; slot < SLOTS; slot++) {
         if (doubtful && slot * LANES + lane == rank) winners[slot] = Tag::make(coarse, Tag::id(ceiling));
       }

@@ -4,6 +4,7 @@
 // are listed, one for each lane, and each finds its rank by counting the better ones.
 #pragma once
 #include "common/keys.h"
+#include "common/network.h"
 
 // Only LIVE_LANES of the lanes may hold winners.
 template <class Deal, int K, int LIVE_LANES, int MOST_THREADS>
@@ -44,7 +45,7 @@ class Sieve {
   struct Lists {
     alignas(16) float peaks[LANES];
     alignas(16) u64 ordinals[CAPACITY];
-    Entry candidates[CAPACITY + PER_LANE], winners[K];  // a lane that overflows the list writes past its capacity
+    Entry candidates[CAPACITY], winners[K];
     int count;
   };
   static INLINE Lists& own_lists() {
@@ -56,13 +57,14 @@ class Sieve {
   const int lane = threadIdx.x % LANES;
   int count;  // of candidates
 
-  INLINE int id_of(int item) const { return Deal::column(Deal::lane_part(lane)) + Deal::item_part(item); }
+  INLINE int id_of(int item) const { return Deal::lane_part(lane) + Deal::offset(item, lane); }
 
   // Only a guess, which the number of candidates confirms.
   INLINE float below_kth_peak(const Array<float, 2>& best_two, int place) {
     constexpr int OFFERED = LIVE_LANES * PEAKS;
     if (place < LIVE_LANES) UNROLL for (int i = 0; i < PEAKS; i++) lists.peaks[place * PEAKS + i] = best_two[i];
     wave::sync();
+    if (OFFERED < K) return float_from(NEGATIVE_INFINITY_BITS);
     const float own = OFFERED == LANES && PEAKS == 1 ? best_two[0] : lists.peaks[lane % OFFERED];
     Array<u32, 2> above = {};
     UNROLL for (int i = 0; i < OFFERED; i++) above[i % 2] += is_above(lists.peaks[i], own);
@@ -75,9 +77,11 @@ class Sieve {
   INLINE void list(const Merits& merits, float floor) {
     Array<int, PER_LANE + 1> before = {};
     UNROLL for (int i = 0; i < PER_LANE; i++) before[i + 1] = before[i] + is_above(merits[i], floor);
-    Entry* own = lists.candidates + min(atomicAdd(&lists.count, before[PER_LANE]), CAPACITY);
-    UNROLL for (int i = 0; i < PER_LANE; i++) {
-      if (merits[i] > floor) own[before[i]] = {id_of(i), merits[i]};
+    const int start = atomicAdd(&lists.count, before[PER_LANE]);
+    if (__builtin_expect(start + before[PER_LANE] <= CAPACITY, true)) {
+      UNROLL for (int i = 0; i < PER_LANE; i++) {
+        if (merits[i] > floor) (lists.candidates + start)[before[i]] = {id_of(i), merits[i]};
+      }
     }
     wave::sync();
   }
@@ -90,12 +94,12 @@ class Sieve {
     }
     wave::sync();
     NO_UNROLL for (count = 0; count < K; count++) {
-      int own = keys[0], item = 0;
-      UNROLL for (int i = 1; i < PER_LANE; i++) item = keys[i] > own ? i : item, own = larger(own, keys[i]);
-      const bool leads = own == wave::team_max<LANES>(own);
-      const bool won = -id_of(item) == wave::team_max<LANES>(leads ? -id_of(item) : LOWEST_INT);
-      if (won) lists.candidates[count] = {id_of(item), value_of(own)};
-      UNROLL for (int i = 0; i < PER_LANE; i++) keys[i] = won & (i == item) ? LOWEST_INT : keys[i];
+      const int best = wave::team_max<LANES>(largest<1>(keys)[0]);
+      Array<int, PER_LANE> inverted_ids;
+      UNROLL for (int i = 0; i < PER_LANE; i++) inverted_ids[i] = keys[i] == best ? ~id_of(i) : LOWEST_INT;
+      const int id = ~wave::team_max<LANES>(largest<1>(inverted_ids)[0]);
+      if (lane == 0) lists.candidates[count] = {id, value_of(best)};
+      UNROLL for (int i = 0; i < PER_LANE; i++) keys[i] = inverted_ids[i] == ~id ? LOWEST_INT : keys[i];
     }
     wave::sync();
   }
@@ -120,7 +124,8 @@ class Sieve {
     Array<int, SLOTS> ranks = {};
     const auto compare_with = [&](int first) {
       UNROLL for (int i = 0; i < STEP; i++) {
-        UNROLL for (int slot = 0; slot < SLOTS; slot++) ranks[slot] += is_below(ordinals[slot], lists.ordinals[first + i]);
+        const u64 other = lists.ordinals[first + i];
+        UNROLL for (int slot = 0; slot < SLOTS; slot++) ranks[slot] += is_below(ordinals[slot], other);
       }
     };
     UNROLL for (int first = 0; first < USUAL; first += STEP) compare_with(first);

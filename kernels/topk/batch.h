@@ -9,13 +9,13 @@ struct Destination {
   float* weights;
   u32 *ids, *sources;
   u32 source, tokens;  // the first rank's value in `sources`, and the step to the next rank's
-  bool wide_ids, zero_padded_weights;
+  bool has_sources, wide_ids, zero_padded_weights;
 
   INLINE void store(int offset, int id, float weight, bool padded) const {
     weights[offset] = padded && zero_padded_weights ? 0.0f : weight;
     if (wide_ids) reinterpret_cast<i64*>(ids)[offset] = padded ? -1 : id;
     else ids[offset] = padded ? -1 : id;
-    if (sources) sources[offset] = source + offset * tokens;
+    if (has_sources) sources[offset] = source + offset * tokens;
   }
 
   template <class Op>
@@ -70,7 +70,7 @@ struct Batch {
   INLINE Destination destination(u32 row, int rank = 0) const {
     return {reinterpret_cast<float*>(weights[row]) + rank,
             reinterpret_cast<u32*>(ids[row]) + (rank << wide_ids),
-            sources.data ? reinterpret_cast<u32*>(sources[row]) + rank : nullptr,
-            rank * tokens + u32(token(row)), tokens, wide_ids, zero_padded_weights};
+            reinterpret_cast<u32*>(sources[row]) + rank,
+            rank * tokens + u32(token(row)), tokens, sources.data != nullptr, wide_ids, zero_padded_weights};
   }
 };

@@ -5,7 +5,6 @@
 template <class Op, int LANES, int MOST_THREADS, bool ANY_LAYOUT>
 INLINE void route_hash(const Batch& batch) {
   using Team = ::Team<Op, LANES, ANY_LAYOUT>;
-  if (Team::is_spare(batch)) return;
   Team team(batch);
   Array<int, Team::SLOTS> ids;
   Array<float, Team::SLOTS> scores;

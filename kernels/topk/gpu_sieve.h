@@ -1,30 +1,44 @@
-// The GPU router for float32 keys and for groups: a team a row, which sieves out a few candidates and ranks those.
+// The GPU router for groups and for many float32 keys: it sieves out a few candidates, and ranks those.
 #pragma once
 #include "common/gpu_sieve.h"
 #include "topk/gpu_team.h"
+
+// How many groups beat this lane's, given the best two that each lane holds.
+template <class Op, class Deal>
+INLINE int group_rank(BestTwo of_lane, int lane) {
+  constexpr int GROUP_LANES = Deal::GROUP_LANES;
+  const int key = across_team<GROUP_LANES>(of_lane).template group_key<Op>(), group = lane / GROUP_LANES;
+  int rank = 0;
+  UNROLL for (int first = 0; first < Op::GROUPS; first += GROUP_LANES) {
+    const int other = first + lane % GROUP_LANES;  // the group's lanes share the comparisons
+    const int theirs = wave::team_read<Deal::LANES>(key, other * GROUP_LANES);
+    const bool beaten = (theirs > key - (other < group)) & (other < Op::GROUPS);
+    rank += GROUP_LANES == 1 ? beaten : bit_count(wave::team_ballot<GROUP_LANES>(beaten));
+  }
+  return rank;
+}
 
 template <class Op, int LANES, int MOST_THREADS, bool ANY_LAYOUT>
 INLINE void route_sieve(const Batch& batch) {
   using Team = ::Team<Op, LANES, ANY_LAYOUT>;
   using Deal = typename Team::Deal;
-  using Sieve = ::Sieve<Deal, Op::K, Op::TOP_GROUPS * Deal::GROUP_LANES, MOST_THREADS>;
+  constexpr int GROUP_LANES = Deal::GROUP_LANES, LIVE_LANES = Op::TOP_GROUPS * GROUP_LANES;
+  using Sieve = ::Sieve<Deal, Op::K, LIVE_LANES, MOST_THREADS>;
   static_assert(!Op::HASHED);
-  if (Team::is_spare(batch)) return;
+  // A spare wave would slow the others' shared memory.
+  if (LANES == wave::SIZE && Team::number() >= batch.rows) return;
   Team team(batch);
 
-  const auto merits = team.merits();
+  typename Sieve::Merits merits;
   BestTwo best;
-  constexpr bool NEEDS_SECOND = Op::GROUPS_BY_PAIR || Sieve::PEAKS > 1;
-  UNROLL for (int i = 0; i < Deal::PER_LANE; i++) best.add(NEEDS_SECOND ? without_nan(merits[i]) : merits[i]);
-
-  // The lanes of better groups come first.
-  int place = team.lane;
-  if constexpr (Op::GROUPS > 1) {
-    place = team.group_rank(best) * Deal::GROUP_LANES + place % Deal::GROUP_LANES;
+  UNROLL for (int i = 0; i < Deal::PER_LANE; i++) {
+    merits[i] = team.row.merit(team.logit(i), team.bias(i));
+    best.add(Op::GROUPS_BY_PAIR || Sieve::PEAKS > 1 ? without_nan(merits[i]) : merits[i]);
   }
+  int place = team.lane;  // the lanes of better groups come first
+  if constexpr (Op::GROUPS > 1) place = group_rank<Op, Deal>(best, team.lane) * GROUP_LANES + team.lane % GROUP_LANES;
   if constexpr (Team::Scorer::SOFTMAX && !Team::Scorer::NEEDS_TOTAL) {
-    const int peak = place < Op::TOP_GROUPS * Deal::GROUP_LANES ? key_of(best.first) : LOWEST_INT;
-    team.row.set_peak(value_of(wave::team_max<LANES>(peak)));
+    team.row.set_peak(value_of(wave::team_max<LANES>(place < LIVE_LANES ? key_of(best.first) : LOWEST_INT)));
   }
 
   Sieve sieve(merits, {best.first, best.second}, place);

@@ -24,23 +24,21 @@ struct FixedPointSum {
 template <class Op, int LANES, bool ANY_LAYOUT>
 class Team {
   const Batch& batch;
-  static INLINE u32 number() { return blockIdx.x * (blockDim.x / LANES) + threadIdx.x / LANES; }
 
  public:
+  static INLINE u32 number() { return blockIdx.x * (blockDim.x / LANES) + threadIdx.x / LANES; }
+
   using Deal = ::Deal<Op::EXPERTS, LANES, Op::LOGITS, Op::GROUPS>;
   using Scorer = ::Scorer<Op>;
   static constexpr int PER_LANE = Deal::PER_LANE, SLOTS = ceil_div(Op::K, LANES);
   static_assert(Op::EXPERTS < 2048, "FixedPointSum would overflow");
 
   const int lane = threadIdx.x % LANES;
-  // Smaller teams past the last row repeat it and store nothing, which keeps their wave together.
-  const u32 index = LANES == wave::SIZE ? number() : min(number(), batch.rows - 1);
+  // Teams past the last row repeat it and store nothing, which keeps their wave together.
+  const u32 index = min(number(), batch.rows - 1);
   Row<Op> row{batch, index, !ANY_LAYOUT};
   Share<Deal, Op::LOGITS> logits;
   Share<Deal, Op::BIAS> biases;
-
-  // A whole wave past the last row should leave at once.
-  static INLINE bool is_spare(const Batch& batch) { return LANES == wave::SIZE && number() >= batch.rows; }
 
   INLINE explicit Team(const Batch& batch) : batch(batch) {
     // Branching first leaves nothing between the wait and the loads.
@@ -70,26 +68,6 @@ class Team {
   INLINE float bias(int item) const { return Scorer::HAS_BIAS ? biases[item] : 0.0f; }
   INLINE float logit(int item) const { return row.logit(logits[item], bias(item)); }
 
-  INLINE Array<float, PER_LANE> merits() const {
-    Array<float, PER_LANE> merits;
-    UNROLL for (int i = 0; i < PER_LANE; i++) merits[i] = row.merit(logit(i), bias(i));
-    return merits;
-  }
-
-  // How many groups beat this lane's, given the best two that each lane holds.
-  INLINE int group_rank(BestTwo of_lane) const {
-    constexpr int GROUP_LANES = Deal::GROUP_LANES;
-    const int key = across_team<GROUP_LANES>(of_lane).template group_key<Op>(), group = lane / GROUP_LANES;
-    int rank = 0;
-    UNROLL for (int first = 0; first < Op::GROUPS; first += GROUP_LANES) {
-      const int other = first + lane % GROUP_LANES;  // the group's lanes share the comparisons
-      const int theirs = wave::team_read<LANES>(key, other * GROUP_LANES);
-      const bool beaten = (theirs > key - (other < group)) & (other < Op::GROUPS);
-      rank += GROUP_LANES == 1 ? beaten : bit_count(wave::team_ballot<GROUP_LANES>(beaten));
-    }
-    return rank;
-  }
-
   INLINE void finish(const Array<int, SLOTS>& ids, const Array<float, SLOTS>& scores) const {
     const float sum = Op::RENORMALIZE ? sum_by_rank(scores) : 0.0f;
     if (number() != index) return;
@@ -100,14 +78,14 @@ class Team {
   }
 
  private:
-  const int first_column = Deal::column(Deal::lane_part(lane));
-  const char* own_logits = row.values + first_column * row.logit_step;
-  const char* own_biases = Scorer::HAS_BIAS ? batch.bias + first_column * row.bias_step : nullptr;
+  const char* own_logits = row.values + Deal::lane_part(lane) * row.logit_step;
+  const char* own_biases = Scorer::HAS_BIAS ? batch.bias + Deal::lane_part(lane) * row.bias_step : nullptr;
   const Destination out = batch.destination(index, lane);
   bool padded;
 
   INLINE void await_inputs() const {
-    await_previous_kernel(own_logits, own_biases, batch.padding[index], out.weights, out.ids, out.sources, out.source);
+    await_previous_kernel(own_logits, own_biases, batch.padding[index], out.weights, out.ids, out.sources, out.source,
+                          batch.release_early);
   }
 
   // Always pairs rank r with r + half of a power of two.

@@ -10,27 +10,18 @@ INLINE void route_teams(const Batch& batch) {
   using Scorer = ::Scorer<Op>;
   using Selection = ::Selection<typename Team::Deal, Op::K, Scorer::SHORT_KEYS, MOST_THREADS>;
   constexpr int PER_LANE = Team::PER_LANE, SLOTS = Team::SLOTS;
-  static_assert(!Op::HASHED);
-  if (Team::is_spare(batch)) return;
+  static_assert(Op::GROUPS == 1 && !Op::HASHED);
   Team team(batch);
 
-  bool kept = true;  // the lane's group
-  if constexpr (Op::GROUPS > 1) {
-    const auto merits = team.merits();
-    BestTwo best;
-    UNROLL for (int i = 0; i < PER_LANE; i++) best.add(without_nan(merits[i]));
-    kept = team.group_rank(best) < Op::TOP_GROUPS;
-  }
   const auto make_keys = [&] {
     Array<int, PER_LANE> keys;
     UNROLL for (int i = 0; i < PER_LANE; i++) {
       if constexpr (Scorer::SHORT_KEYS) keys[i] = team.logits.short_key(i);
       else keys[i] = team.row.key(team.logit(i), team.bias(i));
-      if (Op::GROUPS > 1 && !Team::Deal::exists(i, team.lane)) keys[i] = LOWEST_INT;  // it lies before the next group
     }
     return keys;
   };
-  const Selection picks(make_keys(), team.lane, kept, [&] {
+  const Selection picks(make_keys(), team.lane, [&] {
     // Small teams run with many rows, where fewer registers let more waves overlap their loads.
     if constexpr (LANES < wave::SIZE && !Scorer::HAS_BIAS) forget_loads(), team.load(team.packed());
     return make_keys();
@@ -39,7 +30,7 @@ INLINE void route_teams(const Batch& batch) {
   Array<int, SLOTS> ids;
   Array<float, SLOTS> picked, scores;
   UNROLL for (int slot = 0; slot < SLOTS; slot++) {
-    ids[slot] = Team::Deal::column(Selection::Tag::id(picks.winners[slot]));
+    ids[slot] = Selection::Tag::id(picks.winners[slot]);
     picked[slot] = Scorer::SHORT_KEYS ? team.logits.value_of_short_key(picks.winners[slot]) : team.row.logit_of(ids[slot]);
   }
   if constexpr (Scorer::SOFTMAX && !Scorer::NEEDS_TOTAL) {
