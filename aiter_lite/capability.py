@@ -25,10 +25,13 @@ class Row:
     threads: int | None = None
     cluster: int = 1
     pdl: str = "off"
+    any_layout: bool = False  # set by dispatch, for a router's kernel that takes unaligned and strided rows
 
     @property
     def symbol(self) -> str:
         """The kernel's name in a profile. Rows with the same one share its code."""
+        if self.any_layout:
+            return f"{self.kernel}_of_any_layout"
         return f"{self.kernel}_of_{self.lanes or self.threads}" if self.threads else self.kernel
 
     def matches(self, target: Target, dtype: str, num_experts: int, k: int, groups: int, hashed: bool) -> bool:

@@ -1,5 +1,6 @@
 """From a shape to a module: the capability table's rows become a Spec, which the JIT builds."""
 
+from dataclasses import replace
 from typing import NamedTuple
 
 import torch
@@ -45,6 +46,7 @@ class Routing(NamedTuple):
 
     def spec(self, target: Target) -> jit.Spec:
         sglang, dtype = self.dialect == "sglang", dtype_name(self.dtype)
+        rows = self.variants(target)
         constants = self._asdict() | {
             "dtype": dtype,
             "bias": dtype_name(self.bias),
@@ -52,7 +54,7 @@ class Routing(NamedTuple):
             "shared_ids": self._shared_ids,
             "bias_on_logits": self._bias_on_logits,
             "groups_by_pair": 1 < self.num_groups < self.num_experts and (sglang or self.bias is not None),
-            "variants": self.variants(target),
+            "variants": [replace(rows[0], any_layout=bool(rows[0].lanes)), *rows],
         }
         return jit.Spec(self.module, target, f"{self.score}-{dtype}-e{self.num_experts}-k{self.k}", constants)
 

@@ -43,23 +43,24 @@ def test_both_sides_of_every_threshold(device, dtype, experts, k):
 def distinct_kernels():
     """A table row for each kernel with the largest shape it takes; the general ones need two pages of ranks."""
     rows = {(row.backend, row.symbol, bool(row.groups)): row for row in capability.table()["route"]}
-    return [(row, (row.experts or [0, 4200])[1], (row.k or [0, 4100])[1]) for row in rows.values()]
+    present = [row for row in rows.values() if row.backend == "cpu" or torch.cuda.is_available()]
+    return [(row, (row.experts or [0, 4200])[1], (row.k or [0, 4100])[1]) for row in present]
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
-def test_each_kernel_on_a_few_rows(monkeypatch, device, dtype):
+@pytest.mark.parametrize(("row", "experts", "k"), distinct_kernels(), ids=lambda part: getattr(part, "symbol", None))
+def test_each_kernel_on_a_few_rows(monkeypatch, device, dtype, row, experts, k):
     """Small enough for compute-sanitizer's racecheck."""
-    for row, experts, k in distinct_kernels():
-        if row.backend == device.type:
-            monkeypatch.setattr(capability, "variants", lambda *shape, row=row: [replace(row, most_rows=None)])
-            monkeypatch.setattr(module_topk, "_loaded", {})
-            logits = hard_logits(experts, dtype, device)
-            logits = logits[::40] if row.kernel == "general" else logits
-            options = {"num_groups": 4, "topk_groups": 2} if row.groups else {}
-            if row.hashed:
-                tokens = torch.arange(len(logits), device=device)
-                options = {"hash_table": (tokens[:, None] + torch.arange(k, device=device)), "token_ids": tokens}
-            checked(logits, k // 2 if row.groups else k, renormalize=dtype == torch.float32, **options)
+    if row.backend != device.type:
+        pytest.skip("a kernel of another backend")
+    monkeypatch.setattr(capability, "variants", lambda *shape: [replace(row, most_rows=None)])
+    monkeypatch.setattr(module_topk, "_loaded", {})
+    logits = hard_logits(experts, dtype, device)[:: 40 if row.kernel == "general" else 1]
+    options = {"num_groups": 4, "topk_groups": 2} if row.groups else {}
+    if row.hashed:
+        tokens = torch.arange(len(logits), device=device)
+        options = {"hash_table": tokens[:, None] + torch.arange(k, device=device), "token_ids": tokens}
+    checked(logits, k // 2 if row.groups else k, renormalize=dtype == torch.float32, **options)
 
 
 @pytest.mark.parametrize("score", SCORES)

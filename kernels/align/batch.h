@@ -23,7 +23,10 @@ struct Experts {
     return ids;
   }
 
-  INLINE int mapped(int id) const { return load_id(map + (id < 0 ? 0 : id) * (4 << wide_map), wide_map, count) | id >> 31; }
+  // Reading the first entry for an id of -1 saves a branch.
+  INLINE int mapped(int id) const {
+    return load_id(map + (id < 0 ? 0 : id) * (4 << wide_map), wide_map, count) | id >> 31;
+  }
 };
 
 // moe_align sorts positions, t * k + j. They are also the indices of `ids` and `kept`.

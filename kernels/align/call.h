@@ -80,7 +80,8 @@ class SumCall {
   bool check(DLDeviceType device_type) const {
     if (input.view->device.device_type != device_type || !input.holds(DTYPE))
       return fail("RuntimeError", "this module was built for another input");
-    if (!output.holds(DTYPE)) return output.refuse("TypeError", "dtype", "have the dtype of {input.name}, {input.dtype}");
+    if (!output.holds(DTYPE))
+      return output.refuse("TypeError", "dtype", "have the dtype of {input.name}, {input.dtype}");
     return input.check_memory(input) && leading.check_rows(output, columns) &&
            (!ids || (ids.check_id_dtype() && leading.check_rows(ids, slots))) &&
            (!map || check_map(map, experts, input)) &&

@@ -176,6 +176,14 @@ INLINE void release_next_kernel_if(bool condition) {
 #endif
 }
 
+// Keeps a value in registers. The compiler would rather work it out again at each use, however long that takes.
+INLINE void pin(int& value) { asm volatile("" : "+r"(value)); }
+template <class T>
+INLINE void pin(T*& global) {
+  asm volatile("" : "+l"(global));
+  __builtin_assume(__isGlobal(global));
+}
+
 // Makes the compiler read memory again, rather than keep earlier loads in registers.
 INLINE void forget_loads() { asm volatile("" ::: "memory"); }
 

@@ -37,12 +37,14 @@ struct Deal {
   static INLINE constexpr int lane_part(u32 lane) { return lane / GROUP_LANES * GROUP_SIZE + lane % GROUP_LANES * RUN; }
   static INLINE constexpr int item_part(u32 item) { return item / RUN * RUN * GROUP_LANES + item % RUN; }
 
-  // From the lane's part to an item's column. Groups that lie a power of two apart would meet in the same banks of L1,
-  // so each takes its runs in another order.
-  static INLINE constexpr int offset(int item, u32 lane) {
-    constexpr bool STAGGERED = GROUPS > 1 && GROUP_SIZE == ceil_power_of_two(GROUP_SIZE) && GROUP_SIZE >= GROUP_LANES;
-    const int stagger = STAGGERED ? item_part(lane / GROUP_LANES * RUN % PER_LANE) : 0;
-    return (item_part(item / RUN * RUN) ^ stagger) + item % RUN;
+  // Groups that lie a power of two apart would meet in the same banks of L1, so each takes its runs in another order.
+  // This turns the sum of the two parts into the column, and back.
+  static INLINE constexpr int staggered(u32 place) {
+    constexpr bool APPLIES = GROUPS > 1 && GROUP_SIZE == ceil_power_of_two(GROUP_SIZE) && GROUP_SIZE >= GROUP_LANES;
+    return APPLIES ? place ^ item_part(place / GROUP_SIZE * RUN % PER_LANE) : place;
+  }
+  static INLINE constexpr int offset(int item, u32 lane) {  // of a column, from the lane's part
+    return GROUPS == 1 ? item_part(item) : staggered(lane_part(lane) + item_part(item)) - lane_part(lane);
   }
 
   static INLINE bool exists(int item, u32 lane) {

@@ -23,9 +23,10 @@ class Sieve {
 
   // NaN counts as -inf. Merits that do not exist, and all of a lane whose `place` is not below LIVE_LANES, cannot win.
   INLINE Sieve(const Merits& merits, const Array<float, 2>& best_two, int place) {
+    pin(lane_part);
     if (lane == 0) lists.count = 0;
     const float floor = below_kth_peak(best_two, place);
-    list(merits, place < LIVE_LANES ? floor : -float_from(NEGATIVE_INFINITY_BITS));
+    list(merits, place < LIVE_LANES ? floor : INFINITE);
     count = lists.count;
     if (__builtin_expect(wave::any(count < K || count > CAPACITY), false)) list_by_rounds(merits, place < LIVE_LANES);
     release_next_kernel_if(count > 0);  // true, but not known sooner
@@ -53,18 +54,21 @@ class Sieve {
     return of_teams[threadIdx.x / LANES];
   }
 
+  const float INFINITE = -float_from(NEGATIVE_INFINITY_BITS);
   Lists& lists = own_lists();
   const int lane = threadIdx.x % LANES;
+  int lane_part = Deal::lane_part(lane);
   int count;  // of candidates
 
-  INLINE int id_of(int item) const { return Deal::lane_part(lane) + Deal::offset(item, lane); }
+  // Candidates are listed by this, which is quicker to make than the id.
+  INLINE int unstaggered(int item) const { return lane_part + Deal::item_part(item); }
 
   // Only a guess, which the number of candidates confirms.
   INLINE float below_kth_peak(const Array<float, 2>& best_two, int place) {
     constexpr int OFFERED = LIVE_LANES * PEAKS;
     if (place < LIVE_LANES) UNROLL for (int i = 0; i < PEAKS; i++) lists.peaks[place * PEAKS + i] = best_two[i];
     wave::sync();
-    if (OFFERED < K) return float_from(NEGATIVE_INFINITY_BITS);
+    if (OFFERED < K) return -INFINITE;
     const float own = OFFERED == LANES && PEAKS == 1 ? best_two[0] : lists.peaks[lane % OFFERED];
     Array<u32, 2> above = {};
     UNROLL for (int i = 0; i < OFFERED; i++) above[i % 2] += is_above(lists.peaks[i], own);
@@ -77,11 +81,10 @@ class Sieve {
   INLINE void list(const Merits& merits, float floor) {
     Array<int, PER_LANE + 1> before = {};
     UNROLL for (int i = 0; i < PER_LANE; i++) before[i + 1] = before[i] + is_above(merits[i], floor);
-    const int start = atomicAdd(&lists.count, before[PER_LANE]);
-    if (__builtin_expect(start + before[PER_LANE] <= CAPACITY, true)) {
-      UNROLL for (int i = 0; i < PER_LANE; i++) {
-        if (merits[i] > floor) (lists.candidates + start)[before[i]] = {id_of(i), merits[i]};
-      }
+    const int start = before[PER_LANE] ? atomicAdd(&lists.count, before[PER_LANE]) : 0;
+    if (start + before[PER_LANE] > CAPACITY) floor = INFINITE;
+    UNROLL for (int i = 0; i < PER_LANE; i++) {
+      if (merits[i] > floor) (lists.candidates + start)[before[i]] = {unstaggered(i), merits[i]};
     }
     wave::sync();
   }
@@ -96,9 +99,11 @@ class Sieve {
     NO_UNROLL for (count = 0; count < K; count++) {
       const int best = wave::team_max<LANES>(largest<1>(keys)[0]);
       Array<int, PER_LANE> inverted_ids;
-      UNROLL for (int i = 0; i < PER_LANE; i++) inverted_ids[i] = keys[i] == best ? ~id_of(i) : LOWEST_INT;
+      UNROLL for (int i = 0; i < PER_LANE; i++) {
+        inverted_ids[i] = keys[i] == best ? ~Deal::staggered(unstaggered(i)) : LOWEST_INT;
+      }
       const int id = ~wave::team_max<LANES>(largest<1>(inverted_ids)[0]);
-      if (lane == 0) lists.candidates[count] = {id, value_of(best)};
+      if (lane == 0) lists.candidates[count] = {Deal::staggered(id), value_of(best)};
       UNROLL for (int i = 0; i < PER_LANE; i++) keys[i] = inverted_ids[i] == ~id ? LOWEST_INT : keys[i];
     }
     wave::sync();
@@ -115,6 +120,7 @@ class Sieve {
     UNROLL for (int slot = 0; slot < SLOTS; slot++) {
       const int at = slot * LANES + lane;
       own[slot] = lists.candidates[min(at, count - 1)];
+      own[slot].id = Deal::staggered(own[slot].id);
       const int key = select(at < count, key_of(own[slot].value), LOWEST_INT);  // spare entries rank past K
       lists.ordinals[at] = ordinals[slot] = ordinal(key, own[slot].id);
       own[slot].value = score_of(own[slot].id);

@@ -41,17 +41,15 @@ struct HashTable {
 
 struct Batch {
   Rows logits, weights, ids, sources, padding;  // `sources` is token_expert_indices
-  const char *bias, *num_valid;
+  char *bias, *num_valid;
   i64 logit_step, bias_step;    // from one expert to the next
   i64 first_token, token_step;  // where the rows lie among all the call's tokens
   u32 rows, tokens;
   // These are read after the wait for the previous kernel. Next to `rows`, they are in the cache by then.
   float scale;
-  bool packed;         // every row of logits, and the bias, is contiguous and aligned for vector loads
   bool release_early;  // let the next kernel start at once, rather than near this one's end
-  bool wide_ids, zero_padded_weights;
+  bool wide_ids, wide_num_valid, zero_padded_weights;
 
-  bool wide_num_valid;
   float cap, inverse_cap;
   float shared_weight;  // of shared experts that have no logits
   HashTable hash;

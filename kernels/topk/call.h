@@ -58,7 +58,7 @@ class Call {
   bool check_output(const Tensor& output, int columns) const {
     if (!leading.check_rows(output, columns)) return false;
     if (tokens == 0) return true;
-    for (const Tensor* other : {&logits, &weights, &ids, &sources, &padding, &bias, &num_valid, &hash_table, &token_ids})
+    for (auto* other : {&logits, &weights, &ids, &sources, &padding, &bias, &num_valid, &hash_table, &token_ids})
       if (!output.check_apart_from(*other)) return false;
     return output.check_writable_rows();
   }
@@ -94,12 +94,6 @@ class Call {
            token_ids.check_id_dtype() && leading.check_one_per_row(token_ids, "token");
   }
 
-  // Kernels load runs of up to 16 bytes whose length divides E.
-  static bool is_packed(const char* data, i64 stride, i64 step, int item_size) {
-    const int alignment = at_most(16, (Op::EXPERTS & -Op::EXPERTS) * item_size);
-    return step == item_size && (reinterpret_cast<i64>(data) | stride) % alignment == 0;
-  }
-
   Batch make_batch(const Line<OPERANDS>& line) const {
     Batch batch = {};
     batch.logits = line.operands[LOGITS];
@@ -116,8 +110,6 @@ class Call {
     batch.token_step = line.step;
     batch.tokens = tokens;
     batch.scale = scale;
-    batch.packed = is_packed(batch.logits.data, batch.logits.stride, batch.logit_step, logits.item_size()) &&
-                   (!bias || is_packed(batch.bias, 0, batch.bias_step, bias.item_size()));
     batch.wide_ids = ids.is_wide();
     batch.wide_num_valid = num_valid.is_wide();
     batch.zero_padded_weights = zero_padded_weights;

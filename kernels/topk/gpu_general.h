@@ -52,7 +52,8 @@ INLINE void for_each_winner(const Row<Op>& row, Take take) {
   if constexpr (Op::GROUPS > 1) kept = best_groups<Op, THREADS>(row);
   const auto key_of_expert = [&](int expert) {
     const int group = expert / (E / Op::GROUPS);
-    return with_id(Op::GROUPS == 1 || kept[group / 32] >> group % 32 & 1 ? row.key_of_expert(expert) : LOWEST_INT, expert);
+    const bool eligible = Op::GROUPS == 1 || kept[group / 32] >> group % 32 & 1;
+    return with_id(eligible ? row.key_of_expert(expert) : LOWEST_INT, expert);
   };
 
   u64 ceiling = ~0ull;

@@ -27,7 +27,8 @@ struct Row : Scorer<Op> {
   INLINE void store_shared_experts(const Destination& out, int thread, int threads, bool padded) const {
     for (int first = 0; first + thread < Op::SHARED; first += threads) {
       const int column = Op::EXPERTS + first + thread;
-      const float weight = Op::SHARED_LOGITS ? this->shared_weight(this->logit(stored(column), 0)) : batch.shared_weight;
+      float weight = batch.shared_weight;
+      if constexpr (Op::SHARED_LOGITS > 0) weight = this->shared_weight(this->logit(stored(column), 0.0f));
       out.store_shared<Op>(Op::K + first, column, weight, padded);
     }
   }

@@ -20,7 +20,7 @@ struct FixedPointSum {
   }
 };
 
-// Without ANY_LAYOUT the kernel takes packed batches only, and is quicker to compile.
+// Without ANY_LAYOUT the rows and the bias must be packed: contiguous, and aligned for vector loads.
 template <class Op, int LANES, bool ANY_LAYOUT>
 class Team {
   const Batch& batch;
@@ -41,10 +41,11 @@ class Team {
   Share<Deal, Op::BIAS> biases;
 
   INLINE explicit Team(const Batch& batch) : batch(batch) {
-    // Branching first leaves nothing between the wait and the loads.
-    if (packed()) await_inputs(), load(true);
-    else await_inputs(), load(false);
-    release_next_kernel_if(batch.release_early);
+    if constexpr (LANES == wave::SIZE) pin(out.weights), pin(out.ids), pin(out.sources);
+    await_previous_kernel(own_logits, own_biases, batch.padding[index], out.weights, out.ids, out.sources, out.source,
+                          batch.release_early);
+    release_next_kernel_if(batch.release_early);  // after the loads, the compiler may have it wait for their data
+    if constexpr (!Op::HASHED || Scorer::NEEDS_TOTAL) load();
     padded = batch.is_padding<Op>(index);
 
     if constexpr (Scorer::NEEDS_TOTAL) {
@@ -57,12 +58,9 @@ class Team {
     }
   }
 
-  INLINE bool packed() const { return !ANY_LAYOUT || __builtin_expect(batch.packed, true); }
-
-  INLINE void load(bool packed) {
-    if constexpr (Op::HASHED && !Scorer::NEEDS_TOTAL) return;
-    logits.load(own_logits, row.logit_step, lane, packed);
-    if constexpr (Scorer::HAS_BIAS) biases.load(own_biases, row.bias_step, lane, packed);
+  INLINE void load() {
+    logits.load(own_logits, row.logit_step, lane, !ANY_LAYOUT);
+    if constexpr (Scorer::HAS_BIAS) biases.load(own_biases, row.bias_step, lane, !ANY_LAYOUT);
   }
 
   INLINE float bias(int item) const { return Scorer::HAS_BIAS ? biases[item] : 0.0f; }
@@ -80,13 +78,8 @@ class Team {
  private:
   const char* own_logits = row.values + Deal::lane_part(lane) * row.logit_step;
   const char* own_biases = Scorer::HAS_BIAS ? batch.bias + Deal::lane_part(lane) * row.bias_step : nullptr;
-  const Destination out = batch.destination(index, lane);
+  Destination out = batch.destination(index, lane);
   bool padded;
-
-  INLINE void await_inputs() const {
-    await_previous_kernel(own_logits, own_biases, batch.padding[index], out.weights, out.ids, out.sources, out.source,
-                          batch.release_early);
-  }
 
   // Always pairs rank r with r + half of a power of two.
   INLINE float sum_by_rank(const Array<float, SLOTS>& values) const {

@@ -23,7 +23,7 @@ INLINE void route_teams(const Batch& batch) {
   };
   const Selection picks(make_keys(), team.lane, [&] {
     // Small teams run with many rows, where fewer registers let more waves overlap their loads.
-    if constexpr (LANES < wave::SIZE && !Scorer::HAS_BIAS) forget_loads(), team.load(team.packed());
+    if constexpr (LANES < wave::SIZE && !Scorer::HAS_BIAS) forget_loads(), team.load();
     return make_keys();
   });
 
@@ -31,7 +31,8 @@ INLINE void route_teams(const Batch& batch) {
   Array<float, SLOTS> picked, scores;
   UNROLL for (int slot = 0; slot < SLOTS; slot++) {
     ids[slot] = Selection::Tag::id(picks.winners[slot]);
-    picked[slot] = Scorer::SHORT_KEYS ? team.logits.value_of_short_key(picks.winners[slot]) : team.row.logit_of(ids[slot]);
+    if constexpr (Scorer::SHORT_KEYS) picked[slot] = team.logits.value_of_short_key(picks.winners[slot]);
+    else picked[slot] = team.row.logit_of(ids[slot]);
   }
   if constexpr (Scorer::SOFTMAX && !Scorer::NEEDS_TOTAL) {
     if constexpr (Scorer::SHORT_KEYS) team.row.set_peak(team.logits.value_of_short_key(picks.best));
