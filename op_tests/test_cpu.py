@@ -3,11 +3,11 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
-from support import DTYPES, assert_same_bits, checked, hard_logits, output_of, randn, routed, start_python
+from support import DTYPES, assert_same_bits, checked, hard_logits, output_of, randn, random_bits, routed, start_python
 from vocab_support import FILTERS, assert_identical, checked_mask, checked_sample, checked_topk, hard_rows
 
-from aiter_lite import target
-from aiter_lite.ops import module_sample, module_topk
+from aiter_lite import moe_sum, reference_align, target
+from aiter_lite.ops import module_align, module_sample, module_topk
 
 
 def check_every_path():
@@ -15,6 +15,12 @@ def check_every_path():
         logits = hard_logits(experts, dtype)
         checked(logits, k)
         checked(logits, k, score="sigmoid", bias=randn(experts, dtype=dtype), renormalize=True)
+    logits, gate = hard_logits(97, torch.float16), {"score": "sqrtsoftplus", "softcap": 9.0, "num_shared_experts": 1}
+    checked(logits, 5, bias=randn(96), num_groups=6, topk_groups=2, **gate)
+    for dtype in (torch.float16, torch.bfloat16):
+        slots, output = random_bits(20, 2, 1001, dtype=dtype), torch.empty(20, 1001, dtype=dtype)
+        moe_sum(slots, output)
+        torch.testing.assert_close(output, reference_align.moe_sum(slots), rtol=0, atol=0, equal_nan=True)
 
 
 def check_vocabulary_paths(dtypes):
@@ -31,6 +37,7 @@ def check_vocabulary_paths(dtypes):
 def test_older_levels(monkeypatch, arch):
     monkeypatch.setattr(target, "cpu_archs", lambda: (arch,))
     monkeypatch.setattr(module_topk, "_loaded", {})
+    monkeypatch.setattr(module_align, "_loaded", {})
     check_every_path()
 
 
@@ -48,6 +55,7 @@ def test_clang(monkeypatch, tmp_path):
     monkeypatch.setenv("CXX", "clang++")
     monkeypatch.setenv("AITER_LITE_CACHE", str(tmp_path))
     monkeypatch.setattr(module_topk, "_loaded", {})
+    monkeypatch.setattr(module_align, "_loaded", {})
     monkeypatch.setattr(module_sample, "_loaded", {})
     check_every_path()
     check_vocabulary_paths(DTYPES)
