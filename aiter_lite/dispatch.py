@@ -8,6 +8,8 @@ import torch
 from aiter_lite import capability, jit
 from aiter_lite.target import Target
 
+LARGEST_K_BUILT_TWICE = 24
+
 
 def dtype_name(dtype: torch.dtype | None) -> str:
     return str(dtype).removeprefix("torch.").lower()
@@ -46,7 +48,6 @@ class Routing(NamedTuple):
 
     def spec(self, target: Target) -> jit.Spec:
         sglang, dtype = self.dialect == "sglang", dtype_name(self.dtype)
-        rows = self.variants(target)
         constants = self._asdict() | {
             "dtype": dtype,
             "bias": dtype_name(self.bias),
@@ -54,9 +55,18 @@ class Routing(NamedTuple):
             "shared_ids": self._shared_ids,
             "bias_on_logits": self._bias_on_logits,
             "groups_by_pair": 1 < self.num_groups < self.num_experts and (sglang or self.bias is not None),
-            "variants": [replace(rows[0], any_layout=bool(rows[0].lanes)), *rows],
+            "variants": self._with_any_layout(self.variants(target)),
         }
         return jit.Spec(self.module, target, f"{self.score}-{dtype}-e{self.num_experts}-k{self.k}", constants)
+
+    def _with_any_layout(self, rows: list[capability.Row]) -> list[capability.Row]:
+        """Puts in front a copy of the first kernel that takes any layout. A large one is not built twice."""
+        first = rows[0]
+        if not first.lanes:
+            return [first, *rows]
+        if self.k > LARGEST_K_BUILT_TWICE:
+            rows = [replace(row, any_layout=row.symbol == first.symbol) for row in rows]
+        return [replace(first, any_layout=True), *rows]
 
     @property
     def _shared_ids(self) -> int:

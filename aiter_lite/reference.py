@@ -129,7 +129,9 @@ def _check_ranking(scored: Scored, bias: Tensor | None, ids: Tensor, num_groups:
         return
     # Rounding may have helped the groups that were picked from, and hurt the others that should have been.
     got, wanted = (torch.zeros_like(group_keys).scatter(-1, picks // size, 1.0) for picks in (ids, expected))
-    expected, eligible = picks_with(group_keys + group_errors * torch.where(got > 0, 1.0, -wanted))
+    inputs = scored.scores.unflatten(-1, (num_groups, size)).gather(-1, best.indices).sum(-1)
+    helped = _with_lower_twins(got > 0, group_keys, inputs)
+    expected, eligible = picks_with(group_keys + group_errors * torch.where(helped, 1.0, -wanted))
     require(eligible.gather(-1, ids), "ids differ in their groups", ids, expected)
     # A dropped twin does not count, so each gets a value of its own.
     values = (keys if bias is None else scored.scores).where(eligible, torch.nan)
@@ -138,6 +140,15 @@ def _check_ranking(scored: Scored, bias: Tensor | None, ids: Tensor, num_groups:
     slack = errors.gather(-1, ids) + errors.gather(-1, expected)
     by_rounding = (slack > 0) & ((keys.gather(-1, ids) - keys.gather(-1, expected)).abs() <= slack)
     require((ids == expected) | by_rounding, "ids differ", ids, expected)
+
+
+def _with_lower_twins(marked: Tensor, keys: Tensor, scores: Tensor) -> Tensor:
+    """Also marks the lower groups of a row with the same key and scores, which no rounding sets apart."""
+    numbers = torch.arange(keys.numel(), device=keys.device)
+    traits = torch.stack([(numbers // keys.shape[-1]).double(), keys.flatten(), scores.flatten()], dim=1).nan_to_num()
+    kinds = traits.unique(dim=0, return_inverse=True)[1]
+    highest = torch.full_like(kinds, -1).scatter_reduce(0, kinds, numbers.where(marked.flatten(), -1), "amax")
+    return (numbers <= highest[kinds]).view_as(marked)
 
 
 def _check_weights(weights: Tensor, picked: Tensor, tolerance: Tensor, renormalize: bool, scale: float) -> None:
@@ -157,13 +168,17 @@ def _check_weights(weights: Tensor, picked: Tensor, tolerance: Tensor, renormali
 
 
 def _check_passed_weights(weights: Tensor, picked: Tensor, tolerance: Tensor, renormalize: bool, scale: float) -> None:
-    """Identity scores have either sign, and need not be finite. A sum that cancels or overflows excuses its row."""
+    """Identity scores have either sign, and need not be finite. A sum that overflows excuses its row."""
     excused = torch.zeros_like(picked, dtype=torch.bool)
     if renormalize:
         total, size = picked.sum(-1, keepdim=True), picked.abs().nan_to_num(0.0, 0.0).sum(-1, keepdim=True)
-        tolerance = tolerance * (size / total.abs()).nan_to_num(0.0).clamp(min=1.0)
-        excused = excused | (size > LARGEST) | (tolerance > 0.1)
-        picked = picked / total.where(total > 0, 1.0)
+        cancelled = total.abs() < 10 * tolerance * size
+        # Such a sum may come out as anything, but the whole row must have been divided by it.
+        largest = picked.abs().argmax(-1, keepdim=True)
+        used = (picked * scale / weights).gather(-1, largest)
+        excused = excused | (size > LARGEST) | (cancelled & (used == 0))
+        tolerance = tolerance * (size / total.abs()).nan_to_num(0.0).clamp(min=1.0).where(~cancelled, 1.0)
+        picked = picked / torch.where(cancelled & (used > 0), used, total.where(total > 0, 1.0))
     expected = (picked.float() * scale).double()
     same = (weights == expected) | (weights.isnan() & expected.isnan())
     near = expected.isfinite() & ((weights - expected).abs() <= tolerance * expected.abs() + SMALLEST_NORMAL)

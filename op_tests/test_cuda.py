@@ -78,8 +78,11 @@ print("replayed")
     assert output_of(start_python("-c", script, AITER_LITE_CACHE=tmp_path)) == "replayed\n"
 
 
-@pytest.mark.parametrize(("tokens", "experts"), [(1, 256), (1024, 256), (4096, 256), (1, 2048)])
-def test_nothing_is_read_before_the_previous_kernel_ends(tokens, experts):
+@pytest.mark.parametrize(
+    ("tokens", "experts", "groups"),
+    [(1, 256, 1), (1024, 256, 1), (4096, 256, 1), (1, 2048, 1), (1, 256, 8), (4096, 256, 8)],
+)
+def test_nothing_is_read_before_the_previous_kernel_ends(tokens, experts, groups):
     """A slow router that lets its successor start early writes the one-hot bias that the next one reads."""
     steps, replays = 100, 100
     logits, bias = torch.zeros(tokens, experts, device="cuda"), torch.zeros(experts, 1, device="cuda")
@@ -91,7 +94,7 @@ def test_nothing_is_read_before_the_previous_kernel_ends(tokens, experts):
     def run_steps():
         for step in range(steps):
             route(hot[step], 1, score="sigmoid", out=(bias, writer_ids))
-            route(logits, 1, score="sigmoid", bias=bias[:, 0], out=(weights, ids[step]))
+            route(logits, 1, score="sigmoid", bias=bias[:, 0], num_groups=groups, out=(weights, ids[step]))
 
     run_steps()
     with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
@@ -130,32 +133,32 @@ def test_the_code_for_older_archs_gives_the_same_bits(monkeypatch, arch, dtype, 
     assert_same_bits(routed(logits, 8), expected)
 
 
+GATE = {"score": "sigmoid", "renormalize": True, "num_groups": 8, "topk_groups": 4}
+
+
 def moe_layer(logits, bias, slots):
-    """Each kernel reads what the one before it wrote."""
-    expert_map, output = torch.arange(256, device="cuda") % 3 - 1, torch.empty_like(slots[:, 0])
-    weights, ids = route(logits, 8, score="sigmoid", bias=bias, renormalize=True, num_groups=8, topk_groups=4)
+    """The hash router, align and sum each read what the kernel before them wrote."""
+    rows, output = torch.arange(len(logits), device="cuda").flip(0), torch.empty_like(slots[:, 0])
+    weights, picks = route(logits, 8, bias=bias, **GATE)
+    _, ids = route(logits, 8, hash_table=picks, token_ids=rows)
     aligned = moe_align(ids, 256, 16)
-    moe_sum(slots, output, aligned[0][: ids.numel()].view_as(ids), expert_map)
-    return weights, ids, *aligned, output
+    moe_sum(slots, output, aligned[0][: ids.numel()].view_as(ids))
+    return weights, picks, *aligned, output
 
 
 @pytest.mark.parametrize("tokens", [1, 300, 9000])
-def test_a_graph_of_gate_align_and_sum(tokens):
-    logits, bias, slots = (
-        randn(tokens, 256, device="cuda"),
-        randn(256, device="cuda"),
-        randn(tokens, 8, 64, device="cuda"),
-    )
+def test_a_graph_of_gate_hash_align_and_sum(tokens):
+    logits, bias = randn(tokens, 256, device="cuda"), randn(256, device="cuda")
+    slots = randn(tokens, 8, 64, device="cuda")
     with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
-        weights, ids, *aligned, output = moe_layer(logits, bias, slots)
+        weights, picks, *aligned, output = moe_layer(logits, bias, slots)
     for _ in range(30):
         logits.normal_()
         graph.replay()
-        options = {"renormalize": True, "num_groups": 8, "topk_groups": 4}
-        reference.check(logits, weights, ids, score="sigmoid", bias=bias, **options)
-        assert all(map(torch.equal, aligned, reference_align.moe_align(ids, 256, 16)))
-        expert_map = torch.arange(256, device="cuda") % 3 - 1
-        assert torch.equal(output, reference_align.moe_sum(slots, aligned[0][: ids.numel()], expert_map))
+        reference.check(logits, weights, picks, bias=bias, **GATE)
+        assert all(map(torch.equal, aligned, reference_align.moe_align(picks.flip(0), 256, 16)))
+        # As ids, a tenth of the largest batch's positions are too large, and which they are changes each time.
+        assert torch.equal(output, reference_align.moe_sum(slots, aligned[0][: picks.numel()]))
 
 
 @pytest.mark.parametrize("arch", [75, 80])

@@ -212,7 +212,7 @@ def test_hash_routing_keeps_the_tables_order_and_trusts_no_id(device):
     logits = torch.tensor([[1.0, 2, 3, 4]], device=device).expand(6, 4)
     table = torch.tensor([[0, 3, 2], [1, 1, 2**32 + 1], [-1, 4, -(2**63)]], device=device)
     tokens = torch.tensor([0, 1, 2, 3, -1, 2**32], device=device)
-    unused = {"bias": torch.full((4,), NAN, device=device), "num_groups": 4, "topk_groups": 3}
+    unused = {"bias": torch.full((4,), NAN, device=device), "num_groups": 4, "topk_groups": 1}
     weights, ids = route(logits, 3, score="identity", renormalize=True, hash_table=table, token_ids=tokens, **unused)
     assert ids.tolist() == [[0, 3, 2], [1, 1, -1], *[[-1, -1, -1]] * 4]
     assert weights.tolist() == [[0.125, 0.5, 0.375], [0.5, 0.5, 0], *[[0, 0, 0]] * 4]

@@ -92,7 +92,7 @@ BAD_VALUES = [
     ("padding", lambda p: p.int(), TypeError, "{padding} must have dtype torch.bool, got torch.int32"),
     ("padding", lambda p: p[:4], ValueError, "{padding} must have shape [5], a flag for each row of {logits}"),
     ("padding", lambda p: p.tolist(), TypeError, "{padding} must be a torch.Tensor, got list"),
-    ("groups", lambda _: 0, ValueError, "{groups} must be from 1 to 65536, got 0"),
+    ("groups", lambda _: -1, ValueError, "{groups} must be from 1 to 65536, got -1"),
     ("groups", lambda _: 3, ValueError, "{groups} must divide the 16 experts, got 3"),
     ("groups", lambda _: 2**70, ValueError, f"{{groups}} must divide the 16 experts, got {2**70}"),
     ("groups", lambda _: 16, ValueError, "at most 2, the number of experts in the best 2 ({best}) of 16 groups, got 4"),

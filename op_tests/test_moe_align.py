@@ -97,6 +97,13 @@ def test_any_id_type_and_layout(device, dtype):
         checked(topk_ids, 64, 8, expert_map)
 
 
+def test_outputs_that_partly_overlap_are_refused(device):
+    buffer = poisoned(16, dtype=torch.int32, device=device)
+    with pytest.raises(ValueError, match=r"out\[0\] must have memory of its own, got that of out\[1\]"):
+        moe_align(random_ids(3, 2, experts=4, device=device), 4, 2, out=(buffer[:10], buffer[9:14], buffer[15:]))
+    assert is_untouched(buffer)
+
+
 def test_all_64_bits_of_an_id_count(device):
     topk_ids, expert_map = (torch.tensor(ids, device=device) for ids in ([2**32, 1, -(2**32), 0], [2**32 + 1, 0]))
     assert checked(topk_ids, 2, 1, expert_map)[0].tolist() == [1, 4, 4, 4]

@@ -45,7 +45,7 @@ def test_shared_experts_follow_the_picks(device, experts, k, shared, scoring):
     logits = hard_logits(experts + shared, torch.bfloat16, device).repeat(30, 1)
     weights, ids = topk_softmax(logits, k, True, shared, scoring)
     reference.check(logits[:, :experts], weights[:, :k], ids, renormalize=True)
-    expected, _ = reference.scores_and_keys(logits[:, experts:], "sigmoid")
+    expected = logits[:, experts:].double().sigmoid().nan_to_num(0.0)
     torch.testing.assert_close(weights[:, k:].double(), expected, rtol=2e-5, atol=1e-36)
 
 

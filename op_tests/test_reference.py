@@ -1,8 +1,10 @@
 """The check that the other tests lean on accepts a worked example and catches each kind of error in it."""
 
+import math
+
 import pytest
 import torch
-from support import NAN
+from support import INF, NAN
 
 from aiter_lite import reference
 
@@ -44,3 +46,34 @@ def test_only_rounding_may_reorder_biased_keys():
     pick_the_lower_key(2**-21)
     with pytest.raises(AssertionError, match="ids differ"):
         pick_the_lower_key(2**-18)
+
+
+GROUPS = {"score": "sigmoid", "num_groups": 2, "topk_groups": 1}
+HASHED = {"score": "identity", "hash_table": torch.tensor([[3, 9]]), "token_ids": torch.tensor([0])}
+CAPPED = 2 * math.tanh(1)
+# Logits, options, the right weights and ids, and wrong ones.
+STEPS = {
+    "the best group": ([0, -INF, 0, 0], GROUPS, [0.5, 0], [0, 1], [0.5, 0.5], [0, 2]),
+    "a group's best two": ([0, -INF, 0, 0], GROUPS | {"bias": torch.zeros(4)}, [0.5, 0.5], [2, 3], [0.5, 0], [0, 1]),
+    "a tie of groups": ([0, 0, 0, 0], GROUPS | {"bias": torch.zeros(4)}, [0.5, 0.5], [0, 1], [0.5, 0.5], [2, 3]),
+    "the cap": ([2, 0], {"score": "identity", "softcap": 2.0}, [CAPPED, 0], [0, 1], [CAPPED * 1.0001, 0], [0, 1]),
+    "a tie at the cap": ([90, 99], {"softcap": 1.0}, [0.5, 0.5], [0, 1], [0.5, 0.5], [1, 0]),
+    "a hashed id": ([1, 2, 3, 4], HASHED, [4, 0], [3, -1], [4, 3], [3, 2]),
+    "a hashed weight": ([1, 2, 3, 4], HASHED, [4, 0], [3, -1], [4, 1], [3, -1]),
+    "a shared id": ([5, 0], {"num_shared_experts": 1}, [1, 0.5], [0, 1], [1, 0.5], [0, 0]),
+    "a shared weight": ([5, 0], {"num_shared_experts": 1, "scale": 2.0}, [2, 0.5], [0, 1], [2, 1], [0, 1]),
+    "a sum of zero": ([2, -2], {"score": "identity", "renormalize": True}, [2, -2], [0, 1], [123, NAN], [0, 1]),
+    "a negative sum": ([1, -3], {"score": "identity", "renormalize": True}, [1, -3], [0, 1], [-0.5, 1.5], [0, 1]),
+}
+
+
+@pytest.mark.parametrize("step", STEPS)
+def test_an_error_in_each_step_is_caught(step):
+    logits, options, weights, ids, wrong_weights, wrong_ids = STEPS[step]
+
+    def check(weights, ids):
+        reference.check(torch.tensor([logits]).float(), torch.tensor([weights]).float(), torch.tensor([ids]), **options)
+
+    check(weights, ids)
+    with pytest.raises(AssertionError, match="differ"):
+        check(wrong_weights, wrong_ids)

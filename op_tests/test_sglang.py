@@ -124,3 +124,9 @@ def test_a_lacking_option_is_refused_by_name_unless_it_has_its_default(device, n
 def test_an_unknown_option_is_refused():
     with refuses(TypeError, "unexpected keyword argument 'renormalise'"):
         sglang.moe_fused_gate(randn(9, 16), None, 4, renormalise=False)
+
+
+@pytest.mark.parametrize(("groups", "best"), [(0, 0), (1, 0), (1, 4)])
+def test_without_groups_topk_group_is_ignored(device, groups, best):
+    logits, bias = torch.zeros(1, 4, device=device), torch.arange(4.0, device=device)
+    assert sglang.moe_fused_gate(logits, bias, 2, num_expert_group=groups, topk_group=best)[1].tolist() == [[3, 2]]

@@ -98,6 +98,8 @@ def moe_fused_gate(
             raise ValueError(f"routed_scaling_factor must have an inverse, the shared experts' weight, got {factor}")
         scale, shared_weight = 1.0, 1 / factor if shared else 0.0
 
+    if type(num_expert_group) is int and num_expert_group in (0, 1):  # SGLang then ignores topk_group
+        num_expert_group = topk_group = 1
     gate = module_gate.gate(
         _FUSED_NAMES, "sglang", num_expert_group, topk_group, num_token_non_padded, None, None, moe_softcapping
     )

@@ -57,7 +57,8 @@ def gate(
 def check_groups(names: Mapping[str, str], options: Gate, num_experts: int, k: int) -> None:
     if num_experts % options.num_groups:
         raise ValueError(f"{names['num_groups']} must divide the {num_experts} experts, got {options.num_groups}")
-    if k > (eligible := num_experts // options.num_groups * options.topk_groups):
+    eligible = num_experts // options.num_groups * options.topk_groups
+    if k > eligible and options.hash_table is None:
         raise ValueError(
             f"{names.get('k', 'k')} must be at most {eligible}, the number of experts in the best "
             f"{options.topk_groups} ({names['topk_groups']}) of {options.num_groups} groups, got {k}"

@@ -91,6 +91,10 @@ class Router:
     to `bias` and `hash_table`, so it sees updates made in place.
     """
 
+    # A Router that was pickled without these options takes their defaults.
+    num_groups, topk_groups, softcap, num_shared_experts = 1, 1, 0.0, 0
+    hash_table: Tensor | None = None
+
     def __init__(
         self,
         num_experts: int,
@@ -118,7 +122,7 @@ class Router:
                 f"hash_table must have shape [V, {k}], a row of k experts for each token, got {list(hash_table.shape)}"
             )
         gate = module_gate.gate(_NAMES, "route", num_groups, topk_groups, softcap=softcap)
-        module_gate.check_groups(_NAMES, gate, self.num_experts, self.k)
+        module_gate.check_groups(_NAMES, gate._replace(hash_table=hash_table), self.num_experts, self.k)
         self.score = score
         self.bias = bias
         self.renormalize = arguments.flag("renormalize", renormalize)
@@ -129,10 +133,6 @@ class Router:
             "num_shared_experts", num_shared_experts, 0, module_gate.MOST_EXPERTS
         )
         self.hash_table = hash_table
-
-    # A Router that was pickled without these options takes their defaults.
-    num_groups, topk_groups, softcap, num_shared_experts = 1, 1, 0.0, 0
-    hash_table: Tensor | None = None
 
     def __call__(
         self,

@@ -55,9 +55,10 @@ class AlignCall {
       return output.refuse("ValueError", "shape", "have from %lld to 2^31 - 1 elements", length);
     if (!or_longer && elements != length) return output.refuse("ValueError", "shape", "have shape [%lld]", length);
     if (elements == 0) return true;
+    if (!output.is_contiguous()) return output.refuse("ValueError", "strides", "be contiguous");
     for (const Tensor* other : {&ids, &map, &sorted, &block_experts, &padded_total, &kept})
       if (!output.check_apart_from(*other)) return false;
-    return output.is_contiguous() || output.refuse("ValueError", "strides", "be contiguous");
+    return true;
   }
 };
 

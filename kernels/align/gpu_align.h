@@ -50,6 +50,8 @@ class Aligner {
       const int experts = min(THREADS, job.experts.count - first_expert);
       shared.totals[thread] = total;
       block::running_sums<THREADS>(Array<u32, 1>{blocks}, experts, shared.block_ends);
+      // Past the sum's barriers this block has read the others' counts, so they may clear them, or exit.
+      if (cluster::size() > 1) cluster::publish_own_writes();
       if (pads) pad_runs(experts);
       const u32 run_start = thread < experts ? (first_block + shared.block_ends[thread] - blocks) * job.block_size : 0;
       first_block += shared.block_ends[experts - 1];
@@ -96,7 +98,6 @@ class Aligner {
       const u32 earlier = theirs.earlier[thread], later = theirs.later[thread], in_slice = theirs.in_slice[thread];
       if (other < blocks) before_slice += earlier + (other < rank ? in_slice : 0), total += earlier + later;
     }
-    cluster::publish_own_writes();  // the others' counts are read, so they may go on once they have waited
     return total;
   }
 

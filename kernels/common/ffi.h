@@ -91,8 +91,16 @@ struct Tensor {
            refuse("ValueError", "strides", "have contiguous rows that do not overlap");
   }
 
+  // Tensors with gaps may be interleaved, so of those only the first elements are compared.
+  bool shares_memory(const Tensor& other) const {
+    if (!*this || !other) return false;
+    if (!is_contiguous() || !other.is_contiguous()) return data() == other.data();
+    const auto end = [](const Tensor& tensor) { return tensor.data() + tensor.elements() * tensor.item_size(); };
+    return data() < end(other) && other.data() < end(*this);
+  }
+
   bool check_apart_from(const Tensor& other) const {
-    return &other == this || other.data() != data() ||
+    return &other == this || !shares_memory(other) ||
            fail("ValueError", "{%s.name} must have memory of its own, got that of {%s.name}", role, other.role);
   }
 

@@ -22,3 +22,10 @@ struct Tagged {
   static INLINE Ints make(Ints key, Ints id) { return blend_bits(MASK, MASK ^ id, key); }
   static INLINE Ints id(Ints tagged) { return ~tagged & MASK; }
 };
+
+// The same for a whole key, unsigned, and an id below 2^16.
+struct LongKey {
+  static constexpr int BITS = 48;
+  static INLINE u64 make(int key, int id) { return u64(u32(key ^ LOWEST_INT)) << 16 | (id ^ 0xffff); }
+  static INLINE int id(u64 key) { return ~key & 0xffff; }
+};

@@ -47,9 +47,11 @@ struct Batch {
   u32 rows, tokens;
   // These are read after the wait for the previous kernel. Next to `rows`, they are in the cache by then.
   float scale;
+  bool packed;         // every row of logits, and the bias, is contiguous and aligned for vector loads
   bool release_early;  // let the next kernel start at once, rather than near this one's end
-  bool wide_ids, wide_num_valid, zero_padded_weights;
+  bool wide_ids, zero_padded_weights;
 
+  bool wide_num_valid;
   float cap, inverse_cap;
   float shared_weight;  // of shared experts that have no logits
   HashTable hash;

@@ -4,10 +4,6 @@
 #include "common/gpu_block.h"
 #include "topk/gpu_row.h"
 
-constexpr int ID_BITS = 16, ID_MASK = (1 << ID_BITS) - 1, KEY_BITS = 32 + ID_BITS;
-
-INLINE u64 with_id(int key, int id) { return u64(u32(key ^ LOWEST_INT)) << ID_BITS | (id ^ ID_MASK); }
-
 // Bit g of the result is set if group g is among the best.
 template <class Op, int THREADS>
 INLINE const u32* best_groups(const Row<Op>& row) {
@@ -29,10 +25,10 @@ INLINE const u32* best_groups(const Row<Op>& row) {
     if (wave::lane() == 0) stored_keys[group] = best.group_key<Op>();
   }
   const auto key_of_group = [&](int group) {
-    return with_id(FEW ? stored_keys[group] : best_of(group, 0, 1).template group_key<Op>(), group);
+    return LongKey::make(FEW ? stored_keys[group] : best_of(group, 0, 1).template group_key<Op>(), group);
   };
   for (int word = threadIdx.x; word < WORDS; word += THREADS) kept[word] = 0;
-  const u64 floor = block::threshold<THREADS, KEY_BITS>(GROUPS, Op::TOP_GROUPS, key_of_group);
+  const u64 floor = block::threshold<THREADS, LongKey::BITS>(GROUPS, Op::TOP_GROUPS, key_of_group);
   for (int group = threadIdx.x; group < GROUPS; group += THREADS) {
     if (key_of_group(group) >= floor) atomicOr(&kept[group / 32], 1u << group % 32);
   }
@@ -53,7 +49,7 @@ INLINE void for_each_winner(const Row<Op>& row, Take take) {
   const auto key_of_expert = [&](int expert) {
     const int group = expert / (E / Op::GROUPS);
     const bool eligible = Op::GROUPS == 1 || kept[group / 32] >> group % 32 & 1;
-    return with_id(eligible ? row.key_of_expert(expert) : LOWEST_INT, expert);
+    return LongKey::make(eligible ? row.key_of_expert(expert) : LOWEST_INT, expert);
   };
 
   u64 ceiling = ~0ull;
@@ -61,13 +57,13 @@ INLINE void for_each_winner(const Row<Op>& row, Take take) {
     const int count = at_most(PAGE, K - done);
     if (thread == 0) gathered = 0;
     for (int i = count + thread; i < PAGE; i += THREADS) page[i] = 0;
-    const u64 floor = block::threshold<THREADS, KEY_BITS>(E, done + count, key_of_expert);
+    const u64 floor = block::threshold<THREADS, LongKey::BITS>(E, done + count, key_of_expert);
     for (int expert = thread; expert < E; expert += THREADS) {
       const u64 key = key_of_expert(expert);
       if (floor <= key && key < ceiling) page[atomicAdd(&gathered, 1)] = key;
     }
     block::sort<THREADS>(page);
-    for (int i = thread; i < count; i += THREADS) take(done + i, ~page[i] & ID_MASK);
+    for (int i = thread; i < count; i += THREADS) take(done + i, LongKey::id(page[i]));
     __syncthreads();
     ceiling = floor;
   }

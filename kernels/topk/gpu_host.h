@@ -14,9 +14,9 @@ template <class Op>
 int route_on_gpu(const TVMFFIAny* args, int count, const gpu::Variant* variants) {
   const Call<Op> call(args, count);
   const auto launch = [&](Batch& batch) {
-    const bool packed = is_packed<Op>(batch.logits, batch.logit_step, Op::LOGITS) &&
-                        is_packed<Op>({batch.bias, 0}, batch.bias_step, Op::BIAS);
-    const gpu::Variant& variant = packed ? gpu::variant_for(batch.rows, variants + 1) : variants[0];
+    batch.packed = is_packed<Op>(batch.logits, batch.logit_step, Op::LOGITS) &&
+                   is_packed<Op>({batch.bias, 0}, batch.bias_step, Op::BIAS);
+    const gpu::Variant& variant = batch.packed ? gpu::variant_for(batch.rows, variants + 1) : variants[0];
     return variant.launch(call.device(), ceil_div(batch.rows, variant.threads / variant.lanes), batch);
   };
   return call.check(gpu::DEVICE_TYPE) && call.for_each_batch(launch) ? 0 : -1;

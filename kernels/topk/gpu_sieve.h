@@ -1,6 +1,6 @@
 // The GPU router for groups and for many float32 keys: it sieves out a few candidates, and ranks those.
 #pragma once
-#include "common/gpu_sieve.h"
+#include "common/gpu_select_sieve.h"
 #include "topk/gpu_team.h"
 
 // How many groups beat this lane's, given the best two that each lane holds.

@@ -20,7 +20,7 @@ struct FixedPointSum {
   }
 };
 
-// Without ANY_LAYOUT the rows and the bias must be packed: contiguous, and aligned for vector loads.
+// Without ANY_LAYOUT the kernel takes packed batches only, and starts its loads sooner.
 template <class Op, int LANES, bool ANY_LAYOUT>
 class Team {
   const Batch& batch;
@@ -59,8 +59,9 @@ class Team {
   }
 
   INLINE void load() {
-    logits.load(own_logits, row.logit_step, lane, !ANY_LAYOUT);
-    if constexpr (Scorer::HAS_BIAS) biases.load(own_biases, row.bias_step, lane, !ANY_LAYOUT);
+    const bool packed = !ANY_LAYOUT || batch.packed;
+    logits.load(own_logits, row.logit_step, lane, packed);
+    if constexpr (Scorer::HAS_BIAS) biases.load(own_biases, row.bias_step, lane, packed);
   }
 
   INLINE float bias(int item) const { return Scorer::HAS_BIAS ? biases[item] : 0.0f; }

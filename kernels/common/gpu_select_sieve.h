@@ -110,7 +110,7 @@ class Sieve {
   }
 
   // Distinct, and in the range that is_below() takes.
-  static INLINE u64 ordinal(int key, int id) { return 1ull << 62 | u64(u32(key ^ LOWEST_INT)) << 16 | (id ^ 0xffff); }
+  static INLINE u64 ordinal(int key, int id) { return 1ull << 62 | LongKey::make(key, id); }
 
   template <int SLOTS, class ScoreOf>
   INLINE void rank_candidates(ScoreOf score_of) {
