@@ -92,6 +92,12 @@ def test_json_of_models(device, capsys):
     assert (mixtral["model"], mixtral["mismatch"]) == ("mixtral", None)
 
 
+def test_a_quick_run_keeps_the_peers_and_takes_only_device_times(device, capsys):
+    (result,) = bench_json(capsys, "--model", "mixtral", "--num-tokens", 3, "--device", device, "--quick")
+    assert {*result["device_us"], *result["peers_not_run"]} == {"aiter_lite", "torch", "vllm", "sglang"}
+    assert (result["behind_gemm_us"], result["host_us"], result["build_seconds"]) == ({}, {}, None)
+
+
 def test_json_of_align_and_sum(device, capsys):
     align, total = bench_json(capsys, "--op", "moe_align,moe_sum", "--num-tokens", 3, "--device", device)
     for result in (align, total):

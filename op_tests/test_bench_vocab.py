@@ -32,7 +32,7 @@ def chosen(monkeypatch):
     def chosen(*flags):
         cases = []
 
-        def note(case, device, thorough):
+        def note(case, device, **_):
             cases.append(case)
             return measure.Result(case, None)
 

@@ -38,8 +38,9 @@ def configure_bench(parser: argparse.ArgumentParser) -> None:
         "replace the random ones",
     )
     parser.add_argument("--json", action="store_true", help="print JSON instead of tables")
+    parser.add_argument("--quick", action="store_true", help="take only device times: no GEMM, host or build times")
     choose = functools.partial(_either_kind, routing_only, vocab_only)
-    parser.set_defaults(run=lambda flags: _run(parser, flags, choose, thorough=True))
+    parser.set_defaults(run=lambda flags: _run(parser, flags, choose, peers=True, thorough=not flags.quick))
 
 
 def sweep(score: str, argv: Sequence[str] | None = None) -> int:
@@ -61,7 +62,7 @@ def sweep_moe(operators: Sequence[str], argv: Sequence[str] | None = None) -> in
     if "moe_sum" in operators:
         add_sum(parser, sum_case.HELP)
     parser.set_defaults(**dict.fromkeys(moe_cases.USERS) | {"op": operators}, model=None, json=False)
-    return _run(parser, parser.parse_args(argv), moe_cases.choose, thorough=False)
+    return _run(parser, parser.parse_args(argv), moe_cases.choose)
 
 
 def sweep_vocab(argv: Sequence[str] | None = None) -> int:
@@ -72,7 +73,7 @@ def sweep_vocab(argv: Sequence[str] | None = None) -> int:
     add_shared(parser)
     add_vocab(parser, vocab_cases.HELP)
     parser.set_defaults(logits=None, json=False)
-    return _run(parser, parser.parse_args(argv), vocab_cases.choose, thorough=False)
+    return _run(parser, parser.parse_args(argv), vocab_cases.choose)
 
 
 def _either_kind(
@@ -98,7 +99,9 @@ def _run(
     parser: argparse.ArgumentParser,
     flags: argparse.Namespace,
     choose: Callable[[argparse.Namespace], Sequence[measure.Case]],
-    thorough: bool,
+    *,
+    peers: bool = False,
+    thorough: bool = False,
 ) -> int:
     try:
         chosen = choose(flags)
@@ -108,7 +111,7 @@ def _run(
     try:
         for number, case in enumerate(chosen, start=1):
             _show_progress(f"measuring {number} of {len(chosen)}")
-            results.append(measure.check_and_time(case, flags.device, thorough=thorough))
+            results.append(measure.check_and_time(case, flags.device, peers=peers, thorough=thorough))
     except (BuildError, torch.OutOfMemoryError) as error:
         print(f"{parser.prog}: error: {error}", file=sys.stderr)
     _show_progress("")

@@ -76,14 +76,15 @@ class Result:
     bandwidth: Bandwidth | None = None  # of moe_sum, and a key for no other operator
 
 
-def check_and_time(case: Case, device: torch.device, *, thorough: bool) -> Result:
-    """Our time and torch's. If `thorough`, also the peers', and the GEMM, host and build times."""
+def check_and_time(case: Case, device: torch.device, *, peers: bool, thorough: bool) -> Result:
+    """Our time, torch's and the `peers`'. If `thorough`, also the GEMM, host and build times."""
     inputs = case.inputs(device)
     # Real inputs differ in their ties, so each is checked.
     result = Result(case, _mismatch(case, inputs if case.real is not None else inputs[:1]))
     calls = case.calls(device)
-    if thorough:
+    if peers:
         calls |= _peers(case, inputs[0], result.peers_not_run)
+    if thorough:
         result.build_seconds, result.module_bytes = _cold_build(case.module, target_of(device))
     result.device_us = {name: timing.device_us(call, inputs) for name, call in calls.items()}
     if isinstance(case, SumCase):
