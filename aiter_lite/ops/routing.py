@@ -55,7 +55,7 @@ def route(
         token_ids: [...] integers, each row's place in `hash_table`. Out of range, as for an expert there, gives id -1
             and weight 0.
     """
-    # The guards only spare ordinary values the cost of the full checks.
+    # The guards, here and below, only spare ordinary values the cost of the full checks.
     shared, gate = num_shared_experts, None
     if not (
         type(num_groups) is type(topk_groups) is type(shared) is int
@@ -67,6 +67,22 @@ def route(
         gate = module_gate.gate(_NAMES, "route", num_groups, topk_groups, num_valid, hash_table, token_ids, softcap)
         if type(shared) is not int or shared:
             shared = module_topk.count_shared("logits", logits, shared)
+    return _route(logits, k, score, bias, renormalize, scale, is_padding, index_dtype, out, shared, gate)
+
+
+def _route(
+    logits: Tensor,
+    k: int,
+    score: str,
+    bias: Tensor | None,
+    renormalize: bool,
+    scale: float,
+    is_padding: Tensor | None,
+    index_dtype: torch.dtype,
+    out: tuple[Tensor, Tensor] | None,
+    shared: int,
+    gate: module_gate.Gate | None,
+) -> tuple[Tensor, Tensor]:
     if type(k) is not int or k < 1 or out is None:
         k = module_topk.check_k("k", k, module_topk.count_experts("logits", logits, shared))
     scale = arguments.finite("scale", scale)
@@ -147,24 +163,12 @@ class Router:
         if not (isinstance(logits, Tensor) and logits.ndim and logits.shape[-1] == columns):
             shape = list(arguments.tensor("logits", logits).shape)
             raise ValueError(f"logits must have shape [..., {columns}], got {shape}")
-        return route(
-            logits,
-            self.k,
-            score=self.score,
-            bias=self.bias,
-            renormalize=self.renormalize,
-            scale=self.scale,
-            num_groups=self.num_groups,
-            topk_groups=self.topk_groups,
-            is_padding=is_padding,
-            index_dtype=self.index_dtype,
-            out=out,
-            num_valid=num_valid,
-            softcap=self.softcap,
-            num_shared_experts=self.num_shared_experts,
-            hash_table=self.hash_table,
-            token_ids=token_ids,
-        )
+        gate, table, shared = None, self.hash_table, self.num_shared_experts
+        if self.num_groups > 1 or self.softcap or shared or not (num_valid is table is token_ids is None):
+            groups, best = self.num_groups, self.topk_groups
+            gate = module_gate.gate(_NAMES, "route", groups, best, num_valid, table, token_ids, self.softcap)
+        k, score, bias, renormalize, scale = self.k, self.score, self.bias, self.renormalize, self.scale
+        return _route(logits, k, score, bias, renormalize, scale, is_padding, self.index_dtype, out, shared, gate)
 
     def __repr__(self) -> str:
         options = [

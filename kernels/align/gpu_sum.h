@@ -25,7 +25,7 @@ INLINE void add_slots(const Summation& job) {
     UNROLL for (int i = 0; i < LOADS; i++) {
       const char* address = input + (first + i) * job.slot_step;
       const bool counts = (first + i < job.slots) & (experts[i] >= 0);
-      if constexpr (PACKED) load_vector_if(counts, words[i], address);
+      if constexpr (PACKED) load_vector_if<false>(counts, words[i], address);
       else if (counts) words[i][0] = load_bits<DTYPE>(address);
     }
     UNROLL for (int i = 0; i < LOADS; i++) {

@@ -135,11 +135,16 @@ INLINE void load_vector(u32 (&words)[4], const char* address) {
 #endif
 }
 
-// As one predicated instruction, where the compiler would branch around each load. It is for data that streams past L1.
+// As one predicated instruction, where the compiler would branch around each load. STREAMING data is not kept in L1.
+template <bool STREAMING = true>
 INLINE void load_vector_if(bool condition, u32 (&words)[4], const char* address) {
-  asm volatile("{ .reg .pred p; setp.ne.s32 p, %5, 0; @p ld.global.L1::no_allocate.v4.u32 {%0, %1, %2, %3}, [%4]; }"
-               : "+r"(words[0]), "+r"(words[1]), "+r"(words[2]), "+r"(words[3])
-               : "l"(address), "r"(int(condition)));
+#define LOAD(HINT)                                                                                           \
+  asm volatile("{ .reg .pred p; setp.ne.s32 p, %5, 0; @p ld.global" HINT ".v4.u32 {%0, %1, %2, %3}, [%4]; }" \
+               : "+r"(words[0]), "+r"(words[1]), "+r"(words[2]), "+r"(words[3])                              \
+               : "l"(address), "r"(int(condition)))
+  if constexpr (STREAMING) LOAD(".L1::no_allocate");
+  else LOAD("");
+#undef LOAD
 }
 
 // As one predicated instruction; the compiler would make two.

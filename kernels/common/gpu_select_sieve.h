@@ -14,12 +14,8 @@ class Sieve {
 
  public:
   // Few live lanes would set a low floor, so each then offers its second best as well.
-  static constexpr int PEAKS = LIVE_LANES < 2 * K && 2 * LIVE_LANES <= LANES ? 2 : 1;
+  static constexpr int PEAKS = LIVE_LANES < 2 * K && 2 * LIVE_LANES <= LANES ? 2 : 1, OFFERED = LIVE_LANES * PEAKS;
   using Merits = Array<float, PER_LANE>;
-  struct alignas(8) Entry {
-    int id;
-    float value;
-  };
 
   // NaN counts as -inf. Merits that do not exist, and all of a lane whose `place` is not below LIVE_LANES, cannot win.
   INLINE Sieve(const Merits& merits, const Array<float, 2>& best_two, int place) {
@@ -32,7 +28,7 @@ class Sieve {
     release_next_kernel_if(count > 0);  // true, but not known sooner
   }
 
-  // Each winner's value becomes score_of(id), which is worked out while the ranks are counted.
+  // score_of(id) is worked out while the ranks are counted.
   template <class ScoreOf>
   INLINE void rank(ScoreOf score_of) {
     if (__builtin_expect(wave::any(count > LANES), K > LANES * 5 / 8)) rank_candidates<2>(score_of);
@@ -40,14 +36,20 @@ class Sieve {
     wave::sync();
   }
 
-  INLINE Entry winner(int rank) const { return lists.winners[rank]; }
+  INLINE int id(int rank) const { return lists.ids[rank]; }
+  INLINE const Array<float, K>& scores() const { return lists.scores; }
 
  private:
+  struct alignas(8) Entry {
+    int id;
+    float value;
+  };
   struct Lists {
     alignas(16) float peaks[LANES];
     alignas(16) u64 ordinals[CAPACITY];
-    Entry candidates[CAPACITY], winners[K];
-    int count;
+    alignas(16) Array<float, K> scores;  // of the winners
+    Entry candidates[CAPACITY];
+    int ids[K], count;
   };
   static INLINE Lists& own_lists() {
     __shared__ Lists of_teams[MOST_THREADS / LANES];
@@ -65,16 +67,14 @@ class Sieve {
 
   // Only a guess, which the number of candidates confirms.
   INLINE float below_kth_peak(const Array<float, 2>& best_two, int place) {
-    constexpr int OFFERED = LIVE_LANES * PEAKS;
     if (place < LIVE_LANES) UNROLL for (int i = 0; i < PEAKS; i++) lists.peaks[place * PEAKS + i] = best_two[i];
     wave::sync();
     if (OFFERED < K) return -INFINITE;
     const float own = OFFERED == LANES && PEAKS == 1 ? best_two[0] : lists.peaks[lane % OFFERED];
     Array<u32, 2> above = {};
     UNROLL for (int i = 0; i < OFFERED; i++) above[i % 2] += is_above(lists.peaks[i], own);
-    const int key = flip_negative(bits_of(own));
-    const int kth = ~wave::team_max<LANES>(select(above[0] + above[1] < K, ~key, LOWEST_INT));
-    return without_nan(value_of(kth - 2) + 0.0f);  // two steps get from 0.0 past -0.0
+    const int below = key_of(without_nan(value_of(key_of(own) - 2)));  // two steps get from 0.0 past -0.0
+    return value_of(~wave::team_max<LANES>(select(above[0] + above[1] < K, ~below, LOWEST_INT)));
   }
 
   // Lists the merits above the floor, in any order. Those that do not exist are NaN or -inf, and so never are.
@@ -114,7 +114,9 @@ class Sieve {
 
   template <int SLOTS, class ScoreOf>
   INLINE void rank_candidates(ScoreOf score_of) {
-    constexpr int STEP = 4, USUAL = SLOTS > 1 ? LANES + STEP : at_most(LANES, ceil_div(2 * K, STEP) * STEP);
+    // So many are compared without a loop. Fewer peaks let more through.
+    constexpr int STEP = 4, LIKELY = (ceil_div(2 * K, STEP) + (OFFERED < 3 * K)) * STEP;
+    constexpr int USUAL = SLOTS > 1 ? LANES + STEP : at_most(LANES, LIKELY);
     Array<Entry, SLOTS> own;
     Array<u64, SLOTS> ordinals;
     UNROLL for (int slot = 0; slot < SLOTS; slot++) {
@@ -137,7 +139,7 @@ class Sieve {
     UNROLL for (int first = 0; first < USUAL; first += STEP) compare_with(first);
     NO_UNROLL for (int first = USUAL; first < at_most(SLOTS * LANES, count); first += STEP) compare_with(first);
     UNROLL for (int slot = 0; slot < SLOTS; slot++) {
-      if (ranks[slot] < K) lists.winners[ranks[slot]] = own[slot];
+      if (ranks[slot] < K) lists.ids[ranks[slot]] = own[slot].id, lists.scores[ranks[slot]] = own[slot].value;
     }
   }
 };

@@ -12,5 +12,5 @@ INLINE void route_hash(const Batch& batch) {
     ids[slot] = batch.hash.expert(team.index, min(slot * LANES + team.lane, Op::K - 1), Op::EXPERTS);
     scores[slot] = team.row.score_of(ids[slot]);
   }
-  team.finish(ids, scores);
+  team.finish(ids, scores, team.sum(scores));
 }

@@ -47,8 +47,8 @@ INLINE void route_sieve(const Batch& batch) {
   Array<int, Team::SLOTS> ids;
   Array<float, Team::SLOTS> scores;
   UNROLL for (int slot = 0; slot < Team::SLOTS; slot++) {
-    const auto winner = sieve.winner(min(slot * LANES + team.lane, Op::K - 1));
-    ids[slot] = winner.id, scores[slot] = winner.value;
+    const int rank = min(slot * LANES + team.lane, Op::K - 1);
+    ids[slot] = sieve.id(rank), scores[slot] = sieve.scores()[rank];
   }
-  team.finish(ids, scores);
+  team.finish(ids, scores, sum_by_halves(sieve.scores()));  // reading them all is quicker than exchanging them
 }

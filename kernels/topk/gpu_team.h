@@ -20,6 +20,19 @@ struct FixedPointSum {
   }
 };
 
+// Always pairs value i with i + half of a power of two, as wave::team_sum does.
+template <int N>
+INLINE float sum_by_halves(const Array<float, N>& values) {
+  if constexpr (N == 1) {
+    return values[0];
+  } else {
+    constexpr int HALF = ceil_power_of_two(N) / 2;
+    Array<float, HALF> sums;
+    UNROLL for (int i = 0; i < HALF; i++) sums[i] = i + HALF < N ? values[i] + values[i + HALF] : values[i];
+    return sum_by_halves(sums);
+  }
+}
+
 // Without ANY_LAYOUT the kernel takes packed batches only, and starts its loads sooner.
 template <class Op, int LANES, bool ANY_LAYOUT>
 class Team {
@@ -41,7 +54,7 @@ class Team {
   Share<Deal, Op::BIAS> biases;
 
   INLINE explicit Team(const Batch& batch) : batch(batch) {
-    if constexpr (LANES == wave::SIZE) pin(out.weights), pin(out.ids), pin(out.sources);
+    if constexpr (LANES == wave::SIZE) pin(out.weights), pin(out.ids), pin(out.sources), pin(is_spare);
     await_previous_kernel(own_logits, own_biases, batch.padding[index], out.weights, out.ids, out.sources, out.source,
                           batch.release_early);
     release_next_kernel_if(batch.release_early);  // after the loads, the compiler may have it wait for their data
@@ -67,9 +80,14 @@ class Team {
   INLINE float bias(int item) const { return Scorer::HAS_BIAS ? biases[item] : 0.0f; }
   INLINE float logit(int item) const { return row.logit(logits[item], bias(item)); }
 
-  INLINE void finish(const Array<int, SLOTS>& ids, const Array<float, SLOTS>& scores) const {
-    const float sum = Op::RENORMALIZE ? sum_by_rank(scores) : 0.0f;
-    if (number() != index) return;
+  // The sum_by_halves of the K ranks.
+  INLINE float sum(Array<float, SLOTS> scores) const {
+    UNROLL for (int slot = 0; slot < SLOTS; slot++) scores[slot] = slot * LANES + lane < Op::K ? scores[slot] : 0.0f;
+    return Op::RENORMALIZE ? wave::team_sum<at_most(LANES, ceil_power_of_two(Op::K))>(sum_by_halves(scores)) : 0.0f;
+  }
+
+  INLINE void finish(const Array<int, SLOTS>& ids, const Array<float, SLOTS>& scores, float sum) const {
+    if (is_spare) return;
     UNROLL for (int slot = 0; slot < SLOTS; slot++) {
       if (slot * LANES + lane < Op::K) out.store(slot * LANES, ids[slot], row.weight(scores[slot], sum), padded);
     }
@@ -80,15 +98,6 @@ class Team {
   const char* own_logits = row.values + Deal::lane_part(lane) * row.logit_step;
   const char* own_biases = Scorer::HAS_BIAS ? batch.bias + Deal::lane_part(lane) * row.bias_step : nullptr;
   Destination out = batch.destination(index, lane);
+  int is_spare = number() != index;
   bool padded;
-
-  // Always pairs rank r with r + half of a power of two.
-  INLINE float sum_by_rank(const Array<float, SLOTS>& values) const {
-    Array<float, SLOTS> sums;
-    UNROLL for (int slot = 0; slot < SLOTS; slot++) sums[slot] = slot * LANES + lane < Op::K ? values[slot] : 0.0f;
-    UNROLL for (int half = ceil_power_of_two(SLOTS) / 2; half > 0; half /= 2) {
-      UNROLL for (int slot = 0; slot < half && slot + half < SLOTS; slot++) sums[slot] += sums[slot + half];
-    }
-    return wave::team_sum<at_most(LANES, ceil_power_of_two(Op::K))>(sums[0]);
-  }
 };

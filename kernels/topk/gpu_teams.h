@@ -39,5 +39,5 @@ INLINE void route_teams(const Batch& batch) {
     else team.row.set_peak(wave::team_read<LANES>(picked[0], 0));
   }
   UNROLL for (int slot = 0; slot < SLOTS; slot++) scores[slot] = team.row.score(picked[slot]);
-  team.finish(ids, scores);
+  team.finish(ids, scores, team.sum(scores));
 }
