@@ -55,16 +55,20 @@ class Routing(NamedTuple):
             "shared_ids": self._shared_ids,
             "bias_on_logits": self._bias_on_logits,
             "groups_by_pair": 1 < self.num_groups < self.num_experts and (sglang or self.bias is not None),
-            "variants": self._with_any_layout(self.variants(target)),
+            "variants": self._with_any_layout(target),
         }
         return jit.Spec(self.module, target, f"{self.score}-{dtype}-e{self.num_experts}-k{self.k}", constants)
 
-    def _with_any_layout(self, rows: list[capability.Row]) -> list[capability.Row]:
-        """Puts in front a copy of the first kernel that takes any layout. A large one is not built twice."""
+    def _with_any_layout(self, target: Target) -> list[capability.Row]:
+        """The table's rows, behind a copy of the first that takes any layout.
+
+        A second kernel for packed rows saves some 0.04 us on Hopper. Elsewhere, or if large, one serves both.
+        """
+        rows = self.variants(target)
         first = rows[0]
         if not first.lanes:
             return [first, *rows]
-        if self.k > LARGEST_K_BUILT_TWICE:
+        if self.k > LARGEST_K_BUILT_TWICE or target.arch != "sm_90":
             rows = [replace(row, any_layout=row.symbol == first.symbol) for row in rows]
         return [replace(first, any_layout=True), *rows]
 
