@@ -39,6 +39,11 @@ class Routing(NamedTuple):
         plain = self.score in ("softmax", "sigmoid") and not (self.num_groups > 1 or self.capped or self.hashed)
         return "module_topk" if plain and not (self._shared_ids or self._bias_on_logits) else "module_gate"
 
+    def without_idle_groups(self) -> "Routing":
+        """Groups need no code if all are kept, or if a table makes the picks."""
+        idle = self.hashed or self.topk_groups == self.num_groups
+        return self._replace(num_groups=1, topk_groups=1) if idle else self
+
     def variants(self, target: Target) -> list[capability.Row]:
         computed = self.bias is not None or self.capped or self.score == "identity"
         # Lanes are shared out among a power of two of groups.

@@ -1,16 +1,9 @@
 """What the tests of the engines' signatures share."""
 
-import re
-
-import pytest
 import torch
-from support import poisoned, randn
+from support import poisoned, randint, randn
 
 DEEPSEEK_V3 = {"score": "sigmoid", "num_groups": 8, "topk_groups": 4, "renormalize": True, "scale": 2.5}
-
-
-def refuses(exception, message):
-    return pytest.raises(exception, match=re.escape(message))
 
 
 def small_bias(experts, device):
@@ -23,7 +16,7 @@ def every_third(tokens, device):
 
 def hash_inputs(tokens, experts, k, device, dtype=torch.int32, vocab=50):
     """Token ids, and a table with k distinct experts in each row."""
-    token_ids = torch.randint(vocab, (tokens,), generator=torch.Generator().manual_seed(0))
+    token_ids = randint(0, vocab, tokens)
     table = randn(vocab, experts, seed=2).topk(k).indices
     return token_ids.to(device, dtype), table.to(device, dtype)
 

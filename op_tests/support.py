@@ -2,6 +2,7 @@
 
 import importlib.util
 import os
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -26,6 +27,10 @@ needs_cupy = pytest.mark.skipif(not importlib.util.find_spec("cupy"), reason="ne
 
 def randn(*shape, dtype=torch.float32, device="cpu", seed=0):
     return torch.randn(*shape, generator=torch.Generator().manual_seed(seed)).to(dtype).to(device)
+
+
+def randint(low, high, *shape, device="cpu", seed=0):
+    return torch.randint(low, high, shape, generator=torch.Generator().manual_seed(seed)).to(device)
 
 
 def random_bits(*shape, dtype, device="cpu", seed=0):
@@ -100,6 +105,10 @@ def assert_right_at_every_batch_size(logits, k, **options):
     for tokens in [1, 333, *(bound + more for bound in bounds for more in (0, 1))]:
         picks = (torch.arange(tokens, device=logits.device) + 5) % len(logits)
         assert_same_bits(routed(logits[picks], k, **options), [values[picks] for values in expected])
+
+
+def refuses(exception, message):
+    return pytest.raises(exception, match=re.escape(message))
 
 
 def assert_same_bits(got, expected):

@@ -2,8 +2,8 @@
 
 import pytest
 import torch
-from adapter_support import refuses, vllm_align_outputs
-from support import is_untouched, poisoned, randn
+from adapter_support import vllm_align_outputs
+from support import is_untouched, poisoned, randn, refuses
 
 from aiter_lite import jit, moe_align, moe_sum
 from aiter_lite.compat import vllm

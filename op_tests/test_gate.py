@@ -17,6 +17,7 @@ from support import (
     assert_same_bits,
     checked,
     hard_logits,
+    randint,
     randn,
     random_bits,
     routed,
@@ -27,10 +28,6 @@ from aiter_lite.bench.command import sweep_moe
 
 SCORES = ["softmax", "sigmoid", "sqrtsoftplus", "identity"]
 ID_DTYPES = [torch.int32, torch.uint32, torch.int64]
-
-
-def random_ids(*shape, below, device, seed=0):
-    return torch.randint(below, shape, generator=torch.Generator().manual_seed(seed)).to(device)
 
 
 # Experts, groups, the best of them, k. Both sides of the table's bounds on groups, and of a lane's 32 experts.
@@ -196,8 +193,8 @@ def test_shared_experts(device, experts, k, shared, more):
 )
 def test_hash_routing(device, score, experts, k, renormalize):
     logits = hard_logits(experts, torch.float32, device)
-    table = random_ids(50, 2 * k, below=experts + 4, device=device)[:, ::2] - 2
-    tokens = random_ids(2 * len(logits), below=54, device=device)[::2] - 2
+    table = randint(0, experts + 4, 50, 2 * k, device=device)[:, ::2] - 2
+    tokens = randint(0, 54, 2 * len(logits), device=device)[::2] - 2
     options = {"score": score, "renormalize": renormalize, "scale": 1.5}
     expected = checked(logits, k, hash_table=table, token_ids=tokens, **options)
     for dtype in ID_DTYPES:
@@ -286,7 +283,7 @@ def test_a_router_applies_the_further_options(device):
     expected = route(logits, 6, num_valid=num_valid, **options)
     assert_same_bits(Router(64, 6, **options)(logits, num_valid=num_valid), expected)
 
-    table, tokens = random_ids(20, 6, below=64, device=device), random_ids(9, below=20, device=device)
+    table, tokens = randint(0, 64, 20, 6, device=device), randint(0, 20, 9, device=device)
     _, ids = Router(64, 6, hash_table=table, **options)(logits, token_ids=tokens)
     assert torch.equal(ids[:, :6].long(), table[tokens])
 

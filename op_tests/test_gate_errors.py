@@ -5,8 +5,8 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 import torch
-from adapter_support import hash_inputs, refuses, router_outputs, small_bias
-from support import INF, NAN, is_untouched, randn
+from adapter_support import hash_inputs, router_outputs, small_bias
+from support import INF, NAN, is_untouched, randn, refuses
 
 import aiter_lite
 from aiter_lite import Router, jit, route

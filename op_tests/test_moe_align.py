@@ -4,7 +4,7 @@ import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from support import is_untouched, poisoned
+from support import is_untouched, poisoned, randint
 
 from aiter_lite import capability, moe_align, reference_align
 from aiter_lite.bench.command import sweep_moe
@@ -15,7 +15,7 @@ THRESHOLDS = [row.most_rows for row in capability.table()["moe_align"] if row.mo
 def random_ids(*shape, experts, device, seed=0):
     """One in ten is out of range."""
     spare = experts // 20 + 1
-    return torch.randint(-spare, experts + spare, shape, generator=torch.Generator().manual_seed(seed)).to(device)
+    return randint(-spare, experts + spare, *shape, device=device, seed=seed)
 
 
 def checked(topk_ids, experts, block_size, expert_map=None):

@@ -1,11 +1,9 @@
 """A bad argument is named, with what it was and what is allowed, before anything is written."""
 
-import re
-
 import numpy as np
 import pytest
 import torch
-from support import INF, NAN, is_untouched, poisoned, randn
+from support import INF, NAN, is_untouched, poisoned, randn, refuses
 from torch._subclasses import FakeTensorMode
 
 import aiter_lite
@@ -13,10 +11,6 @@ from aiter_lite import Router, route
 from aiter_lite.compat import infiniops
 
 F32, I32 = torch.float32, torch.int32
-
-
-def refuses(exception, message):
-    return pytest.raises(exception, match=re.escape(message))
 
 
 @pytest.fixture

@@ -5,8 +5,7 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 import torch
-from support import INF, NAN, is_untouched, poisoned, randn
-from test_route_errors import refuses
+from support import INF, NAN, is_untouched, poisoned, randn, refuses
 from torch._subclasses import FakeTensorMode
 from vocab_support import assert_identical
 

@@ -4,8 +4,8 @@ import math
 
 import pytest
 import torch
-from adapter_support import DEEPSEEK_V3, assert_same_routing, refuses, router_outputs, small_bias
-from support import INF, NAN, assert_same_bits, hard_logits, randn
+from adapter_support import DEEPSEEK_V3, assert_same_routing, router_outputs, small_bias
+from support import INF, NAN, assert_same_bits, hard_logits, randn, refuses
 
 from aiter_lite import reference
 from aiter_lite.compat import sglang

@@ -6,12 +6,11 @@ from adapter_support import (
     DEEPSEEK_V3,
     every_third,
     hash_inputs,
-    refuses,
     router_outputs,
     small_bias,
     vllm_align_outputs,
 )
-from support import assert_same_bits, hard_logits, is_untouched, poisoned, randn, token_expert_indices
+from support import assert_same_bits, hard_logits, is_untouched, poisoned, randn, refuses, token_expert_indices
 
 from aiter_lite import reference, reference_align
 from aiter_lite.compat import vllm

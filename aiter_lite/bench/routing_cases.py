@@ -52,8 +52,7 @@ class RoutingCase:
 
     @property
     def module(self) -> Routing:
-        routing = self.routing  # keeping every group needs no code for groups
-        return routing._replace(num_groups=1, topk_groups=1) if routing.topk_groups == routing.num_groups else routing
+        return self.routing.without_idle_groups()
 
     def built_for(self) -> dict[str, object]:
         dtype, experts, k, score, renormalize, bias, *_ = self.routing

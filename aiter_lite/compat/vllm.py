@@ -2,6 +2,7 @@
 
 from torch import Tensor
 
+from aiter_lite.compat import infiniops
 from aiter_lite.ops import arguments, module_align, module_gate, module_sample, module_topk
 from aiter_lite.ops.module_align import moe_sum
 
@@ -77,17 +78,15 @@ def topk_sigmoid(
     is_padding: Tensor | None = None,
 ) -> None:
     """`route` with sigmoid scores, in place. A padded row gets ids -1 and keeps the weights of a real row."""
-    module_topk.run(
-        _ROUTER_NAMES,
-        "sigmoid",
+    infiniops.topk_sigmoid(  # the same arguments, in another order
         gating_output,
+        e_score_correction_bias,
+        is_padding,
+        renormalize,
+        routed_scaling_factor,
         topk_weights,
         topk_ids,
-        renormalize=renormalize,
-        sources=token_expert_indices,
-        bias=e_score_correction_bias,
-        padding=is_padding,
-        scale=arguments.finite("routed_scaling_factor", routed_scaling_factor),
+        token_expert_indices,
     )
 
 

@@ -90,9 +90,8 @@ def check_k(name: str, k: object, num_experts: int) -> int:
 
 def empty_outputs(logits: Tensor, width: int, index_dtype: torch.dtype = torch.int32) -> tuple[Tensor, Tensor]:
     shape, device = (*logits.shape[:-1], width), logits.device
-    return torch.empty(*shape, dtype=torch.float32, device=device), torch.empty(
-        *shape, dtype=index_dtype, device=device
-    )
+    weights = torch.empty(*shape, dtype=torch.float32, device=device)
+    return weights, torch.empty(*shape, dtype=index_dtype, device=device)
 
 
 def _by_role(
@@ -135,9 +134,11 @@ def _check(
     if gate is None:
         return routing
     check_groups(names, gate, num_experts, k)
-    routing = routing._replace(
-        capped=gate.softcap > 0, hashed="hash_table" in tensors, counted="num_valid" in tensors, dialect=gate.dialect
-    )
-    if routing.hashed or gate.topk_groups == gate.num_groups:
-        return routing
-    return routing._replace(num_groups=gate.num_groups, topk_groups=gate.topk_groups)
+    return routing._replace(
+        num_groups=gate.num_groups,
+        topk_groups=gate.topk_groups,
+        capped=gate.softcap > 0,
+        hashed="hash_table" in tensors,
+        counted="num_valid" in tensors,
+        dialect=gate.dialect,
+    ).without_idle_groups()
