@@ -1,11 +1,14 @@
 """JIT-compiled selection operators for LLM inference, on CUDA and CPU."""
 
-from aiter_lite import compat
-from aiter_lite.errors import BuildError
-from aiter_lite.ops.aiter_names import biased_grouped_topk, grouped_topk, topk_gating, topk_sigmoid, topk_softmax
-from aiter_lite.ops.module_align import moe_align, moe_sum
-from aiter_lite.ops.routing import Router, route
-from aiter_lite.ops.sampling import mask_logits, sample, top_k_sampling, topk
+from aiter_lite import startup
+
+with startup.collector_paused():
+    from aiter_lite import compat
+    from aiter_lite.errors import BuildError
+    from aiter_lite.ops.aiter_names import biased_grouped_topk, grouped_topk, topk_gating, topk_sigmoid, topk_softmax
+    from aiter_lite.ops.module_align import moe_align, moe_sum
+    from aiter_lite.ops.routing import Router, route
+    from aiter_lite.ops.sampling import mask_logits, sample, top_k_sampling, topk
 
 __version__ = "0.1.0"
 __all__ = [

@@ -2,10 +2,12 @@
 
 import functools
 import tomllib
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from aiter_lite import settings
 from aiter_lite.target import Target
+
+FILE = settings.CONFIGS / "capabilities.toml"
 
 
 @dataclass(frozen=True)
@@ -26,6 +28,7 @@ class Row:
     cluster: int = 1
     pdl: str = "off"
     any_layout: bool = False  # set by dispatch, for a router's kernel that takes unaligned and strided rows
+    line: int = field(default=0, compare=False)  # of the file
 
     @property
     def symbol(self) -> str:
@@ -48,8 +51,9 @@ class Row:
 
 @functools.cache
 def table() -> dict[str, list[Row]]:
-    text = (settings.CONFIGS / "capabilities.toml").read_text(encoding="utf-8")
-    return {module: [Row(**row) for row in rows] for module, rows in tomllib.loads(text).items()}
+    text = FILE.read_text(encoding="utf-8")
+    numbers = (number for number, line in enumerate(text.splitlines(), start=1) if line.lstrip().startswith("{"))
+    return {module: [Row(**row, line=next(numbers)) for row in rows] for module, rows in tomllib.loads(text).items()}
 
 
 def variants(

@@ -9,6 +9,8 @@ from aiter_lite import capability, jit
 from aiter_lite.target import Target
 
 LARGEST_K_BUILT_TWICE = 24
+DTYPES = {"fp32": torch.float32, "fp16": torch.float16, "bf16": torch.bfloat16}
+SHORT_NAMES = {dtype: short for short, dtype in DTYPES.items()}
 
 
 def dtype_name(dtype: torch.dtype | None) -> str:
@@ -61,8 +63,32 @@ class Routing(NamedTuple):
             "bias_on_logits": self._bias_on_logits,
             "groups_by_pair": 1 < self.num_groups < self.num_experts and (sglang or self.bias is not None),
             "variants": self._with_any_layout(target),
+            "kernel_name": "topk_{symbol}",
         }
-        return jit.Spec(self.module, target, f"{self.score}-{dtype}-e{self.num_experts}-k{self.k}", constants)
+        label = f"{self.score}-{dtype}-e{self.num_experts}-k{self.k}"
+        return jit.Spec(self.module, target, label, constants, self.options())
+
+    def options(self) -> dict[str, object]:
+        """What shapes.parse turns back into this module. Manifests hold these names, and leave out these defaults."""
+        operators = {"aiter": "topk_gating" if self.num_shared else "route", "sglang": "moe_fused_gate"}
+        grouped = self.num_groups > 1
+        optional = {
+            "bias": self.bias and SHORT_NAMES[self.bias],
+            "num_groups": grouped and self.num_groups,
+            "topk_groups": grouped and self.topk_groups,
+            "num_shared_experts": self.num_shared,
+            "softcap": self.capped,
+            "hash_table": self.hashed,
+            "num_valid": self.counted,
+        }
+        return {
+            "op": operators.get(self.dialect, "route"),
+            "dtype": SHORT_NAMES[self.dtype],
+            "num_experts": self.num_experts,
+            "topk": self.k,
+            "score": self.score,
+            "renormalize": self.renormalize,
+        } | {name: value for name, value in optional.items() if value}
 
     def _with_any_layout(self, target: Target) -> list[capability.Row]:
         """The table's rows, behind a copy of the first that takes any layout.
@@ -96,8 +122,14 @@ class Aligning(NamedTuple):
     def spec(self, target: Target) -> jit.Spec:
         dtype = dtype_name(self.dtype)
         variants = capability.variants(self.operator, target, dtype, self.num_experts)
-        constants = {"operator": self.operator, "dtype": dtype, "variants": variants}
-        return jit.Spec("module_align", target, f"{self.operator}-{dtype}".removesuffix("-none"), constants)
+        constants = {"operator": self.operator, "dtype": dtype, "variants": variants, "kernel_name": "moe_{symbol}"}
+        label = f"{self.operator}-{dtype}".removesuffix("-none")
+        return jit.Spec("module_align", target, label, constants, self.options())
+
+    def options(self) -> dict[str, object]:
+        if self.dtype is None:
+            return {"op": self.operator, "num_experts": self.num_experts}
+        return {"op": self.operator, "dtype": SHORT_NAMES[self.dtype]}
 
 
 class Sampling(NamedTuple):
@@ -109,5 +141,12 @@ class Sampling(NamedTuple):
     def spec(self, target: Target) -> jit.Spec:
         dtype = dtype_name(self.dtype)
         variants = capability.variants("module_sample", target, dtype)
-        constants = {"operator": self.operator, "dtype": dtype, "variants": variants}
-        return jit.Spec("module_sample", target, f"{self.operator}-{dtype}", constants)
+        kernel_name = f"vocab_{self.operator}"
+        constants = {"operator": self.operator, "dtype": dtype, "variants": variants, "kernel_name": kernel_name}
+        return jit.Spec("module_sample", target, f"{self.operator}-{dtype}", constants, self.options())
+
+    def options(self) -> dict[str, object]:
+        return {"op": self.operator, "dtype": SHORT_NAMES[self.dtype]}
+
+
+Shape = Routing | Aligning | Sampling

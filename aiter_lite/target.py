@@ -2,6 +2,7 @@
 
 import functools
 import platform
+import re
 from pathlib import Path
 from typing import NamedTuple
 
@@ -37,13 +38,27 @@ def cpu_archs() -> tuple[str, ...]:
     """The levels that this CPU runs, the best last."""
     if platform.machine() == "aarch64":
         return ("armv8-a",)
-    flags = set(Path("/proc/cpuinfo").read_text().split())
+    with Path("/proc/cpuinfo").open() as cpus:  # only the first's: the kernel is slow to describe hundreds
+        flags = set(next((line for line in cpus if line.startswith("flags")), "").split())
     archs = ["x86-64"]
     for level, additions in X86_LEVELS.items():
         if not additions <= flags:
             break
         archs.append(level)
     return tuple(archs)
+
+
+def target_named(arch: object) -> Target:
+    """Any GPU, or any level of this machine's kind of CPU. There is no cross compiler."""
+    levels = ["armv8-a"] if platform.machine() == "aarch64" else ["x86-64", *X86_LEVELS]
+    if isinstance(arch, str) and arch in levels:
+        return Target("cpu", arch)
+    if isinstance(arch, str) and re.fullmatch("sm_[1-9][0-9]{1,2}", arch) and int(arch[3:]) >= OLDEST_CUDA_ARCH:
+        return Target("cuda", arch)
+    raise ValueError(
+        f"arch must be a GPU's from sm_{OLDEST_CUDA_ARCH} on, such as sm_90 (with no letter after it), or on this "
+        f"{platform.machine()} machine {', '.join(levels)}; got {arch!r}"
+    )
 
 
 def target_of(device: torch.device, argument: str = "device") -> Target:

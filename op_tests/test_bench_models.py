@@ -62,7 +62,7 @@ def test_the_table():
     table = models.table()
     assert len(table) == 14
     assert table["deepseek-v3"] == models.Model(
-        "deepseek-v3", 256, 8, "sigmoid", torch.float32, 8, 4, True, True, 2.5, 129280
+        "deepseek-v3", 256, 8, "sigmoid", torch.float32, 8, 4, True, True, 2.5, 129280, fused_shared=1
     )
     assert table["qwen3.5"].routing()[:6] == (torch.bfloat16, 256, 8, "softmax", True, None)
     assert table["kimi-k3"].vocab is None

@@ -43,10 +43,10 @@ SAMPLING_BUILDS = QUICK_SAMPLING_BUILDS + [
 
 
 def check_build(module, arch, most_bytes):
-    path = jit.build(module.spec(Target("cuda", arch)))
-    library, cubin = path.read_bytes(), path.with_name("device.cubin").read_bytes()
+    library = jit.build(module.spec(Target("cuda", arch))).read_bytes()
+    cubin = library[library.index(b"\x7fELF", 1) :]
     assert len(library) <= most_bytes
-    assert cubin in library
+    assert cubin[18] == 190  # EM_CUDA
     assert int(arch.removeprefix("sm_")) in cubin[48:50]  # the ELF flags; which byte depends on NVRTC's version
     assert not any(name in library for name in (b"libtorch", b"libpython", b"libcudart", b"libnvrtc", b"GLIBC_"))
 

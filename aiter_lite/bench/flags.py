@@ -2,35 +2,25 @@
 
 import argparse
 import contextlib
-from collections.abc import Callable, Collection
-from typing import TypeVar
+from collections.abc import Collection
 
 import torch
 
-from aiter_lite import models
-from aiter_lite.dispatch import dtype_name
+from aiter_lite.commands import parsing
+from aiter_lite.commands.parsing import comma_list, count
 from aiter_lite.target import target_of
-
-T = TypeVar("T")
-
-DTYPES = {"fp32": torch.float32, "fp16": torch.float16, "bf16": torch.bfloat16}
-SHORT_NAMES = {dtype: short for short, dtype in DTYPES.items()}
 
 
 def add_op(parser: argparse.ArgumentParser, operators: Collection[str]) -> None:
-    def operator(text: str) -> str:
-        if text not in operators:
-            raise argparse.ArgumentTypeError(f"expected {', '.join(operators)}, got {text!r}")
-        return text
-
-    parser.add_argument("--op", type=_comma_list(operator), metavar="OP,...", help=", ".join(operators))
+    parser.add_argument("--op", type=comma_list(parsing.one_of(operators)), metavar="OP,...", help=", ".join(operators))
 
 
 def add_shared(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--topk", type=_comma_list(_k), metavar="K,...", help="picks from each row")
+    ks = comma_list(parsing.count_or_zero)
+    parser.add_argument("--topk", type=ks, metavar="K,...", help="picks from each row")
     # Spelt out, since --top-p would make these abbreviations of --topk ambiguous.
-    parser.add_argument("--t", "--to", "--top", dest="topk", type=_comma_list(_k), help=argparse.SUPPRESS)
-    parser.add_argument("--dtype", type=_comma_list(_dtype), metavar="D,...", help="fp32, fp16 or bf16")
+    parser.add_argument("--t", "--to", "--top", dest="topk", type=ks, help=argparse.SUPPRESS)
+    parser.add_argument("--dtype", type=comma_list(parsing.dtype), metavar="D,...", help="fp32, fp16 or bf16")
     parser.add_argument(
         "--device",
         type=_device,
@@ -41,7 +31,7 @@ def add_shared(parser: argparse.ArgumentParser) -> None:
 
 def add_routing(parser: argparse.ArgumentParser, description: str | None) -> list[argparse.Action]:
     """aiter's flags."""
-    add, counts = parser.add_argument_group("routing", description).add_argument, _comma_list(_count)
+    add, counts = parser.add_argument_group("routing", description).add_argument, comma_list(count)
     return [
         add("--num-tokens", type=counts, metavar="T,...", help="rows of logits"),
         add("--num-experts", type=counts, metavar="E,...", help="columns of logits"),
@@ -54,19 +44,12 @@ def add_routing(parser: argparse.ArgumentParser, description: str | None) -> lis
 
 
 def add_model(parser: argparse.ArgumentParser) -> list[argparse.Action]:
-    names = f"{', '.join(models.table())}, or all"
-
-    def parse(text: str) -> list[models.Model]:
-        chosen = _comma_list(str)(text)
-        if unknown := [name for name in chosen if name not in (*models.table(), "all")]:
-            raise argparse.ArgumentTypeError(f"expected {names}, got {unknown[0]!r}")
-        return [models.table()[name] for name in (models.table() if "all" in chosen else chosen)]
-
-    return [parser.add_argument("--model", type=parse, metavar="NAME,...", help=f"the routers of {names}")]
+    text = f"the routers of {parsing.model_names()}"
+    return [parser.add_argument("--model", type=parsing.model_list, metavar="NAME,...", help=text)]
 
 
 def add_gate(parser: argparse.ArgumentParser, description: str) -> list[argparse.Action]:
-    add, counts = parser.add_argument_group("model-specific routing", description).add_argument, _comma_list(_count)
+    add, counts = parser.add_argument_group("model-specific routing", description).add_argument, comma_list(count)
     return [
         add("--num-groups", type=counts, metavar="G,...", help="equal runs of experts"),
         add("--topk-groups", type=counts, metavar="N,...", help="groups to pick from (default: half of them)"),
@@ -75,40 +58,26 @@ def add_gate(parser: argparse.ArgumentParser, description: str) -> list[argparse
 
 def add_align(parser: argparse.ArgumentParser, description: str) -> list[argparse.Action]:
     add = parser.add_argument_group("moe_align", description).add_argument
-    return [add("--block-size", type=_comma_list(_count), metavar="N,...", help="an expert's run is padded to these")]
+    return [add("--block-size", type=comma_list(count), metavar="N,...", help="an expert's run is padded to these")]
 
 
 def add_sum(parser: argparse.ArgumentParser, description: str) -> list[argparse.Action]:
     add = parser.add_argument_group("moe_sum", description).add_argument
     # Spelt out, since --hidden-size would make this abbreviation of --help ambiguous.
     add("--h", action="help", help=argparse.SUPPRESS)
-    return [add("--hidden-size", type=_comma_list(_count), metavar="H,...", help="columns of an expert's output")]
+    return [add("--hidden-size", type=comma_list(count), metavar="H,...", help="columns of an expert's output")]
 
 
 def add_vocab(parser: argparse.ArgumentParser, description: str) -> list[argparse.Action]:
-    add, counts = parser.add_argument_group("vocabulary", description).add_argument, _comma_list(_count)
+    add, counts = parser.add_argument_group("vocabulary", description).add_argument, comma_list(count)
     # Spelt out, since --block-size would make this abbreviation of --batch ambiguous.
     add("--b", dest="batch", type=counts, help=argparse.SUPPRESS)
     return [
         add("--batch", type=counts, metavar="B,...", help="rows of logits"),
         add("--vocab", type=counts, metavar="V,...", help="columns of logits"),
-        add("--top-p", type=_comma_list(_share), metavar="P,...", help="of sample and mask_logits; 1 for none"),
+        add("--top-p", type=comma_list(_share), metavar="P,...", help="of sample and mask_logits; 1 for none"),
         add("--per-row", action="store_true", default=None, help="pass their options as tensors, not numbers"),
     ]
-
-
-def _comma_list(parse: Callable[[str], T]) -> Callable[[str], list[T]]:
-    return lambda text: list(dict.fromkeys(parse(item.strip()) for item in text.split(",")))
-
-
-def _count(text: str) -> int:
-    if not text.isdecimal() or int(text) < 1:
-        raise argparse.ArgumentTypeError(f"expected positive integers separated by commas, got {text!r}")
-    return int(text)
-
-
-def _k(text: str) -> int:
-    return 0 if text == "0" else _count(text)
 
 
 def _share(text: str) -> float:
@@ -116,13 +85,6 @@ def _share(text: str) -> float:
         if 0 <= float(text) <= 1:
             return float(text)
     raise argparse.ArgumentTypeError(f"expected numbers from 0 to 1 separated by commas, got {text!r}")
-
-
-def _dtype(text: str) -> torch.dtype:
-    for short, dtype in DTYPES.items():
-        if text in (short, dtype_name(dtype)):
-            return dtype
-    raise argparse.ArgumentTypeError(f"expected {', '.join(DTYPES)}, got {text!r}")
 
 
 def _device(text: str) -> torch.device:

@@ -13,11 +13,11 @@ from typing import Protocol, TypedDict
 import torch
 from torch import Tensor
 
-from aiter_lite import jit
+from aiter_lite import jit, settings
 from aiter_lite.bench import timing
 from aiter_lite.bench.sum_case import SumCase
 from aiter_lite.bench.timing import Call
-from aiter_lite.dispatch import Aligning, Routing, Sampling
+from aiter_lite.dispatch import Routing, Shape
 from aiter_lite.target import Target, target_of
 
 HIDDEN_SIZE = 2048  # of the gate's GEMM
@@ -29,7 +29,7 @@ class Case(Protocol):
     """One operator on one shape."""
 
     @property
-    def module(self) -> Routing | Aligning | Sampling: ...
+    def module(self) -> Shape: ...
 
     @property
     def real(self) -> Tensor | None:
@@ -84,7 +84,7 @@ def check_and_time(case: Case, device: torch.device, *, peers: bool, thorough: b
     calls = case.calls(device)
     if peers:
         calls |= _peers(case, inputs[0], result.peers_not_run)
-    if thorough:
+    if thorough and not settings.is_frozen():
         result.build_seconds, result.module_bytes = _cold_build(case.module, target_of(device))
     result.device_us = {name: timing.device_us(call, inputs) for name, call in calls.items()}
     if isinstance(case, SumCase):
@@ -125,7 +125,7 @@ def _peers(case: Case, logits: Tensor, not_run: dict[str, str]) -> dict[str, Cal
 
 
 @functools.cache
-def _cold_build(module: Routing | Aligning | Sampling, target: Target) -> tuple[float, int]:
+def _cold_build(module: Shape, target: Target) -> tuple[float, int]:
     with tempfile.TemporaryDirectory() as empty_cache:
         started = time.perf_counter()
         library = jit.build(module.spec(target), Path(empty_cache))

@@ -11,9 +11,8 @@ import torch
 
 import aiter_lite
 from aiter_lite.bench.measure import HIDDEN_SIZE, Result
+from aiter_lite.commands.output import Cells, table
 from aiter_lite.target import target_of
-
-Cells = dict[str, str]
 
 SHORT_HEADERS = {
     "num_experts": "experts",
@@ -56,7 +55,7 @@ def as_text(results: Sequence[Result], device: torch.device) -> str:
             if (cells := cells_of(result))
         ]
         if rows:
-            parts.append(f"{title}\n{_table(rows)}{_summary(results) if cells_of is _device_cells else ''}")
+            parts.append(f"{title}\n{table(rows)}{_summary(results) if cells_of is _device_cells else ''}")
     notes = [f"{name} was not run: {reason}" for result in results for name, reason in result.peers_not_run.items()]
     notes += [
         f"MISMATCH in {' '.join(_shape(result).values())}: {result.mismatch}" for result in results if result.mismatch
@@ -126,22 +125,3 @@ def _build_cells(result: Result) -> Cells:
     if result.module_bytes is None:
         return {}
     return {"seconds": f"{result.build_seconds:.2f}", "KB": f"{result.module_bytes / 1000:.0f}"}
-
-
-def _headers(rows: Sequence[Cells]) -> list[str]:
-    """Rows differ in their options and peers. A new header goes before the one that follows it in its row."""
-    headers: list[str] = []
-    for row in sorted(rows, key=len, reverse=True):
-        place = len(headers)
-        for header in reversed(row):
-            if header not in headers:
-                headers.insert(place, header)
-            place = headers.index(header)
-    return headers
-
-
-def _table(rows: Sequence[Cells]) -> str:
-    headers = _headers(rows)
-    lines = list(dict.fromkeys([tuple(headers), *(tuple(row.get(header, "-") for header in headers) for row in rows)]))
-    widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
-    return "\n".join("  ".join(cell.rjust(width) for cell, width in zip(line, widths, strict=True)) for line in lines)

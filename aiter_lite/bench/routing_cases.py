@@ -10,11 +10,10 @@ from torch import Tensor
 
 from aiter_lite import reference
 from aiter_lite.bench import routing_contenders as contenders
-from aiter_lite.bench.flags import SHORT_NAMES
 from aiter_lite.bench.logits import MOST_LOGITS, random_inputs, read_logits, repeat_rows
 from aiter_lite.bench.routing_layer import MOST_HASHED_K, Layer, Outputs
 from aiter_lite.bench.timing import Call
-from aiter_lite.dispatch import Routing
+from aiter_lite.dispatch import SHORT_NAMES, Routing
 from aiter_lite.ops import arguments, module_gate, module_topk
 
 OPERATORS = {"topk_softmax": "softmax", "topk_sigmoid": "sigmoid"}

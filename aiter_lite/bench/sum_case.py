@@ -12,10 +12,9 @@ from torch import Tensor
 import aiter_lite
 from aiter_lite import reference, reference_align
 from aiter_lite.bench import vllm_library
-from aiter_lite.bench.flags import SHORT_NAMES
 from aiter_lite.bench.logits import INPUT_SETS
 from aiter_lite.bench.timing import Call
-from aiter_lite.dispatch import Aligning
+from aiter_lite.dispatch import SHORT_NAMES, Aligning
 from aiter_lite.ops import arguments, module_gate
 
 K, HIDDEN_SIZE, TOKENS = 8, 7168, [1, 64, 1024, 4096]

@@ -10,11 +10,10 @@ import torch
 from torch import Tensor
 
 from aiter_lite.bench import vocab_contenders as contenders
-from aiter_lite.bench.flags import SHORT_NAMES
 from aiter_lite.bench.logits import INPUT_SETS, MOST_LOGITS, random_inputs, read_logits, repeat_rows
 from aiter_lite.bench.timing import Call
 from aiter_lite.bench.vocab_contenders import Request
-from aiter_lite.dispatch import Sampling
+from aiter_lite.dispatch import SHORT_NAMES, Sampling
 from aiter_lite.ops import arguments, module_sample
 from aiter_lite.reference_sampling import Distribution, check_topk
 

@@ -12,6 +12,7 @@ import torch
 
 from aiter_lite import settings
 from aiter_lite.errors import BuildError
+from aiter_lite.jit import ffi
 
 # Hidden visibility keeps two loaded modules' templates apart. CXX may bring -ffast-math, which loses NaNs.
 _HOST_FLAGS = ["-std=c++17", "-fPIC", "-fvisibility=hidden", "-fno-exceptions", "-fno-fast-math"]
@@ -64,17 +65,13 @@ class Cuda:
             )
             device_version = self._compile_device(arch, output)
         host_version = host.result()
-        _run(
-            [*settings.host_compiler(), "launcher.s", *_LINK_FLAGS, "-o", output.name],
-            output.parent,
-        )
-        output.with_name("launcher.s").unlink()
+        _run([*settings.host_compiler(), "launcher.s", *_LINK_FLAGS, "-o", output.name], output.parent)
         return f"{device_version}; {host_version}"
 
     def _compile_device(self, arch: str, output: Path) -> str:
         nvrtc = _nvrtc()
         source, options = output.with_name("device.cu"), self._device_flags(arch)
-        version = "NVRTC {}.{}".format(*nvrtc.getVersion())
+        version = nvrtc_version()
         program = nvrtc.createProgram(source.read_text(encoding="utf-8"), source.name, [], [])
         try:
             nvrtc.compileProgram(program, options)
@@ -93,6 +90,14 @@ class Cuda:
 BACKENDS: dict[str, Backend] = {"cpu": Cpu(), "cuda": Cuda()}
 
 
+def host_compiler_version() -> str:
+    return _run([*settings.host_compiler(), "--version"], None).partition("\n")[0]
+
+
+def nvrtc_version() -> str:
+    return "NVRTC {}.{}".format(*_nvrtc().getVersion())
+
+
 def _nvrtc() -> ModuleType:
     try:
         from cupy_backends.cuda.libs import nvrtc
@@ -109,15 +114,12 @@ def _nvrtc() -> ModuleType:
 
 
 def _compile_host(arguments: list[str], output: Path) -> str:
-    from tvm_ffi import libinfo  # late: see cache.load
-
-    compiler = settings.host_compiler()
-    includes = [f"-I{folder}" for folder in libinfo.include_paths()]
-    _run([*compiler, *includes, *arguments, "-o", output.name], output.parent)
-    return _run([*compiler, "--version"], output.parent).partition("\n")[0]
+    includes = [f"-I{folder}" for folder in ffi.include_folders()]
+    _run([*settings.host_compiler(), *includes, *arguments, "-o", output.name], output.parent)
+    return host_compiler_version()
 
 
-def _run(command: list[str], folder: Path) -> str:
+def _run(command: list[str], folder: Path | None) -> str:
     try:
         done = subprocess.run(
             command, cwd=folder, stdin=subprocess.DEVNULL, capture_output=True, text=True, errors="replace"

@@ -1,99 +1,180 @@
-"""The disk cache: a folder for each module, named by a hash of all that went into it."""
+"""Finds, builds and loads modules. Each has an entry named by a hash of all that went into it."""
 
 import contextlib
-import hashlib
+import glob
+import gzip
 import json
 import logging
+import os
 import platform
+import shlex
 import shutil
 import time
-import uuid
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
-
-import filelock
 
 from aiter_lite import settings
 from aiter_lite.errors import BuildError
+from aiter_lite.jit import ffi, manifest
 from aiter_lite.jit.backends import BACKENDS
+from aiter_lite.jit.entry import KEY_DIGITS, Entry, locked, sha256
 from aiter_lite.jit.spec import Spec
 
-FORMAT = 1
+FORMAT = 2
 _log = logging.getLogger("aiter_lite")
 
 
-def load(spec: Spec) -> Callable[..., None]:
-    """The module's entry point. Builds the module first if the cache lacks it."""
-    import tvm_ffi  # late, since importing it starts the CUDA driver, which a forked child then cannot use
+class _RemovedError(BuildError):
+    """`clean` took a folder that we were using, and no lock told it so."""
 
-    library = build(spec)
+
+def load(spec: Spec) -> Callable[..., None]:
+    """The module's entry point. Builds the module first if no folder has it, unless the cache is frozen."""
+    if file := settings.manifest_file():
+        manifest.append(file, spec)
     try:
-        run = tvm_ffi.load_module(library)["run"]
-    except RuntimeError as error:
-        raise BuildError(f"Cannot load {library}. AITER_LITE_CACHE must allow running code. {error}") from error
+        run = _load(spec)
+    except _RemovedError:
+        run = _load(spec)
     return BACKENDS[spec.target.backend].bind(run)
 
 
 def build(spec: Spec, cache: Path | None = None) -> Path:
-    """The path of the module's shared object, whole and checked. Needs no GPU."""
-    backend = BACKENDS[spec.target.backend]
-    sources = {name: spec.render(template) for name, template in backend.sources.items()}
-    recipe = [FORMAT, sources, backend.flags(spec.target.arch), spec.target, platform.machine(), platform.libc_ver()[0]]
-    key = _sha256(json.dumps(recipe).encode())[:20]
-    cache = cache or settings.cache_folder()
-    library = cache / f"{spec.module}-{spec.label}-{spec.target.arch}-{key}" / f"{spec.module}.so"
-    if _is_whole(library):
-        return library
+    """The path of the module's shared object in that one folder, whole and checked. Needs no GPU."""
+    sources = _sources(spec)
+    entry = Entry((cache or settings.cache_folder()) / _name(spec, sources))
+    if entry.is_whole():
+        return entry.library
+    with _built(spec, sources, entry):
+        return entry.library
+
+
+def find(spec: Spec, folders: list[Path] | None = None) -> Entry | None:
+    """The entry that a call would load, from the search path or from `folders`."""
+    return _find(entry_name(spec), settings.search_path() if folders is None else folders)
+
+
+def entry_name(spec: Spec) -> str:
+    return _name(spec, _sources(spec))
+
+
+def _sources(spec: Spec) -> dict[str, str]:
+    return {name: spec.render(template) for name, template in BACKENDS[spec.target.backend].sources.items()}
+
+
+def _name(spec: Spec, sources: dict[str, str]) -> str:
+    flags = BACKENDS[spec.target.backend].flags(spec.target.arch)
+    recipe = [FORMAT, sources, flags, spec.target, platform.machine(), platform.libc_ver()[0]]
+    return f"{spec.module}-{spec.label}-{spec.target.arch}-{sha256(json.dumps(recipe).encode())[:KEY_DIGITS]}"
+
+
+def _find(name: str, folders: list[Path]) -> Entry | None:
+    return next((entry for folder in folders if (entry := Entry(folder / name)).is_whole()), None)
+
+
+def _load(spec: Spec) -> Callable[..., None]:
+    sources, folders = _sources(spec), settings.search_path()
+    name = _name(spec, sources)
+    if entry := _find(name, folders):
+        return _open(entry)
+    notes = [f"{folder / name} is damaged or unreadable." for folder in folders if os.path.lexists(folder / name)]
+    if settings.is_frozen():
+        raise BuildError(_miss(spec, folders, notes))
+    for note in notes:
+        _log.warning("%s Building it again.", note)
+    entry = Entry(settings.cache_folder() / name)
+    with _built(spec, sources, entry):
+        return _open(entry)
+
+
+def _open(entry: Entry) -> Callable[..., None]:
     try:
-        (cache / "locks").mkdir(parents=True, exist_ok=True)
-        with contextlib.ExitStack() as held:
-            # The lock only saves work, so a file system may refuse it. The rename in _publish makes a race safe.
-            with contextlib.suppress(OSError, NotImplementedError):
-                held.enter_context(filelock.FileLock(cache / "locks" / key))
-            if not _is_whole(library):
-                _compile(spec, sources, library)
+        run = ffi.entry_point(entry.library)
+    except RuntimeError as error:
+        if not entry.is_whole():
+            raise _RemovedError(f"{entry.folder} was removed while it was being loaded.") from error
+        raise BuildError(f"Cannot load {entry.library}. Its file system must allow running code. {error}") from error
+    _log.debug("loaded %s", entry.library)
+    return run
+
+
+def _miss(spec: Spec, folders: list[Path], notes: list[str]) -> str:
+    stem = f"{spec.module}-{spec.label}-"
+    # Unlike Path.glob, this passes over a folder that it may not read.
+    names = [name for folder in folders for name in glob.glob(f"{stem}*", root_dir=folder)]  # noqa: PTH207
+    near = {name[len(stem) : -KEY_DIGITS - 1] for name in names}
+    if other_archs := near - {spec.target.arch}:
+        notes = [*notes, f"Modules like it are there for {', '.join(sorted(other_archs))}."]
+    notes = [*notes, *(f"{folder} does not exist." for folder in folders if not os.path.lexists(folder))]
+    searched = ", ".join(map(str, folders))
+    lines = [
+        f"{stem}{spec.target.arch} is not prebuilt, and AITER_LITE_NO_JIT forbids compiling it.",
+        f"Looked in: {searched or 'no folder, since AITER_LITE_PREBUILT is not set'}",
+        *notes,
+        "Build it with the same version of aiter-lite, on a machine that has a compiler:",
+        f"  {shlex.join(spec.prebuild_command())}",
+    ]
+    return "\n".join(lines)
+
+
+@contextlib.contextmanager
+def _built(spec: Spec, sources: dict[str, str], entry: Entry) -> Iterator[None]:
+    """Makes the entry whole, and holds its lock, so that `clean` leaves it alone."""
+    cache = entry.folder.parent
+    try:
+        cache.mkdir(parents=True, exist_ok=True)
+        with locked(cache, entry.key):
+            if not entry.is_whole():
+                _compile(spec, sources, entry)
+            yield
     except OSError as error:
         raise BuildError(
-            f"Cannot write {spec.module} to the cache ({error}). Set AITER_LITE_CACHE to a writable folder with space."
+            f"Cannot write {spec.module} to the cache {cache} ({error.strerror}). "
+            "Set AITER_LITE_CACHE to a writable folder with space."
         ) from error
-    return library
 
 
-def _compile(spec: Spec, sources: dict[str, str], library: Path) -> None:
+def _compile(spec: Spec, sources: dict[str, str], entry: Entry) -> None:
     started = time.perf_counter()
-    private = library.parent.with_name(f".{library.parent.name}.{uuid.uuid4().hex}")
+    private = entry.hidden_folder()
     private.mkdir()  # not mkdtemp, whose mode would shut out the cache's other users
     try:
-        for name, text in sources.items():
-            (private / name).write_text(text, encoding="utf-8")
-        compilers = BACKENDS[spec.target.backend].compile(spec.target.arch, private / library.name)
-        checksum = _sha256((private / library.name).read_bytes())
-        manifest = {"format": FORMAT, "compilers": compilers, "sha256": checksum}
-        (private / "manifest.json").write_text(json.dumps(manifest, indent=2), encoding="utf-8")
-        _publish(private, library)
+        _fill(private, spec, sources, entry)
+        _publish(private, entry)
+    except (BuildError, OSError) as error:
+        if not private.exists():
+            raise _RemovedError(f"{private} was removed during the build.") from error
+        raise
     finally:
         shutil.rmtree(private, ignore_errors=True)
-    _log.info("built %s in %.2f s", library, time.perf_counter() - started)
+    _log.info("built %s in %.2f s", entry.library, time.perf_counter() - started)
 
 
-def _publish(private: Path, library: Path) -> None:
-    entry = library.parent
-    if entry.exists() and not _is_whole(library):
-        shutil.rmtree(entry, ignore_errors=True)
+def _fill(folder: Path, spec: Spec, sources: dict[str, str], entry: Entry) -> None:
+    for name, text in sources.items():
+        (folder / name).write_text(text, encoding="utf-8")
+    library = folder / entry.library.name
+    compilers = BACKENDS[spec.target.backend].compile(spec.target.arch, library)
+    for path in set(folder.iterdir()) - {library}:
+        path.unlink()
+    for name, text in sources.items():  # as text they would double the cache
+        (folder / f"{name}.gz").write_bytes(gzip.compress(text.encode(), mtime=0))
+    facts = {
+        "format": FORMAT,
+        "key": entry.key,
+        "arch": spec.target.arch,
+        "options": spec.options,
+        "compilers": compilers,
+        "sha256": sha256(library.read_bytes()),
+    }
+    (folder / "manifest.json").write_text(json.dumps(facts, indent=2), encoding="utf-8")
+
+
+def _publish(private: Path, entry: Entry) -> None:
+    if not entry.is_whole():
+        entry.remove()
     try:
-        private.rename(entry)
+        private.rename(entry.folder)
     except OSError:
-        if not _is_whole(library):  # else a process that the lock did not stop got there first
+        if not entry.is_whole():  # else a process that the lock did not stop got there first
             raise
-
-
-def _is_whole(library: Path) -> bool:
-    try:
-        manifest = json.loads(library.with_name("manifest.json").read_bytes())
-        return bool(manifest["sha256"] == _sha256(library.read_bytes()))
-    except (OSError, ValueError, LookupError, TypeError):
-        return False
-
-
-def _sha256(data: bytes) -> str:
-    return hashlib.sha256(data).hexdigest()

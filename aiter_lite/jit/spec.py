@@ -1,16 +1,15 @@
 """The description of one module, and the self-contained sources rendered from it."""
 
-import functools
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import jinja2
 
 from aiter_lite import settings
 from aiter_lite.target import Target
 
-_LOCAL_INCLUDE = re.compile(r'#include "(.+)"')
+LOCAL_INCLUDE = re.compile(r'#include "(.+)"')
 
 
 @dataclass(frozen=True)
@@ -19,28 +18,52 @@ class Spec:
     target: Target
     label: str  # for people who list the cache
     constants: Mapping[str, object]  # what the templates see
+    options: Mapping[str, object] = field(default_factory=dict)  # what asks for it, in a manifest or as flags
 
     def render(self, template: str) -> str:
-        text = _templates().get_template(f"{self.module}/{template}.j2").render(self.constants, target=self.target)
-        return _inline_headers(text, f"{template}.j2", set())
+        return _inline_headers(self.instantiate(template), f"{template}.j2", set())
+
+    def instantiate(self, template: str) -> str:
+        """The few lines that are particular to this module, with their #includes."""
+        return _TEMPLATES.get_template(f"{self.module}/{template}.j2").render(self.constants, target=self.target)
+
+    def prebuild_command(self) -> list[str]:
+        return ["aiter-lite", "prebuild", "--arch", self.target.arch, *as_flags(self.options)]
 
 
-@functools.cache
-def _templates() -> jinja2.Environment:
-    return jinja2.Environment(
+def flag(option: str) -> str:
+    return f"--{option.replace('_', '-')}"
+
+
+def as_flags(options: Mapping[str, object]) -> list[str]:
+    words = []
+    for name, value in options.items():
+        words += [flag(name if value else f"no_{name}")] if isinstance(value, bool) else [flag(name), str(value)]
+    return words
+
+
+def _compiled_templates() -> jinja2.Environment:
+    templates = jinja2.Environment(
         loader=jinja2.FileSystemLoader(settings.TEMPLATES),
         undefined=jinja2.StrictUndefined,
         trim_blocks=True,
         lstrip_blocks=True,
         keep_trailing_newline=True,
     )
+    for name in templates.list_templates(["j2"]):
+        templates.get_template(name)
+    return templates
+
+
+# At import, since compiling them takes several times as long as all the rest of a warm module's first call.
+_TEMPLATES = _compiled_templates()
 
 
 def _inline_headers(text: str, name: str, seen: set[str]) -> str:
     """Pastes in each header of kernels/ once, so that the text that is hashed is the text that is compiled."""
     lines = [f'#line 1 "{name}"']
     for number, line in enumerate(text.splitlines(), start=1):
-        include = _LOCAL_INCLUDE.fullmatch(line)
+        include = LOCAL_INCLUDE.fullmatch(line)
         if include and (header := include[1]) not in seen:
             seen.add(header)
             lines.append(_inline_headers((settings.KERNELS / header).read_text(encoding="utf-8"), header, seen))

@@ -1,0 +1,107 @@
+"""`aiter-lite info`."""
+
+import argparse
+import os
+import platform
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, TypeVar
+
+import torch
+
+import aiter_lite
+from aiter_lite import settings
+from aiter_lite.commands import output
+from aiter_lite.errors import BuildError
+from aiter_lite.jit import backends
+from aiter_lite.jit.entry import entries_in
+from aiter_lite.target import target_of
+
+T = TypeVar("T")
+
+SUMMARY = "Show the devices, compilers and cache, and what to install."
+EPILOG = "Exits with 0 whatever is missing, since a serving image needs no compiler."
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    output.add_json(parser)
+
+
+def run(flags: argparse.Namespace) -> int:
+    advice: list[str] = []
+
+    def attempt(probe: Callable[..., T], *arguments: object) -> T | None:
+        try:
+            return probe(*arguments)
+        except (BuildError, OSError, ValueError) as error:
+            advice.append(str(error))
+            return None
+
+    devices = [torch.device("cpu"), *(torch.device("cuda", index) for index in range(torch.cuda.device_count()))]
+    cache = attempt(settings.cache_folder)
+    facts: dict[str, Any] = {
+        "aiter_lite": aiter_lite.__version__,
+        "python": platform.python_version(),
+        "torch": torch.__version__,
+        "torch_cuda": torch.version.cuda,
+        "devices": [{"device": str(each), "name": _name(each), "arch": attempt(_arch, each)} for each in devices],
+        "host_compiler": attempt(backends.host_compiler_version),
+        "nvrtc": attempt(backends.nvrtc_version),
+        "prebuilt": [found for path in settings.search_path() if path != cache and (found := attempt(_folder, path))],
+        "cache": cache and attempt(_folder, cache),
+        "frozen": settings.is_frozen(),
+        "record": settings.manifest_file(),
+    }
+    facts["advice"] = advice + _advice(facts)
+    output.show(flags, facts, _as_text(facts))
+    return 0
+
+
+def _name(device: torch.device) -> str:
+    return torch.cuda.get_device_name(device) if device.type == "cuda" else platform.machine()
+
+
+def _arch(device: torch.device) -> str:
+    return target_of(device, f"To use {device}: tensors").arch
+
+
+def _folder(path: Path) -> dict[str, Any]:
+    entries, nearest = entries_in(path), next(place for place in (path, *path.parents) if place.exists())
+    return {
+        "path": path,
+        "exists": nearest == path,
+        "writable": os.access(nearest, os.W_OK),
+        "modules": len(entries),
+        "bytes": sum(entry.size() for entry in entries),
+    }
+
+
+def _advice(facts: dict[str, Any]) -> list[str]:
+    advice = [
+        f"AITER_LITE_PREBUILT names {each['path']}, which does not exist."
+        for each in facts["prebuilt"]
+        if not each["exists"]
+    ]
+    if facts["cache"] and not facts["cache"]["writable"] and not facts["frozen"]:
+        advice.append("The cache is read-only, so a miss will fail. Set AITER_LITE_CACHE to a writable folder.")
+    major = (facts["torch_cuda"] or "").partition(".")[0]
+    if major and facts["nvrtc"] and not facts["nvrtc"].startswith(f"NVRTC {major}."):
+        advice.append(f"torch is for CUDA {major}, unlike {facts['nvrtc']}. Install aiter-lite's `cuda{major}` extra.")
+    return advice
+
+
+def _as_text(facts: dict[str, Any]) -> str:
+    rows = [("versions", "aiter_lite {aiter_lite}, Python {python}, torch {torch}".format_map(facts))]
+    rows += [(each["device"], f"{each['name']} ({each['arch'] or 'not supported'})") for each in facts["devices"]]
+    rows += [("C++", facts["host_compiler"] or "missing"), ("CUDA", facts["nvrtc"] or "missing")]
+    rows += [("prebuilt", _folder_text(folder)) for folder in facts["prebuilt"]]
+    rows += [("cache", _folder_text(facts["cache"]) if facts["cache"] else "none")]
+    rows += [("on a miss", "fail (AITER_LITE_NO_JIT)" if facts["frozen"] else "compile")]
+    rows += [("record to", facts["record"])] if facts["record"] else []
+    rows += [("advice", line) for line in facts["advice"]]
+    return "\n".join(f"{label:<10} {value}" for label, value in rows)
+
+
+def _folder_text(folder: dict[str, Any]) -> str:
+    held = f"{output.counted(folder['modules'], 'module')}, {output.megabytes(folder['bytes'])}"
+    return f"{folder['path']} ({held}, {'writable' if folder['writable'] else 'read-only'})"

@@ -1,0 +1,65 @@
+"""`aiter-lite list`."""
+
+import argparse
+from pathlib import Path
+from typing import Any
+
+from aiter_lite import settings, shapes
+from aiter_lite.commands import output
+from aiter_lite.jit import cache
+from aiter_lite.jit.entry import Entry, entries_in
+from aiter_lite.jit.spec import as_flags
+from aiter_lite.target import target_named
+
+SUMMARY = "List the modules in the prebuilt folders and the cache."
+EPILOG = """A module is ok, damaged (its checksum fails), or stale (it is for other sources, as of another
+version, or for another kind of host). Exits with 1 if one is damaged or a folder cannot be read."""
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--cache", type=Path, metavar="DIR", help="list only this folder")
+    output.add_json(parser)
+
+
+def run(flags: argparse.Namespace) -> int:
+    if flags.cache and not flags.cache.is_dir():
+        raise ValueError(f"{flags.cache} is not a folder")
+    folders = [flags.cache.absolute()] if flags.cache else settings.search_path()
+    found = {folder: [_describe(entry) for entry in entries_in(folder)] for folder in folders}
+    modules = [module for group in found.values() for module in group]
+    output.show(flags, {"folders": folders, "modules": modules}, "\n\n".join(map(_as_text, found, found.values())))
+    return int(any(module["status"] == "damaged" for module in modules))
+
+
+def status(entry: Entry) -> str:
+    facts = entry.facts()
+    if facts.get("format", cache.FORMAT) != cache.FORMAT:
+        return "stale"
+    if not entry.is_whole():
+        return "damaged"
+    try:
+        spec = shapes.parse(facts["options"]).spec(target_named(facts["arch"]))
+    except (AttributeError, LookupError, TypeError, ValueError):  # it is for what this version does not have
+        return "stale"
+    return "ok" if cache.entry_name(spec) == entry.folder.name else "stale"
+
+
+def _describe(entry: Entry) -> dict[str, Any]:
+    facts = entry.facts()
+    described = {key: facts.get(key) for key in ("arch", "options", "compilers")}
+    return {"status": status(entry), "path": entry.folder, "bytes": entry.size()} | described
+
+
+def _as_text(folder: Path, modules: list[dict[str, Any]]) -> str:
+    size = output.megabytes(sum(module["bytes"] for module in modules))
+    rows = [
+        {
+            "status": module["status"],
+            "arch": str(module["arch"] or "-"),
+            "KB": f"{module['bytes'] / 1000:.0f}",
+            "key": Entry(module["path"]).key,
+            "module": " ".join(as_flags(module["options"])) if module["status"] == "ok" else module["path"].name,
+        }
+        for module in modules
+    ]
+    return f"{folder}: {output.counted(len(modules), 'module')}, {size}\n{output.table(rows, left=True)}".rstrip()

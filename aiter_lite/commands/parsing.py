@@ -1,0 +1,53 @@
+"""Parsers for the values of flags."""
+
+import argparse
+from collections.abc import Callable, Collection
+from typing import TypeVar
+
+import torch
+
+from aiter_lite import models
+from aiter_lite.dispatch import DTYPES, dtype_name
+
+T = TypeVar("T")
+
+
+def comma_list(parse: Callable[[str], T]) -> Callable[[str], list[T]]:
+    return lambda text: list(dict.fromkeys(parse(item.strip()) for item in text.split(",")))
+
+
+def one_of(choices: Collection[str]) -> Callable[[str], str]:
+    def choice(text: str) -> str:
+        if text not in choices:
+            raise argparse.ArgumentTypeError(f"expected {', '.join(choices)}, got {text!r}")
+        return text
+
+    return choice
+
+
+def count(text: str) -> int:
+    if not text.isdecimal() or int(text) < 1:
+        raise argparse.ArgumentTypeError(f"expected positive integers separated by commas, got {text!r}")
+    return int(text)
+
+
+def count_or_zero(text: str) -> int:
+    return 0 if text == "0" else count(text)
+
+
+def dtype(text: str) -> torch.dtype:
+    for short, value in DTYPES.items():
+        if text in (short, dtype_name(value)):
+            return value
+    raise argparse.ArgumentTypeError(f"expected {', '.join(DTYPES)}, got {text!r}")
+
+
+def model_names() -> str:
+    return f"{', '.join(models.table())}, or all"
+
+
+def model_list(text: str) -> list[models.Model]:
+    chosen = comma_list(str)(text)
+    if unknown := [name for name in chosen if name not in (*models.table(), "all")]:
+        raise argparse.ArgumentTypeError(f"expected {model_names()}, got {unknown[0]!r}")
+    return [models.table()[name] for name in (models.table() if "all" in chosen else chosen)]

@@ -1,0 +1,126 @@
+"""`aiter-lite prebuild`."""
+
+import argparse
+import os
+import shlex
+import time
+from concurrent.futures import ThreadPoolExecutor, as_completed
+from dataclasses import dataclass
+from pathlib import Path
+
+from rich import progress
+from rich.console import Console
+
+from aiter_lite import jit, settings
+from aiter_lite.commands import output, parsing, selection
+from aiter_lite.errors import BuildError
+from aiter_lite.jit.entry import Entry
+from aiter_lite.jit.spec import as_flags
+
+SUMMARY = "Compile modules ahead of time, with no GPU needed."
+EPILOG = """examples:
+  aiter-lite prebuild --model deepseek-v3 --arch sm_90 --cache kernels
+  aiter-lite prebuild --config /models/Qwen3-30B-A3B
+  aiter-lite prebuild --op topk_sigmoid --dtype fp16,bf16 --num-experts 128 --topk 1,8
+  aiter-lite prebuild --manifest used.jsonl --arch sm_90,x86-64-v3
+
+Exits with 1 if a module fails (the others are still built) or --check misses one,
+with 2 on bad arguments or files (nothing is built), and with 130 if interrupted."""
+MOST_DEFAULT_JOBS = 32  # a container may see hundreds of cores, and have the memory of a few
+
+
+@dataclass
+class Outcome:
+    spec: jit.Spec
+    status: str  # "built", "cached", "missing" or "failed"
+    entry: Entry | None = None
+    seconds: float = 0.0
+    error: str | None = None
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    selection.add_flags(parser)
+    parser.add_argument("--cache", type=Path, metavar="DIR", help="the folder to fill (default: as AITER_LITE_CACHE)")
+    jobs = min(len(os.sched_getaffinity(0)), MOST_DEFAULT_JOBS)
+    parser.add_argument(
+        "-j", "--jobs", type=parsing.count, default=jobs, metavar="N", help=f"at once (default: {jobs})"
+    )
+    parser.add_argument("--check", action="store_true", help="build nothing, and report what a call would not find")
+    output.add_json(parser)
+
+
+def run(flags: argparse.Namespace) -> int:
+    started = time.perf_counter()
+    specs = list(selection.chosen(flags).values())
+    if flags.check:
+        folders = [flags.cache.absolute()] if flags.cache else settings.search_path()
+        outcomes = [_look_up(spec, folders) for spec in specs]
+    else:
+        folders = [flags.cache.absolute() if flags.cache else settings.cache_folder()]
+        outcomes = _build_all(specs, folders[0], flags.jobs)
+    for error in dict.fromkeys(outcome.error for outcome in outcomes if outcome.error):
+        output.complain(flags, error)
+    _report(flags, outcomes, folders, time.perf_counter() - started)
+    return int(any(outcome.entry is None for outcome in outcomes))
+
+
+def _look_up(spec: jit.Spec, folders: list[Path]) -> Outcome:
+    entry = jit.find(spec, folders)
+    return Outcome(spec, "cached" if entry else "missing", entry)
+
+
+def _build(spec: jit.Spec, cache: Path) -> Outcome:
+    started = time.perf_counter()
+    if (found := _look_up(spec, [cache])).entry:
+        return found
+    try:
+        return Outcome(spec, "built", Entry(jit.build(spec, cache).parent), time.perf_counter() - started)
+    except BuildError as error:
+        return Outcome(spec, "failed", error=str(error))
+
+
+def _build_all(specs: list[jit.Spec], cache: Path, jobs: int) -> list[Outcome]:
+    console = Console(stderr=True, markup=False, highlight=False, soft_wrap=True)
+    columns = (progress.BarColumn(), progress.MofNCompleteColumn(), progress.TimeElapsedColumn())
+    bar = progress.Progress("Building", *columns, console=console, transient=True, disable=not console.is_terminal)
+    pool = ThreadPoolExecutor(jobs)  # the compilers run outside the interpreter's lock
+    try:
+        builds = [pool.submit(_build, spec, cache) for spec in specs]
+        with bar:
+            task = bar.add_task("", total=len(builds))
+            for build in as_completed(builds):
+                if (outcome := build.result()).status != "cached":
+                    took = f" in {outcome.seconds:.1f} s" if outcome.entry else ""
+                    spec = outcome.spec
+                    console.print(f"{outcome.status}{took}: {spec.target.arch} {' '.join(as_flags(spec.options))}")
+                bar.advance(task)
+        return [build.result() for build in builds]
+    finally:
+        pool.shutdown(cancel_futures=True)
+
+
+def _report(flags: argparse.Namespace, outcomes: list[Outcome], folders: list[Path], seconds: float) -> None:
+    modules = [
+        {
+            "status": outcome.status,
+            "arch": outcome.spec.target.arch,
+            "options": outcome.spec.options,
+            "path": outcome.entry and outcome.entry.folder,
+            "bytes": outcome.entry and outcome.entry.size(),
+            "seconds": round(outcome.seconds, 3),
+            "error": outcome.error,
+        }
+        for outcome in outcomes
+    ]
+    statuses = [outcome.status for outcome in outcomes]
+    counts = {status: statuses.count(status) for status in ("built", "cached", "missing", "failed")}
+    size = sum(outcome.entry.size() for outcome in outcomes if outcome.entry)
+    archs = ", ".join(dict.fromkeys(outcome.spec.target.arch for outcome in outcomes))
+    lines = [f"missing: {shlex.join(each.spec.prebuild_command())}" for each in outcomes if each.status == "missing"]
+    lines.append(
+        f"{output.counted(len(outcomes), 'module')} for {archs}: "
+        f"{', '.join(f'{count} {status}' for status, count in counts.items() if count)}. "
+        f"{output.megabytes(size)} in {', '.join(map(str, folders))}; {seconds:.1f} s."
+    )
+    data = {"folders": folders, **counts, "bytes": size, "seconds": round(seconds, 3), "modules": modules}
+    output.show(flags, data, "\n".join(lines))

@@ -1,0 +1,153 @@
+"""The flags with which `prebuild` and `explain` choose modules: models, manifests, a sweep, and the archs."""
+
+import argparse
+import itertools
+import math
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from aiter_lite import hf_config, jit, models, shapes
+from aiter_lite.commands import parsing
+from aiter_lite.commands.parsing import comma_list
+from aiter_lite.dispatch import DTYPES, SHORT_NAMES, Shape
+from aiter_lite.jit import cache, manifest
+from aiter_lite.jit.spec import flag
+from aiter_lite.ops.module_topk import SCORES
+from aiter_lite.target import Target, target_named, target_of
+
+MOST_MODULES = 4096
+_OPTIONS = (*shapes.SIZES, *shapes.OPERATORS["route"].takes)
+
+
+def add_flags(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument_group("modules", "Any of these, as often as needed. The lists add up.").add_argument
+    add("--model", type=_models, action="extend", metavar="NAME,...", help=f"all that serves {parsing.model_names()}")
+    paths: dict[str, Any] = {"type": Path, "action": "extend", "nargs": "+"}
+    add("--config", **paths, metavar="PATH", help="the same for a Hugging Face config.json, or its folder")
+    add("--manifest", **paths, metavar="FILE", help="what a run recorded with AITER_LITE_RECORD=FILE")
+
+    def values(name: str, parse: Any, metavar: str, text: str) -> None:
+        add(name, type=comma_list(parse), action="extend", metavar=f"{metavar},...", help=text)
+
+    values("--op", parsing.one_of(shapes.OPERATORS), "OP", f"a sweep of {', '.join(shapes.OPERATORS)}")
+    values(
+        "--arch", _target, "ARCH", "such as sm_90,x86-64-v3 (default: a manifest's, else this machine's GPUs or CPU)"
+    )
+    values("--dtype", _short_dtype, "D", "fp32, fp16 or bf16: a sweep's logits, or a model's activations")
+
+    add = parser.add_argument_group(
+        "a sweep", "Every combination of the values that fits. Routers need --dtype, --num-experts and --topk."
+    ).add_argument
+    values("--num-experts", parsing.count, "E", "routed experts")
+    values("--topk", parsing.count, "K", "routed picks, without shared experts")
+    values("--score", parsing.one_of(SCORES), "S", f"{', '.join(SCORES)} (default: the operator's)")
+    add("--renormalize", action=argparse.BooleanOptionalAction, help="(default: both, but not for topk_sigmoid)")
+    values("--bias", _bias, "D", "the bias's dtype, or none (default: fp32 for biased_grouped_topk, else none)")
+    values("--num-groups", parsing.count, "G", "equal runs of experts")
+    values("--topk-groups", parsing.count, "N", "groups to pick from")
+    values("--num-shared-experts", parsing.count_or_zero, "N", "also moe_fused_gate's num_fused_shared_experts")
+    for name, what in [("softcap", "a cap"), ("hash_table", "a hash table"), ("num_valid", "a count of valid rows")]:
+        add(flag(name), action="store_const", const=True, help=f"for calls with {what}")
+
+
+def chosen(flags: argparse.Namespace) -> dict[str, jit.Spec]:
+    """The modules, each once, by the names of their entries. Raises ValueError before anything is built."""
+    if not (flags.model or flags.config or flags.manifest or flags.op):
+        raise ValueError("pass --model, --config, --manifest or --op")
+    given = {name: value for name in _OPTIONS if (value := getattr(flags, name)) is not None}
+    given = {name: value if isinstance(value, list) else [value] for name, value in given.items()}
+    served = [*(flags.model or []), *map(hf_config.read, flags.config or [])]
+    _refuse_unused(given, flags.op or [], bool(served))
+    if "dtype" in given:
+        served = [model.served_in(DTYPES[dtype]) for model in served for dtype in given["dtype"]]
+    wanted = [shape for model in served for shape in model.shapes()] + _sweep(flags.op or [], given)
+    pairs = list(itertools.product(wanted, flags.arch or _own_targets())) if wanted else []
+    pairs += [pair for file in flags.manifest or [] for pair in _recorded(file, flags.arch)]
+    _refuse_many(len(unique := dict.fromkeys(pairs)))
+    specs: dict[str, jit.Spec] = {}
+    for shape, target in unique:
+        spec = shape.spec(target)
+        specs.setdefault(cache.entry_name(spec), spec)
+    return specs
+
+
+def _refuse_unused(given: dict[str, list[Any]], ops: list[str], has_model: bool) -> None:
+    """A size that an operator takes at run time is fine, as it is for `bench`."""
+    used = {name for op in ops for name in (*shapes.SIZES, *shapes.OPERATORS[op].needs, *shapes.OPERATORS[op].takes)}
+    for name in given:
+        if name not in used and not (name == "dtype" and has_model):
+            takers = [op for op, operator in shapes.OPERATORS.items() if name in (*operator.needs, *operator.takes)]
+            raise ValueError(f"{flag(name)} is only for --op {', '.join(takers)}")
+
+
+def _refuse_many(count: int) -> None:
+    if count > MOST_MODULES:
+        raise ValueError(f"that makes {count} combinations, and the limit is {MOST_MODULES}: split the command")
+
+
+def _sweep(ops: list[str], given: dict[str, list[Any]]) -> list[Shape]:
+    """Skips combinations that do not fit, but refuses a value that is in none that does."""
+    found: list[Shape] = []
+    fitting: set[tuple[str, object]] = set()
+    misfits: dict[tuple[str, object], Exception] = {}
+    for op in ops:
+        operator = shapes.OPERATORS[op]
+        renormalize = [False] if op == "topk_sigmoid" else [False, True]
+        offered: dict[str, list[Any]] = {"op": [op], "renormalize": renormalize, **given}
+        lists = {name: offered[name] for name in ("op", *operator.needs, *operator.takes) if name in offered}
+        _refuse_many(math.prod(map(len, lists.values())))
+        for combination in itertools.product(*lists.values()):
+            pairs = list(zip(lists, combination, strict=True))
+            try:
+                found.append(shapes.parse({name: value for name, value in pairs if value is not None}, flag))
+            except ValueError as error:
+                misfits = dict.fromkeys(pairs, error) | misfits
+            else:
+                fitting.update(pairs)
+    for pair, misfit in misfits.items():
+        if pair not in fitting:
+            raise misfit
+    return found
+
+
+def _recorded(file: Path, targets: list[Target] | None) -> Iterator[tuple[Shape, Target]]:
+    place = f"{file}"
+    try:
+        lines = manifest.read(file)
+        if not lines:
+            raise ValueError("the manifest is empty")
+        for line in lines:
+            place = f"{file}: line {line.number}"
+            shape = shapes.parse(line.options)
+            yield from ((shape, target) for target in targets or [target_named(line.arch)])
+    except (TypeError, ValueError) as error:
+        raise ValueError(f"{place}: {error}") from error
+
+
+def _own_targets() -> list[Target]:
+    devices = [torch.device("cuda", index) for index in range(torch.cuda.device_count())] or [torch.device("cpu")]
+    return list(dict.fromkeys(target_of(device, "without --arch, this command") for device in devices))
+
+
+def _target(text: str) -> Target:
+    try:
+        return target_named(text)
+    except ValueError as error:
+        raise argparse.ArgumentTypeError(str(error)) from error
+
+
+def _models(text: str) -> list[models.Model]:
+    if "/" in text or text.endswith(".json"):
+        raise argparse.ArgumentTypeError(f"takes a name from the table, got {text!r}: pass a model's files to --config")
+    return parsing.model_list(text)
+
+
+def _short_dtype(text: str) -> str:
+    return SHORT_NAMES[parsing.dtype(text)]
+
+
+def _bias(text: str) -> str | None:
+    return None if text == "none" else _short_dtype(text)

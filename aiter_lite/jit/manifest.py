@@ -1,0 +1,70 @@
+"""The manifest of the modules that a run used: JSON Lines, to which any number of processes add at once."""
+
+import contextlib
+import fcntl
+import json
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from aiter_lite import inputs
+from aiter_lite.errors import BuildError
+from aiter_lite.jit.spec import Spec
+
+FORMAT = 1
+
+
+class Line(NamedTuple):
+    number: int
+    arch: object
+    options: dict[str, Any]
+
+
+def read(path: Path) -> list[Line]:
+    """Raises ValueError with the line and the cause. The caller checks the archs and options, and names the file."""
+    return _parse(inputs.read(path))
+
+
+def append(path: Path, spec: Spec) -> None:
+    """Adds the module's line, unless the manifest has it."""
+    try:
+        if path.exists() and not path.is_file():
+            raise ValueError("not a regular file")
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with path.open("a+b", buffering=0) as file, contextlib.ExitStack() as held:
+            # Without the lock a line may only come twice, since each is one write to the end.
+            with contextlib.suppress(OSError):
+                fcntl.flock(file, fcntl.LOCK_EX)
+                held.callback(fcntl.flock, file, fcntl.LOCK_UN)  # see entry._acquire
+            before = inputs.read(path)
+            if any((line.arch, line.options) == (spec.target.arch, spec.options) for line in _parse(before)):
+                return
+            text = json.dumps({"format": FORMAT, "arch": spec.target.arch, **spec.options})
+            data = (b"\n" if before[-1:] not in (b"", b"\n") else b"") + text.encode() + b"\n"
+            if (written := file.write(data)) < len(data):
+                file.truncate(file.tell() - written)
+                raise ValueError("no space left for a whole line")
+    except (OSError, ValueError) as error:
+        cause = error.strerror if isinstance(error, OSError) else error
+        raise BuildError(
+            f"Cannot record to {path}: {cause}. AITER_LITE_RECORD must name a manifest or a new file."
+        ) from error
+
+
+def _parse(data: bytes) -> list[Line]:
+    lines = []
+    for number, text in enumerate(data.decode("utf-8-sig").split("\n"), start=1):
+        if not text.strip():
+            continue
+        try:
+            options = inputs.json_object(text)
+        except ValueError as error:
+            raise ValueError(f"line {number}: {error}; a manifest has a JSON object on each line") from error
+        version = options.pop("format", None)
+        if type(version) is not int or version < 1:
+            raise ValueError(f'line {number}: not a line of a manifest, which has "format": {FORMAT}')
+        if version > FORMAT:
+            raise ValueError(
+                f"line {number}: format {version} needs a newer aiter-lite; this one reads format {FORMAT}"
+            )
+        lines.append(Line(number, options.pop("arch", None), options))
+    return lines

@@ -1,0 +1,86 @@
+"""From options, as a manifest or the flags spell them, to the shape of a module. `Shape.options` is the way back."""
+
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
+
+from aiter_lite.dispatch import DTYPES, Aligning, Routing, Sampling, Shape
+from aiter_lite.ops import arguments, module_gate, module_topk
+from aiter_lite.ops.module_gate import MOST_EXPERTS
+
+
+class Operator(NamedTuple):
+    needs: tuple[str, ...]
+    takes: tuple[str, ...] = ()
+    score: str = ""  # a router's default
+    dialect: str = "aiter"
+
+
+SIZES = ("dtype", "num_experts", "topk")
+_GROUPS = ("num_groups", "topk_groups")
+_PLAIN = ("renormalize", "bias", "num_shared_experts")
+_GATE = (*_PLAIN, "score", *_GROUPS, "softcap", "num_valid")
+OPERATORS = {
+    "route": Operator(SIZES, (*_GATE, "hash_table"), "softmax", "route"),
+    "topk_softmax": Operator(SIZES, _PLAIN, "softmax"),
+    "topk_sigmoid": Operator(SIZES, ("renormalize", "bias"), "sigmoid"),
+    "topk_gating": Operator(SIZES, (*_PLAIN, "score"), "sqrtsoftplus"),
+    "grouped_topk": Operator((*SIZES, *_GROUPS), ("renormalize", "score"), "softmax"),
+    "biased_grouped_topk": Operator((*SIZES, *_GROUPS), ("renormalize", "bias"), "sigmoid"),
+    "moe_fused_gate": Operator(SIZES, _GATE, "sigmoid", "sglang"),
+    "moe_align": Operator(("num_experts",)),
+    "moe_sum": Operator(("dtype",)),
+    "topk": Operator(("dtype",)),
+    "sample": Operator(("dtype",)),
+    "top_k_sampling": Operator(("dtype",)),
+    "mask_logits": Operator(("dtype",)),
+}
+
+
+def parse(options: Mapping[str, Any], spell: Callable[[str], str] = '"{}"'.format) -> Shape:
+    """Raises ValueError or TypeError, which names an option as `spell` has it."""
+    op = options.get("op", "")
+    arguments.one_of(spell("op"), op, OPERATORS)
+    operator = OPERATORS[op]
+    if missing := [spell(name) for name in operator.needs if name not in options]:
+        raise ValueError(f"{op} needs {' and '.join(missing)}")
+    if unknown := [spell(name) for name in options if name not in ("op", *operator.needs, *operator.takes)]:
+        raise ValueError(f"{op} does not take {' or '.join(unknown)}")
+    for name in options.keys() & {"dtype", "bias"}:
+        arguments.one_of(spell(name), options[name], DTYPES)
+    if op == "moe_align":
+        return Aligning(op, None, arguments.integer(spell("num_experts"), options["num_experts"], 1, MOST_EXPERTS))
+    if op == "moe_sum":
+        return Aligning(op, DTYPES[options["dtype"]])
+    if not operator.score:
+        return Sampling("sample" if op == "top_k_sampling" else op, DTYPES[options["dtype"]])
+    return _routing({"bias": "fp32", **options} if op == "biased_grouped_topk" else options, operator, spell)
+
+
+def _routing(options: Mapping[str, Any], operator: Operator, spell: Callable[[str], str]) -> Routing:
+    def flag(name: str) -> bool:
+        return arguments.flag(spell(name), options.get(name, False))
+
+    num_experts = arguments.integer(spell("num_experts"), options["num_experts"], 1, MOST_EXPERTS)
+    k = module_topk.check_k(spell("topk"), options["topk"], num_experts)
+    score = options.get("score", operator.score)
+    arguments.one_of(spell("score"), score, module_topk.SCORES)
+    names = {"k": spell("topk")} | {name: spell(name) for name in _GROUPS}
+    if ("num_groups" in options) != ("topk_groups" in options):
+        raise ValueError(f"{names['num_groups']} and {names['topk_groups']} go together")
+    gate = module_gate.gate(names, operator.dialect, *(options.get(name, 1) for name in _GROUPS))
+    module_gate.check_groups(names, gate, num_experts, 1 if flag("hash_table") else k)
+    return Routing(
+        DTYPES[options["dtype"]],
+        num_experts,
+        k,
+        score,
+        flag("renormalize"),
+        DTYPES.get(options.get("bias", "")),
+        arguments.integer(spell("num_shared_experts"), options.get("num_shared_experts", 0), 0, MOST_EXPERTS),
+        gate.num_groups,
+        gate.topk_groups,
+        capped=flag("softcap") and (operator.dialect != "sglang" or score == "softmax"),  # as moe_fused_gate has it
+        hashed=flag("hash_table"),
+        counted=flag("num_valid"),
+        dialect=operator.dialect,
+    ).without_idle_groups()
