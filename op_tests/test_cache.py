@@ -1,64 +1,48 @@
 """Building and caching, with real compilers and processes."""
 
+import gzip
 import json
 import logging
 import os
-import shlex
+import re
 import shutil
-import signal
 import stat
 import sys
-import time
+import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
+from cache_support import (
+    ANSWER,
+    CALL,
+    IDLE_LOCKS,
+    NO_LOCKS,
+    ROUTING,
+    SPEC,
+    entries,
+    error_of,
+    meeting,
+    stalled_builder,
+    wrapped_compiler,
+)
 from support import ROOT, checked, hard_logits, output_of, randn, start_python
 
 from aiter_lite import BuildError, jit, route, settings
-from aiter_lite.dispatch import Routing
-from aiter_lite.ops import module_topk
-from aiter_lite.target import Target, target_of
-
-ROUTING = Routing(torch.float32, 4, 2, "softmax")
-SPEC = ROUTING.spec(target_of(torch.device("cpu")))
-CALL = "import torch, aiter_lite; print(aiter_lite.route(torch.tensor([0., 3, 1, 2]), 2)[1].tolist())"
-NO_LOCKS = """
-import errno, fcntl
-def refuse(*arguments): raise OSError(errno.ENOLCK, "No locks available")
-fcntl.flock = refuse
-"""
-
-
-@pytest.fixture
-def cache(tmp_path, monkeypatch):
-    folder = tmp_path / "a cache; $(with) 'odd' \"näme\""
-    monkeypatch.setenv("AITER_LITE_CACHE", str(folder))
-    monkeypatch.setattr(module_topk, "_loaded", {})
-    return folder
-
-
-def entries(cache):
-    return sorted(cache.glob("*module_topk*"))
-
-
-def wrapped_compiler(folder, before):
-    """A compiler that runs the shell line `before` ahead of each build."""
-    script = folder / "compiler"
-    script.write_text(
-        f'#!/bin/sh\n[ "$1" = --version ] || {{ {before}; }}\nexec {shlex.join(settings.host_compiler())} "$@"\n'
-    )
-    script.chmod(0o755)
-    return script
+from aiter_lite.target import Target
 
 
 def test_importing_writes_nothing_and_starts_no_cuda(tmp_path):
     script = """
-import os, sys, torch, aiter_lite
-print(torch.cuda.is_initialized(), [name for name in sys.modules if name.startswith(("cupy", "tvm_ffi"))], os.listdir())
-print(torch.cuda.is_available() and torch._C._cuda_hasPrimaryContext(0))
+import gc, os, sys, torch
+variables = dict(os.environ)
+import aiter_lite
+print(torch.cuda.is_initialized(), [name for name in sys.modules if name.startswith(("cupy", "rich"))], os.listdir())
+print(torch.cuda.is_available() and torch._C._cuda_hasPrimaryContext(0), gc.isenabled(), variables == os.environ)
 """
     environment = {"HOME": tmp_path, "XDG_CACHE_HOME": None, "AITER_LITE_CACHE": tmp_path / "cache"}
-    assert output_of(start_python("-c", script, cwd=tmp_path, **environment)) == "False [] []\nFalse\n"
+    environment["AITER_LITE_RECORD"] = tmp_path / "used.jsonl"
+    assert output_of(start_python("-c", script, cwd=tmp_path, **environment)) == "False [] []\nFalse True True\n"
 
 
 def test_a_child_forked_after_the_import_can_use_the_device(device):
@@ -79,7 +63,10 @@ def test_an_entry_holds_the_module_its_source_and_a_manifest(cache, caplog):
     finally:
         os.umask(previous)
     assert entries(cache) == [library.parent]
-    assert {path.name for path in library.parent.iterdir()} == {"module_topk.so", "cpu.cpp", "manifest.json"}
+    assert {path.name for path in library.parent.iterdir()} == {"module_topk.so", "cpu.cpp.gz", "manifest.json"}
+    assert gzip.decompress(library.with_name("cpu.cpp.gz").read_bytes()).decode() == SPEC.render("cpu")
+    assert {stat.S_IMODE(path.stat().st_mode) for path in library.parent.iterdir()} == {0o640, 0o750}
+    assert not list((cache / "locks").iterdir())
     assert json.loads(library.with_name("manifest.json").read_text())["compilers"]
     assert stat.S_IMODE(library.parent.stat().st_mode) == 0o750
     assert library.stat().st_size <= 100_000
@@ -94,17 +81,15 @@ def test_run_time_values_compile_nothing(cache):
     assert len(entries(cache)) == 1
 
 
-def test_a_warm_cache_can_move_and_needs_no_compiler(cache, tmp_path):
+def test_a_new_process_sees_an_edit_that_kept_its_time(cache, tmp_path):
     jit.build(SPEC)
-    moved = cache.rename(tmp_path / "moved")
     for name in ("aiter_lite", "kernels", "templates", "configs"):
         shutil.copytree(ROOT / name, tmp_path / name)
-    before = {path: path.stat().st_mtime_ns for path in moved.rglob("*")}
-    process = start_python(
-        "-c", f"{CALL}; print(aiter_lite.__file__)", cwd=tmp_path, AITER_LITE_CACHE=moved, CXX="none"
-    )
-    assert output_of(process) == f"[1, 3]\n{tmp_path}/aiter_lite/__init__.py\n"
-    assert before == {path: path.stat().st_mtime_ns for path in moved.rglob("*")}
+    header = tmp_path / "kernels/topk/cpu_tiles.h"
+    before = header.stat()
+    header.write_text(f"{header.read_text()}#error the edit was compiled\n")
+    os.utime(header, ns=(before.st_atime_ns, before.st_mtime_ns))
+    assert "the edit was compiled" in error_of(start_python("-c", CALL, cwd=tmp_path))
 
 
 def test_only_a_header_in_use_changes_the_key(cache, tmp_path, monkeypatch):
@@ -126,45 +111,79 @@ def test_only_a_header_in_use_changes_the_key(cache, tmp_path, monkeypatch):
         lambda library: library.unlink(),
         lambda library: library.with_name("manifest.json").write_text("[]"),
         lambda library: library.with_name("manifest.json").write_bytes(b"\xff"),
+        lambda library: shutil.rmtree(library.parent) or library.parent.write_text("a file"),
     ],
 )
-def test_a_damaged_entry_is_rebuilt(cache, damage):
-    damage(jit.build(SPEC))
+def test_a_damaged_entry_is_rebuilt(cache, damage, caplog):
+    damage(library := jit.build(SPEC))
     checked(randn(3, 4), 2)
-    assert len(entries(cache)) == 1
+    assert entries(cache) == [library.parent]
+    assert f"{library.parent} is damaged" in caplog.text
+
+
+@pytest.mark.parametrize("copied", [["module_topk.so"], ["module_topk.so", "manifest.json"]])
+def test_another_modules_code_is_never_loaded(cache, tmp_path, copied):
+    entry, other = jit.build(SPEC).parent, jit.build(ROUTING._replace(k=3).spec(SPEC.target), tmp_path).parent
+    for name in copied:
+        shutil.copy(other / name, entry / name)
+    script = f"{CALL}; print('(deleted)' in ''.join(line for line in open('/proc/self/maps') if 'module_topk' in line))"
+    assert output_of(start_python("-c", script)) == f"{ANSWER}False\n"
 
 
 @pytest.mark.parametrize(
-    ("prelude", "processes"), [("", 4), (NO_LOCKS, 4), pytest.param("", 16, marks=pytest.mark.slow)]
+    ("prelude", "processes"),
+    [
+        pytest.param("", 4, id="locks"),
+        pytest.param(NO_LOCKS, 4, id="refused locks"),
+        pytest.param("", 16, id="16 with locks", marks=pytest.mark.slow),
+        pytest.param(IDLE_LOCKS, 16, id="16 with idle locks", marks=pytest.mark.slow),
+    ],
 )
 def test_racing_processes(cache, tmp_path, prelude, processes):
-    log, ready = tmp_path / "builds", tmp_path / "ready"
-    ready.mkdir()
-    meet = f"""
-import os, pathlib, time, aiter_lite
-pathlib.Path({str(ready)!r}, str(os.getpid())).touch()
-while len(os.listdir({str(ready)!r})) < {processes}: time.sleep(0.01)
-"""
+    log, manifest = tmp_path / "builds", tmp_path / "used.jsonl"
+    script = f"{meeting(tmp_path / 'ready', processes)}{prelude}{CALL}"
     compiler = wrapped_compiler(tmp_path, f"echo built >> {log}")
-    racers = [start_python("-c", f"{meet}{prelude}{CALL}", CXX=compiler) for _ in range(processes)]
-    assert [output_of(racer) for racer in racers] == ["[1, 3]\n"] * processes
+    racers = [start_python("-c", script, CXX=compiler, AITER_LITE_RECORD=manifest) for _ in range(processes)]
+    assert [output_of(racer) for racer in racers] == [ANSWER] * processes
     assert len(entries(cache)) == 1
-    assert (len(log.read_text().split()) > 1) == (prelude == NO_LOCKS)
+    assert (len(log.read_text().split()) > 1) == bool(prelude)
+    lines = manifest.read_text().splitlines()
+    assert len(set(lines) if prelude else lines) == 1
+
+
+def test_racing_threads(cache, tmp_path, monkeypatch, device):
+    log, together = tmp_path / "builds", threading.Barrier(8)
+    monkeypatch.setenv("CXX", str(wrapped_compiler(tmp_path, f'case "$*" in *.cpp*) echo built >> {log};; esac')))
+
+    def call(seed):
+        logits = randn(30, 4, device=device, seed=seed)
+        together.wait()
+        checked(logits, 1 + seed % 2)
+
+    with ThreadPoolExecutor(8) as pool:
+        list(pool.map(call, range(8)))
+    assert len(entries(cache)) == len(log.read_text().split()) == 2
+
+
+def test_a_child_forked_during_a_build_gets_the_module(cache, tmp_path):
+    script = f"""
+import os, threading, time, torch, aiter_lite
+(builder := threading.Thread(target=aiter_lite.route, args=(torch.ones(4), 2))).start()
+while not os.path.exists({str(tmp_path / "started")!r}): time.sleep(0.01)
+if os.fork():
+    open({str(tmp_path / "go")!r}, "w").close()
+    raise SystemExit(os.waitstatus_to_exitcode(os.wait()[1]))
+{CALL}
+"""
+    with stalled_builder(tmp_path, "-c", script) as parent:
+        assert output_of(parent) == ANSWER
 
 
 def test_a_killed_builder_blocks_nobody(cache, tmp_path):
-    started = tmp_path / "started"
-    builder = start_python("-c", CALL, CXX=wrapped_compiler(tmp_path, f"touch {started}; sleep 600"))
-    try:
-        while not started.exists():
-            assert builder.poll() is None
-            time.sleep(0.05)
+    with stalled_builder(tmp_path, "-c", CALL) as builder:
         builder.kill()  # its compiler lives on
         builder.wait()
-        assert output_of(start_python("-c", CALL)) == "[1, 3]\n"
-    finally:
-        os.killpg(builder.pid, signal.SIGKILL)
-        builder.communicate()
+        assert output_of(start_python("-c", CALL)) == ANSWER
 
 
 def test_cxx_may_be_relative_and_cannot_relax_the_maths(cache, tmp_path, monkeypatch):
@@ -174,17 +193,36 @@ def test_cxx_may_be_relative_and_cannot_relax_the_maths(cache, tmp_path, monkeyp
     checked(hard_logits(4, torch.float32), 2)
 
 
-def test_a_missing_compiler(cache, monkeypatch):
-    monkeypatch.setenv("CXX", "no-such-compiler")
-    with pytest.raises(BuildError, match=r"`no-such-compiler` \(No such file.*Install GCC.*set CXX"):
-        route(randn(3, 4), 2)
+def test_a_missing_compiler(cache):
+    message = error_of(start_python("-c", CALL, CXX="no-such-compiler"))
+    assert re.search(r"`no-such-compiler` \(No such file.*Install GCC.*set CXX", message)
     assert not entries(cache)
 
 
-def test_a_failing_compiler(cache, tmp_path, monkeypatch):
-    monkeypatch.setenv("CXX", str(wrapped_compiler(tmp_path, "echo No space left on device >&2; exit 3")))
-    with pytest.raises(BuildError, match=r"exited with 3: .*compiler .*cpu\.cpp.*\nNo space left on device"):
+def test_cxx_that_is_no_command(cache, monkeypatch):
+    monkeypatch.setenv("CXX", "'g++")
+    with pytest.raises(BuildError, match=r"CXX is not a command \(No closing quotation\): 'g\+\+"):
         route(randn(3, 4), 2)
+
+
+def test_a_failing_compiler(cache, tmp_path):
+    compiler = wrapped_compiler(tmp_path, "echo its log >&2; exit 3")
+    message = error_of(start_python("-c", CALL, CXX=compiler))
+    assert re.search(r"exited with 3: .*compiler .*cpu\.cpp.*\nits log", message)
+    assert not entries(cache)
+
+
+@pytest.mark.parametrize(
+    ("room", "cause"),
+    [
+        (1000, r"Cannot write module_topk to the cache .*File too large.*with space"),
+        (len(SPEC.render("cpu")) + 100, r"(?s)exited with \d+: .*cpu\.cpp.*File size limit exceeded"),
+    ],
+    ids=["for the source", "for the compiler"],
+)
+def test_no_room(cache, room, cause):
+    script = f"import aiter_lite, resource; resource.setrlimit(resource.RLIMIT_FSIZE, ({room}, {room})); {CALL}"
+    assert re.search(cause, error_of(start_python("-c", script)))
     assert not entries(cache)
 
 

@@ -60,7 +60,8 @@ class Entry:
     def remove(self) -> None:
         """Takes the entry away at once, so that no process sees a part of it."""
         with contextlib.suppress(FileNotFoundError):
-            shutil.rmtree(self.folder.rename(self.hidden_folder()))
+            hidden = self.folder.rename(self.hidden_folder())
+            shutil.rmtree(hidden) if hidden.is_dir() and not hidden.is_symlink() else hidden.unlink()
 
 
 def entries_in(cache: Path) -> list[Entry]:
