@@ -1,4 +1,8 @@
+import os
 import re
+import shlex
+import subprocess
+import sys
 
 import pytest
 from support import ROOT
@@ -13,3 +17,14 @@ def test_the_examples_run_and_print_what_they_say(page, capsys):
     exec(code, {})
     assert promised
     assert capsys.readouterr().out.splitlines() == promised
+
+
+@pytest.mark.slow
+def test_the_deploying_commands_run(cache, tmp_path):
+    blocks = re.findall(r"```sh\n(.*?)```", (ROOT / "docs/deploying.md").read_text(encoding="utf-8"), re.DOTALL)
+    prelude = f'python() {{ {shlex.quote(sys.executable)} "$@"; }}; aiter-lite() {{ python -m aiter_lite "$@"; }}'
+    path = os.pathsep.join([str(ROOT), os.environ.get("PYTHONPATH", "")])
+    script, environment = "\n".join([prelude, *blocks]), os.environ | {"PYTHONPATH": path}
+    done = subprocess.run(["bash", "-ec", script], cwd=tmp_path, env=environment, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    assert "--op topk --dtype fp16\n" in done.stdout
