@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from aiter_lite import inputs, settings, shapes
-from aiter_lite.dispatch import DTYPES, Routing, dtype_name
+from aiter_lite.dispatch import Routing
 from aiter_lite.models import Model
 from aiter_lite.ops import arguments
 from aiter_lite.ops.module_gate import MOST_EXPERTS
@@ -26,6 +26,7 @@ KEYS = {
     "shared": ("n_shared_experts", "num_shared_experts"),
     "dtype": ("dtype", "torch_dtype"),
 }
+TEXT_MODELS = ("text_config", "llm_config", "language_config")  # where a multimodal model nests it
 
 
 @dataclass(frozen=True)
@@ -37,7 +38,6 @@ class Family:
     renormalize: bool | str
     bias: bool = False
     groups: list[int] | None = None
-    float32: bool = False
     shared: str | None = None
     hashed: bool = False
 
@@ -58,10 +58,12 @@ def read(path: Path) -> Model:
 
 
 def _model(name: str, outer: dict[str, Any]) -> Model:
-    nested = outer.get("text_config")
-    if nested is not None and not isinstance(nested, dict):
-        raise ValueError(f'"text_config" must be an object, got {type(nested).__name__}')
-    levels = [outer, nested or {}]
+    levels = [outer]
+    for key in TEXT_MODELS:
+        if isinstance(nested := outer.get(key), dict):
+            levels.append(nested)
+        elif nested is not None:
+            raise ValueError(f'"{key}" must be an object, got {type(nested).__name__}')
     config = {key: value for level in levels for key, value in level.items() if value is not None}
     found = {ours: key for ours, keys in KEYS.items() for key in reversed(keys) if key in config}
     values = {ours: config[key] for ours, key in found.items()}
@@ -76,18 +78,19 @@ def _model(name: str, outer: dict[str, Any]) -> Model:
         return f'"{found.get(ours, KEYS[ours][0])}"' if ours in KEYS else ours
 
     routing = _routing(family, config, values, spell)
-    activations = {dtype_name(dtype): dtype for dtype in DTYPES.values()}.get(str(values.get("dtype")), torch.bfloat16)
+    # Engines serve a float32 checkpoint in 16 bits, and float32 is always built.
+    activations = torch.float16 if values.get("dtype") == "float16" else torch.bfloat16
     shared = values.get("shared", 0) if family.shared == "fused" else 0
     return Model(
         name,
-        routing.num_experts,
-        routing.k,
-        routing.score,
-        torch.float32 if family.float32 else activations,
-        routing.num_groups,
-        routing.topk_groups,
-        family.bias,
-        routing.renormalize,
+        num_experts=routing.num_experts,
+        k=routing.k,
+        score=routing.score,
+        dtype=activations,
+        num_groups=routing.num_groups,
+        topk_groups=routing.topk_groups,
+        bias=family.bias or config.get("topk_method") == "noaux_tc",
+        renormalize=routing.renormalize,
         fused_shared=arguments.integer(spell("shared"), shared, 0, MOST_EXPERTS - routing.num_experts),
         gated_shared=family.shared == "gated",
         hashed=family.hashed,

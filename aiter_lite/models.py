@@ -2,7 +2,7 @@
 
 import functools
 import tomllib
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import torch
 
@@ -36,15 +36,9 @@ class Model:
         plain = Routing(self.dtype, self.num_experts, self.k, self.score, self.renormalize, bias)
         return plain._replace(num_groups=self.num_groups, topk_groups=self.topk_groups)
 
-    def served_in(self, activations: torch.dtype) -> "Model":
-        """A gate that gives float32 logits to a 16-bit model keeps doing so."""
-        return replace(
-            self, dtype=activations if self.dtype == self.activations else self.dtype, activations=activations
-        )
-
     def shapes(self) -> list[Shape]:
-        """All that an engine calls. Some of them are one module."""
-        dtypes = list(dict.fromkeys([self.dtype, self.activations, torch.float32]))  # engines differ in what they cast
+        """What engines call. Some of them are one module."""
+        dtypes = list(dict.fromkeys([self.activations, torch.float32]))  # engines differ in what they cast
         return [
             *self._routers(dtypes),
             *(Sampling(operator, dtype) for operator in ("sample", "mask_logits", "topk") for dtype in dtypes),
@@ -55,21 +49,22 @@ class Model:
 
     def _routers(self, dtypes: list[torch.dtype]) -> list[Routing]:
         own = self.routing()
-        paddable = [own._replace(dtype=dtype) for dtype in dtypes]
-        others = []
+        with_num_valid, without = [own], []
         if self.bias:
-            others.append(own._replace(dtype=self.activations, bias=self.activations))  # as aiter's callers cast it
-        if self.bias and self.score != "sqrtsoftplus":
-            others.append(own._replace(score="identity"))  # vLLM's grouped_topk, given scores
+            without.append(own._replace(bias=self.activations))  # cast with the rest of the model
         if self.hashed:
-            paddable.append(own._replace(bias=None, hashed=True).without_idle_groups())
+            with_num_valid.append(own._replace(bias=None, hashed=True).without_idle_groups())
         if self.gated_shared:
-            paddable.append(own._replace(num_shared=1, dialect="route"))
-            others.append(own._replace(num_shared=1, dialect="aiter"))
+            with_num_valid.append(own._replace(num_shared=1, dialect="route"))
+            without.append(own._replace(num_shared=1, dialect="aiter"))
         # SGLang's gate would be another model's if it added a softmax's bias, or ranked groups without one.
         if self.fused_shared and (self.score != "softmax" if self.bias else self.num_groups == 1):
-            paddable.append(own._replace(num_shared=self.fused_shared, dialect="sglang"))
-        return [router._replace(counted=counted) for router in paddable for counted in (False, True)] + others
+            with_num_valid.append(own._replace(num_shared=self.fused_shared, dialect="sglang"))
+        kinds = [*with_num_valid, *(router._replace(counted=True) for router in with_num_valid), *without]
+        routers = [router._replace(dtype=dtype) for router in kinds for dtype in dtypes]
+        if self.bias and self.score != "sqrtsoftplus":
+            routers.append(own._replace(dtype=torch.float32, score="identity"))  # vLLM's grouped_topk, given scores
+        return routers
 
 
 @functools.cache

@@ -74,11 +74,13 @@ def _routing(options: Mapping[str, Any], operator: Operator, spell: Callable[[st
         num_experts,
         k,
         score,
-        flag("renormalize"),
-        DTYPES.get(options.get("bias", "")),
-        arguments.integer(spell("num_shared_experts"), options.get("num_shared_experts", 0), 0, MOST_EXPERTS),
-        gate.num_groups,
-        gate.topk_groups,
+        renormalize=flag("renormalize"),
+        bias=DTYPES.get(options.get("bias", "")),
+        num_shared=arguments.integer(
+            spell("num_shared_experts"), options.get("num_shared_experts", 0), 0, MOST_EXPERTS
+        ),
+        num_groups=gate.num_groups,
+        topk_groups=gate.topk_groups,
         capped=flag("softcap") and (operator.dialect != "sglang" or score == "softmax"),  # as moe_fused_gate has it
         hashed=flag("hash_table"),
         counted=flag("num_valid"),

@@ -1,4 +1,4 @@
-"""Makes every call that serving a model of the table can make: `python op_tests/serve_model.py deepseek-v3 cuda`.
+"""Serves a model of the table through each entry point: `python op_tests/serve_model.py deepseek-v3 cuda`.
 
 With AITER_LITE_NO_JIT=1 it shows that a prebuilt folder is complete, and that its modules give right results.
 """
@@ -23,10 +23,9 @@ def serve(model, device):
         logits = randn(TOKENS, model.num_experts, dtype=dtype, device=device)
         yield from _native(model, logits, bias)
         yield from _adapters(model, logits, bias)
+        yield from _own_steps(model, logits, bias)
         yield from _around_the_experts(model, dtype, device)
         yield from _vocabulary(randn(3, model.vocab or 1000, dtype=dtype, device=device))
-    logits = randn(TOKENS, model.num_experts, dtype=model.dtype, device=device)
-    yield from _own_steps(model, logits, bias)
 
 
 def _options(model, bias):
@@ -97,11 +96,12 @@ def _own_steps(model, x, bias):
     k, device, options = model.k, x.device, _options(model, bias)
     groups = (model.num_groups, model.topk_groups)
     if model.bias:
-        narrow, narrow_options = x.bfloat16(), options | {"bias": bias.bfloat16()}
-        yield _check(narrow, aiter.route(narrow, k, **narrow_options), **narrow_options)
+        cast = options | {"bias": bias.bfloat16()}
+        yield _check(x, aiter.route(x, k, **cast), **cast)
     if model.bias and model.score == "sigmoid":
-        outputs = vllm.grouped_topk(x.sigmoid(), *groups, k, model.renormalize, model.scale, bias, 0)
-        yield _check(x.sigmoid(), outputs, **options | {"score": "identity"})
+        scores = x.float().sigmoid()
+        outputs = vllm.grouped_topk(scores, *groups, k, model.renormalize, model.scale, bias, 0)
+        yield _check(scores, outputs, **options | {"score": "identity"})
     for padding in _paddings(device)[::2]:
         if model.hashed:
             tokens, table = hash_inputs(TOKENS, model.num_experts, k, device)

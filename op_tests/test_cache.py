@@ -180,8 +180,17 @@ if os.fork():
 
 
 def test_a_killed_builder_blocks_nobody(cache, tmp_path):
-    with stalled_builder(tmp_path, "-c", CALL) as builder:
-        builder.kill()  # its compiler lives on
+    script = f"""
+import os, threading, time, torch, aiter_lite
+threading.Thread(target=aiter_lite.route, args=(torch.ones(4), 2)).start()
+while not os.path.exists({str(tmp_path / "started")!r}): time.sleep(0.01)
+if not os.fork():
+    print("forked", flush=True)
+time.sleep(600)
+"""
+    with stalled_builder(tmp_path, "-c", script) as builder:
+        assert builder.stdout.readline() == "forked\n"
+        builder.kill()  # its compiler and its child live on
         builder.wait()
         assert output_of(start_python("-c", CALL)) == ANSWER
 

@@ -117,7 +117,7 @@ def test_clean_removes_only_what_the_cache_made(cache, tmp_path, monkeypatch):
 @pytest.mark.parametrize("name", ["list", "clean"])
 def test_a_folder_that_is_not_there(tmp_path, name):
     done = command(f"{name} --cache", tmp_path / "typo")
-    assert (done.code, f"{tmp_path / 'typo'} is not a folder" in done.err) == (2, True)
+    assert (done.code, "typo' is not a folder" in done.err) == (2, True)
 
 
 def test_a_loaded_module_outlives_clean(cache):
@@ -140,7 +140,8 @@ def test_a_module_that_is_cleaned_just_before_it_is_opened(cache, monkeypatch):
 @pytest.mark.parametrize("prelude", ["", IDLE_LOCKS], ids=["locks", "idle locks"])
 def test_clean_beside_a_build(cache, tmp_path, prelude):
     with stalled_builder(tmp_path, "-c", f"{prelude}{CALL}") as builder:
-        assert ("a process is building it" in command("clean").out) == (not prelude)
+        for words in ("clean --dry-run", "clean"):
+            assert ("a process is building it" in command(words).out) == (not prelude)
         (tmp_path / "go").touch()
         assert output_of(builder) == ANSWER
     assert len(entries(cache)) == 1
@@ -160,7 +161,7 @@ def test_processes_build_and_load_while_clean_keeps_running():
     workers, removed = [start_python("-c", script) for _ in range(2)], 0
     while any(worker.poll() is None for worker in workers):
         done = command("clean --json")
-        assert done.code == 0
+        assert (done.code, command("list").code) == (0, 0)
         removed += len(done.json["removed"])
     assert [output_of(worker) for worker in workers] == [ANSWER * 8] * 2
     assert removed

@@ -87,6 +87,16 @@ def test_a_miss_with_nowhere_to_write(cache, read_only):
     assert f"Cannot write module_topk to the cache {cache} (Permission denied). Set AITER_LITE_CACHE" in message
 
 
+def test_an_entry_that_this_user_cannot_read_is_left_to_its_owner(cache):
+    (entry := jit.build(SPEC).parent).chmod(0)
+    try:
+        message = error_of(start_python("-c", f"{UNPRIVILEGED}{CALL}"))
+    finally:
+        entry.chmod(0o700)
+    assert f"{entry} is damaged or unreadable, and this user may not replace it" in message
+    assert jit.find(SPEC).folder == entry
+
+
 def test_the_command_that_a_miss_prints_mends_it(frozen, cache):
     message = error_of(start_python("-c", f"{NO_CUPY}{CALL}", **BARE | {"PYTHONDONTWRITEBYTECODE": 1}))
     assert f"AITER_LITE_NO_JIT forbids compiling it.\nLooked in: {cache}\n{cache} does not exist." in message
@@ -185,7 +195,7 @@ def test_a_model_is_served_frozen(frozen, tmp_path, device, name):
 
 @needs_cupy
 @pytest.mark.slow
-@pytest.mark.parametrize("name", ["deepseek-v3", "kimi-k3"])
+@pytest.mark.parametrize("name", ["deepseek-v3", "deepseek-v4-flash"])
 def test_a_model_for_one_gpu_fits_3_mb(cache, name):
     assert command("prebuild --arch sm_90 --model", name).code == 0
     assert 1e6 < sum(path.lstat().st_size for path in cache.rglob("*")) <= 3e6

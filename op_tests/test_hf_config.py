@@ -27,11 +27,20 @@ def file(cache, tmp_path):
         (json.dumps(QWEN), "qwen3"),
         ("\ufeff" + json.dumps(QWEN, indent=2).replace("\n", "\r\n"), "qwen3"),
         (json.dumps({"model_type": "some_vl", "dtype": None, "text_config": QWEN, "vision_config": {}}), "qwen3"),
-        (json.dumps(QWEN | {"text_config": None, "n_routed_experts": None, "torch_dtype": "float8_e4m3fn"}), "qwen3"),
+        (json.dumps(QWEN | {"text_config": None, "n_routed_experts": None, "torch_dtype": "float32"}), "qwen3"),
         (json.dumps(DEEPSEEK), "deepseek-v3"),
+        (
+            json.dumps(
+                {
+                    "model_type": "vl",
+                    "language_config": DEEPSEEK | {"model_type": "deepseek_v2", "norm_topk_prob": True},
+                }
+            ),
+            "deepseek-v3",
+        ),
         (json.dumps(DEEPSEEK | {"model_type": "kimi_k2", "n_routed_experts": 384, "n_group": 1}), "kimi-k2"),
     ],
-    ids=["plain", "Windows", "nested", "nulls", "deepseek", "kimi"],
+    ids=["plain", "Windows", "nested", "nulls", "deepseek", "a bias by its method", "kimi"],
 )
 def test_a_config_or_its_folder_builds_what_the_tables_model_does(file, text, name):
     file.write_bytes(text.encode())

@@ -139,7 +139,11 @@ def test_a_broken_line(file, cache, second, cause):
 
 @pytest.mark.parametrize(
     ("data", "cause"),
-    [(None, "cannot be read (No such file"), (b"\n", "the manifest is empty"), (b"\xff", "'utf-8' codec can't decode")],
+    [
+        (None, "cannot be read (No such file"),
+        (b"\n", "the manifest is empty"),
+        ("{}".encode("utf-16"), "line 1: not valid JSON (Expecting value: column 1); a manifest is UTF-8"),
+    ],
 )
 def test_a_file_that_is_no_manifest(file, data, cause):
     if data:
@@ -155,6 +159,12 @@ def test_recording_never_changes_another_file(file, monkeypatch):
     assert file.read_text() == '{"model_type": "mixtral"}'
     with refuses(BuildError, f"Cannot record to {file.parent}: not a regular file"):
         manifest.append(file.parent, SPEC)
+
+
+def test_recording_drops_a_line_that_a_crash_cut_short(file):
+    file.write_text(f"{json.dumps(LINE)}\n{json.dumps(LINE)[:40]}")
+    manifest.append(file, SUM_SPEC)
+    assert [line.options["op"] for line in manifest.read(file)] == ["route", "moe_sum"]
 
 
 def test_a_full_disk_leaves_no_half_line(file):

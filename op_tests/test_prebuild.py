@@ -75,6 +75,11 @@ def test_what_a_sweep_chooses(flags, key, expected):
     assert [options.get(key) for options in chosen(flags)] == expected
 
 
+def test_a_sweeps_dtype_takes_nothing_from_a_model():
+    both = chosen("--model qwen3 --op moe_sum --dtype fp16")
+    assert [options for options in chosen("--model qwen3") if options not in both] == []
+
+
 def test_all_models_share_their_samplers():
     every = chosen("--model all")
     assert {options.get("num_experts") for options in every} >= {each.num_experts for each in models.table().values()}
@@ -95,7 +100,10 @@ def test_all_models_share_their_samplers():
         (f"{ROUTER} --num-groups 4", "--num-groups and --topk-groups go together"),
         (f"{ROUTER} --num-groups 3 --topk-groups 1", "--num-groups must divide the 16 experts"),
         (f"{ROUTER} --num-groups 16 --topk-groups 1", "--topk must be at most 1"),
-        (f"{ROUTER} --jobs 0", "expected positive integers"),
+        (f"{ROUTER} --jobs 0", "expected a positive integer"),
+        (f"{ROUTER} --cache ''", "'' is not a folder"),
+        (f"{ROUTER} --cache {__file__}", "is not a folder"),
+        (f"{ROUTER} --op biased_grouped_topk --bias none", "--bias cannot be none"),
         *((f"{ROUTER} --arch='{arch}'", f"got {arch!r}") for arch in ("sm_70", "sm_90a", "native", "../x", "")),
     ],
 )

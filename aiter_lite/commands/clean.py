@@ -1,10 +1,9 @@
 """`aiter-lite clean`."""
 
 import argparse
-from pathlib import Path
 
 from aiter_lite import settings
-from aiter_lite.commands import listing, output
+from aiter_lite.commands import listing, output, parsing
 from aiter_lite.jit import cleaning
 
 SUMMARY = "Remove the cache's modules, and what killed builds left."
@@ -13,16 +12,19 @@ modules they have loaded. AITER_LITE_PREBUILT is not touched. Exits with 1 if a 
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--cache", type=Path, metavar="DIR", help="the folder to clean (default: as AITER_LITE_CACHE)")
+    parser.add_argument(
+        "--cache",
+        type=parsing.existing_folder,
+        metavar="DIR",
+        help="the folder to clean (default: as AITER_LITE_CACHE)",
+    )
     parser.add_argument("--stale", action="store_true", help="keep the modules that `list` shows as ok")
     parser.add_argument("--dry-run", action="store_true", help="only show what would be removed")
     output.add_json(parser)
 
 
 def run(flags: argparse.Namespace) -> int:
-    if flags.cache and not flags.cache.is_dir():
-        raise ValueError(f"{flags.cache} is not a folder")
-    cache = flags.cache.absolute() if flags.cache else settings.cache_folder()
+    cache = flags.cache or settings.cache_folder()
     outcomes = list(
         cleaning.clean(cache, lambda entry: not flags.stale or listing.status(entry) != "ok", flags.dry_run)
     )

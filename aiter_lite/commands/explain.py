@@ -20,7 +20,10 @@ It chooses modules as prebuild does. Exits with 2 on bad arguments or files."""
 def configure(parser: argparse.ArgumentParser) -> None:
     selection.add_flags(parser)
     parser.add_argument(
-        "--num-tokens", type=parsing.count, metavar="T", help="only the kernel for so many rows (for moe_align, ids)"
+        "--num-tokens",
+        type=parsing.single_count,
+        metavar="T",
+        help="only the kernel for so many rows (for moe_align, ids)",
     )
     parser.add_argument("--source", action="store_true", help="add the whole text that is compiled")
     output.add_json(parser)

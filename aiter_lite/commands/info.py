@@ -103,5 +103,7 @@ def _as_text(facts: dict[str, Any]) -> str:
 
 
 def _folder_text(folder: dict[str, Any]) -> str:
+    if not folder["exists"]:
+        return f"{folder['path']} (does not exist)"
     held = f"{output.counted(folder['modules'], 'module')}, {output.megabytes(folder['bytes'])}"
     return f"{folder['path']} ({held}, {'writable' if folder['writable'] else 'read-only'})"

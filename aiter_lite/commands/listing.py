@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from aiter_lite import settings, shapes
-from aiter_lite.commands import output
+from aiter_lite.commands import output, parsing
 from aiter_lite.jit import cache
 from aiter_lite.jit.entry import Entry, entries_in
 from aiter_lite.jit.spec import as_flags
@@ -17,18 +17,23 @@ version, or for another kind of host). Exits with 1 if one is damaged or a folde
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--cache", type=Path, metavar="DIR", help="list only this folder")
+    parser.add_argument("--cache", type=parsing.existing_folder, metavar="DIR", help="list only this folder")
     output.add_json(parser)
 
 
 def run(flags: argparse.Namespace) -> int:
-    if flags.cache and not flags.cache.is_dir():
-        raise ValueError(f"{flags.cache} is not a folder")
-    folders = [flags.cache.absolute()] if flags.cache else settings.search_path()
-    found = {folder: [_describe(entry) for entry in entries_in(folder)] for folder in folders}
+    folders = [flags.cache] if flags.cache else settings.search_path()
+    found = {}
+    for folder in folders:
+        try:
+            described = [_describe(entry) for entry in entries_in(folder)]
+        except OSError as error:
+            output.complain(flags, f"cannot read {folder} ({error.strerror})")
+        else:
+            found[folder] = [module for module in described if module]
     modules = [module for group in found.values() for module in group]
     output.show(flags, {"folders": folders, "modules": modules}, "\n\n".join(map(_as_text, found, found.values())))
-    return int(any(module["status"] == "damaged" for module in modules))
+    return int(len(found) < len(folders) or any(module["status"] == "damaged" for module in modules))
 
 
 def status(entry: Entry) -> str:
@@ -44,10 +49,13 @@ def status(entry: Entry) -> str:
     return "ok" if cache.entry_name(spec) == entry.folder.name else "stale"
 
 
-def _describe(entry: Entry) -> dict[str, Any]:
-    facts = entry.facts()
+def _describe(entry: Entry) -> dict[str, Any] | None:
+    """None for an entry that was removed meanwhile."""
+    facts, state = entry.facts(), status(entry)
+    if facts != entry.facts() or not entry.folder.exists():
+        return None
     described = {key: facts.get(key) for key in ("arch", "options", "compilers")}
-    return {"status": status(entry), "path": entry.folder, "bytes": entry.size()} | described
+    return {"status": state, "path": entry.folder, "bytes": entry.size()} | described
 
 
 def _as_text(folder: Path, modules: list[dict[str, Any]]) -> str:

@@ -13,7 +13,7 @@ def add_json(parser: argparse.ArgumentParser) -> None:
 
 
 def show(flags: argparse.Namespace, data: object, text: str) -> None:
-    print(json.dumps(data, indent=2, default=str) if flags.json else text)
+    print(json.dumps(data, indent=2, default=str) if flags.json else text, flush=True)
 
 
 def complain(flags: argparse.Namespace, message: object, level: str = "error") -> None:

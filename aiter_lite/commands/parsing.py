@@ -1,7 +1,9 @@
 """Parsers for the values of flags."""
 
 import argparse
+import os
 from collections.abc import Callable, Collection
+from pathlib import Path
 from typing import TypeVar
 
 import torch
@@ -29,6 +31,25 @@ def count(text: str) -> int:
     if not text.isdecimal() or int(text) < 1:
         raise argparse.ArgumentTypeError(f"expected positive integers separated by commas, got {text!r}")
     return int(text)
+
+
+def single_count(text: str) -> int:
+    if not text.isdecimal() or int(text) < 1:
+        raise argparse.ArgumentTypeError(f"expected a positive integer, got {text!r}")
+    return int(text)
+
+
+def folder(text: str) -> Path:
+    """One that may not exist yet. An empty text is more likely an unset variable than the current folder."""
+    if not text or (os.path.lexists(text) and not Path(text).is_dir()):
+        raise argparse.ArgumentTypeError(f"{text!r} is not a folder")
+    return Path(text).absolute()
+
+
+def existing_folder(text: str) -> Path:
+    if not folder(text).exists():
+        raise argparse.ArgumentTypeError(f"{text!r} is not a folder")
+    return folder(text)
 
 
 def count_or_zero(text: str) -> int:

@@ -19,7 +19,7 @@ from aiter_lite.jit.spec import as_flags
 
 SUMMARY = "Compile modules ahead of time, with no GPU needed."
 EPILOG = """examples:
-  aiter-lite prebuild --model deepseek-v3 --arch sm_90 --cache kernels
+  aiter-lite prebuild --model deepseek-v3 --arch sm_90 --cache modules
   aiter-lite prebuild --config /models/Qwen3-30B-A3B
   aiter-lite prebuild --op topk_sigmoid --dtype fp16,bf16 --num-experts 128 --topk 1,8
   aiter-lite prebuild --manifest used.jsonl --arch sm_90,x86-64-v3
@@ -40,10 +40,12 @@ class Outcome:
 
 def configure(parser: argparse.ArgumentParser) -> None:
     selection.add_flags(parser)
-    parser.add_argument("--cache", type=Path, metavar="DIR", help="the folder to fill (default: as AITER_LITE_CACHE)")
+    parser.add_argument(
+        "--cache", type=parsing.folder, metavar="DIR", help="the folder to fill (default: as AITER_LITE_CACHE)"
+    )
     jobs = min(len(os.sched_getaffinity(0)), MOST_DEFAULT_JOBS)
     parser.add_argument(
-        "-j", "--jobs", type=parsing.count, default=jobs, metavar="N", help=f"at once (default: {jobs})"
+        "-j", "--jobs", type=parsing.single_count, default=jobs, metavar="N", help=f"at once (default: {jobs})"
     )
     parser.add_argument("--check", action="store_true", help="build nothing, and report what a call would not find")
     output.add_json(parser)
@@ -53,10 +55,10 @@ def run(flags: argparse.Namespace) -> int:
     started = time.perf_counter()
     specs = list(selection.chosen(flags).values())
     if flags.check:
-        folders = [flags.cache.absolute()] if flags.cache else settings.search_path()
+        folders = [flags.cache] if flags.cache else settings.search_path()
         outcomes = [_look_up(spec, folders) for spec in specs]
     else:
-        folders = [flags.cache.absolute() if flags.cache else settings.cache_folder()]
+        folders = [flags.cache or settings.cache_folder()]
         outcomes = _build_all(specs, folders[0], flags.jobs)
     for error in dict.fromkeys(outcome.error for outcome in outcomes if outcome.error):
         output.complain(flags, error)

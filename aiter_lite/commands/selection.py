@@ -4,6 +4,7 @@ import argparse
 import itertools
 import math
 from collections.abc import Iterator
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -24,7 +25,13 @@ _OPTIONS = (*shapes.SIZES, *shapes.OPERATORS["route"].takes)
 
 def add_flags(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument_group("modules", "Any of these, as often as needed. The lists add up.").add_argument
-    add("--model", type=_models, action="extend", metavar="NAME,...", help=f"all that serves {parsing.model_names()}")
+    add(
+        "--model",
+        type=_models,
+        action="extend",
+        metavar="NAME,...",
+        help=f"the modules that serve {parsing.model_names()}",
+    )
     paths: dict[str, Any] = {"type": Path, "action": "extend", "nargs": "+"}
     add("--config", **paths, metavar="PATH", help="the same for a Hugging Face config.json, or its folder")
     add("--manifest", **paths, metavar="FILE", help="what a run recorded with AITER_LITE_RECORD=FILE")
@@ -62,7 +69,8 @@ def chosen(flags: argparse.Namespace) -> dict[str, jit.Spec]:
     served = [*(flags.model or []), *map(hf_config.read, flags.config or [])]
     _refuse_unused(given, flags.op or [], bool(served))
     if "dtype" in given:
-        served = [model.served_in(DTYPES[dtype]) for model in served for dtype in given["dtype"]]
+        recast = [replace(model, activations=DTYPES[dtype]) for model in served for dtype in given["dtype"]]
+        served = served + recast if flags.op else recast  # a dtype that a sweep needs takes nothing from a model
     wanted = [shape for model in served for shape in model.shapes()] + _sweep(flags.op or [], given)
     pairs = list(itertools.product(wanted, flags.arch or _own_targets())) if wanted else []
     pairs += [pair for file in flags.manifest or [] for pair in _recorded(file, flags.arch)]
@@ -97,6 +105,8 @@ def _sweep(ops: list[str], given: dict[str, list[Any]]) -> list[Shape]:
         operator = shapes.OPERATORS[op]
         renormalize = [False] if op == "topk_sigmoid" else [False, True]
         offered: dict[str, list[Any]] = {"op": [op], "renormalize": renormalize, **given}
+        if op == "biased_grouped_topk" and given.get("bias") == [None]:
+            raise ValueError(f"{op} has a bias, so --bias cannot be none")
         lists = {name: offered[name] for name in ("op", *operator.needs, *operator.takes) if name in offered}
         _refuse_many(math.prod(map(len, lists.values())))
         for combination in itertools.product(*lists.values()):

@@ -17,7 +17,8 @@ from aiter_lite import settings
 from aiter_lite.errors import BuildError
 from aiter_lite.jit import ffi, manifest
 from aiter_lite.jit.backends import BACKENDS
-from aiter_lite.jit.entry import KEY_DIGITS, Entry, locked, sha256
+from aiter_lite.jit.entry import KEY_DIGITS, Entry, sha256
+from aiter_lite.jit.locks import locked
 from aiter_lite.jit.spec import Spec
 
 FORMAT = 2
@@ -135,6 +136,11 @@ def _built(spec: Spec, sources: dict[str, str], entry: Entry) -> Iterator[None]:
 
 
 def _compile(spec: Spec, sources: dict[str, str], entry: Entry) -> None:
+    if entry.folder.is_dir() and not os.access(entry.folder, os.R_OK | os.W_OK):  # it may well serve its owner
+        raise BuildError(
+            f"{entry.folder} is damaged or unreadable, and this user may not replace it. "
+            "Change its permissions, or set AITER_LITE_CACHE to a folder of your own."
+        )
     started = time.perf_counter()
     private = entry.hidden_folder()
     private.mkdir()  # not mkdtemp, whose mode would shut out the cache's other users

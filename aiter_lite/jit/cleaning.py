@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import NamedTuple
 
-from aiter_lite.jit import entry
+from aiter_lite.jit import entry, locks
 from aiter_lite.jit.backends import BACKENDS
 from aiter_lite.jit.entry import Entry
 
@@ -35,7 +35,7 @@ def clean(cache: Path, unwanted: Callable[[Entry], bool], dry_run: bool) -> Iter
                 yield Outcome(folder, size, error.strerror, failed=True)
     for lock in () if dry_run else (cache / "locks").glob("*"):
         if entry.KEY.fullmatch(lock.name):
-            with entry.locked(cache, lock.name, wait=False):
+            with locks.locked(cache, lock.name, wait=False):
                 pass  # whoever releases a lock removes its file
 
 
@@ -43,11 +43,13 @@ def _remove(folder: Path, owner: Entry, dry_run: bool) -> str | None:
     """Returns why the folder stays, if it does."""
     if foreign := {path.name for path in folder.iterdir()} - _OWN_FILES - {owner.library.name}:
         return f"the cache did not make {min(foreign)} in it"
-    if dry_run:
+    if dry_run and not locks.path_of(folder.parent, owner.key).exists():
         return None
-    with entry.locked(folder.parent, owner.key, wait=False) as ours:
+    with locks.locked(folder.parent, owner.key, wait=False) as ours:
         if not ours:
             return "a process is building it"
+        if dry_run:
+            return None
         # Renamed first, so that nobody loads a part of it, or publishes a part of a build.
         hidden = folder.rename(owner.hidden_folder())
         with contextlib.suppress(FileNotFoundError):

@@ -1,14 +1,11 @@
-"""One folder of a cache: its name, what it holds, its lock, and its removal."""
+"""One folder of a cache: its name, what it holds, and its removal."""
 
 import contextlib
-import fcntl
 import hashlib
 import json
-import os
 import re
 import shutil
 import uuid
-from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -61,7 +58,10 @@ class Entry:
         """Takes the entry away at once, so that no process sees a part of it."""
         with contextlib.suppress(FileNotFoundError):
             hidden = self.folder.rename(self.hidden_folder())
-            shutil.rmtree(hidden) if hidden.is_dir() and not hidden.is_symlink() else hidden.unlink()
+            if hidden.is_dir() and not hidden.is_symlink():
+                shutil.rmtree(hidden)
+            else:
+                hidden.unlink()
 
 
 def entries_in(cache: Path) -> list[Entry]:
@@ -84,39 +84,3 @@ def size_of(folder: Path) -> int:
 
 def sha256(data: bytes) -> str:
     return hashlib.sha256(data).hexdigest()
-
-
-@contextlib.contextmanager
-def locked(cache: Path, key: str, wait: bool = True) -> Iterator[bool]:
-    """Holds the key's lock, which dies with its process. Gives False if another has it and we do not `wait`.
-
-    Locks only save work, since entries come and go by renaming. Where one is refused, we go on without it.
-    """
-    with contextlib.ExitStack() as held:
-        ours = True
-        try:
-            _acquire(cache / "locks" / key, wait, held)
-        except BlockingIOError:
-            ours = False
-        except OSError:
-            pass
-        yield ours
-
-
-def _acquire(path: Path, wait: bool, held: contextlib.ExitStack) -> None:
-    path.parent.mkdir(exist_ok=True)
-    while True:
-        file = held.enter_context(path.open("ab"))
-        fcntl.flock(file, fcntl.LOCK_EX if wait else fcntl.LOCK_EX | fcntl.LOCK_NB)
-        # Closing would not release it while a forked child has the descriptor.
-        held.callback(fcntl.flock, file, fcntl.LOCK_UN)
-        with contextlib.suppress(FileNotFoundError):
-            if os.path.samestat(os.fstat(file.fileno()), path.stat()):
-                held.callback(_discard, path)
-                return
-        held.close()  # the owner before us removed the file, and newcomers lock another
-
-
-def _discard(path: Path) -> None:
-    with contextlib.suppress(OSError):
-        path.unlink()

@@ -1,13 +1,12 @@
 """The manifest of the modules that a run used: JSON Lines, to which any number of processes add at once."""
 
-import contextlib
-import fcntl
 import json
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from aiter_lite import inputs
 from aiter_lite.errors import BuildError
+from aiter_lite.jit import locks
 from aiter_lite.jit.spec import Spec
 
 FORMAT = 1
@@ -30,12 +29,12 @@ def append(path: Path, spec: Spec) -> None:
         if path.exists() and not path.is_file():
             raise ValueError("not a regular file")
         path.parent.mkdir(parents=True, exist_ok=True)
-        with path.open("a+b", buffering=0) as file, contextlib.ExitStack() as held:
-            # Without the lock a line may only come twice, since each is one write to the end.
-            with contextlib.suppress(OSError):
-                fcntl.flock(file, fcntl.LOCK_EX)
-                held.callback(fcntl.flock, file, fcntl.LOCK_UN)  # see entry._acquire
+        # Where the lock does nothing a line may only come twice, since each is one write to the end.
+        with locks.appending(path) as file:
             before = inputs.read(path)
+            if torn := _torn_tail(before):
+                before = before[:-torn]
+                file.truncate(len(before))
             if any((line.arch, line.options) == (spec.target.arch, spec.options) for line in _parse(before)):
                 return
             text = json.dumps({"format": FORMAT, "arch": spec.target.arch, **spec.options})
@@ -50,15 +49,21 @@ def append(path: Path, spec: Spec) -> None:
         ) from error
 
 
+def _torn_tail(data: bytes) -> int:
+    """The length of a last line that a crash cut short, which must not stop every later run."""
+    tail = data.rpartition(b"\n")[2]
+    return len(tail) if tail.startswith(b'{"format": %d, "arch"' % FORMAT) and b"}" not in tail else 0
+
+
 def _parse(data: bytes) -> list[Line]:
     lines = []
-    for number, text in enumerate(data.decode("utf-8-sig").split("\n"), start=1):
+    for number, text in enumerate(data.decode("utf-8-sig", "replace").split("\n"), start=1):
         if not text.strip():
             continue
         try:
             options = inputs.json_object(text)
         except ValueError as error:
-            raise ValueError(f"line {number}: {error}; a manifest has a JSON object on each line") from error
+            raise ValueError(f"line {number}: {error}; a manifest is UTF-8, with a JSON object on each line") from error
         version = options.pop("format", None)
         if type(version) is not int or version < 1:
             raise ValueError(f'line {number}: not a line of a manifest, which has "format": {FORMAT}')
