@@ -1,0 +1,262 @@
+"""`sample` for logits that are sharded over the vocabulary.
+
+A row's k best tokens are among the k best of each shard. Put side by side in the order of the ranks, those candidates
+break ties as the whole row does. Masses are integers relative to the best token, and the random number does not
+depend on the columns (see kernels/sample/rules.h), so a draw from the candidates has the bits of a draw from the row.
+"""
+
+import itertools
+import math
+from collections.abc import Mapping, Sequence
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from aiter_lite.ops import arguments, module_sample, sampling
+from aiter_lite.ops.arguments import LARGEST_FLOAT32
+from aiter_lite.ops.module_sample import LARGEST_INT64, MOST_COLUMNS, Options, Report, integer_option, real_option
+
+__all__ = ["sample"]
+
+_NAMES = {"ids": "out[0]", "values": "out[1]"}
+_DTYPES = {
+    **dict.fromkeys(("temperature", "top_p", "min_p"), (*arguments.FLOAT_DTYPES, torch.float64)),
+    **dict.fromkeys(("top_k", "seed", "offset"), (torch.int32, torch.int64)),
+    "out[0]": (torch.int64,),
+    "out[1]": (torch.float32,),
+}
+
+
+def sample(
+    logits: Tensor,
+    *,
+    shard_sizes: Sequence[int],
+    vocab_size: int | None = None,
+    group: dist.ProcessGroup | None = None,
+    temperature: float | Tensor = 1.0,
+    top_k: int | Tensor = 0,
+    max_top_k: int | None = None,
+    top_p: float | Tensor = 1.0,
+    min_p: float | Tensor = 0.0,
+    seed: int | Tensor | None = None,
+    offset: int | Tensor = 0,
+    generator: torch.Generator | None = None,
+    raw_logprobs: bool = False,
+    out: tuple[Tensor, Tensor] | None = None,
+) -> tuple[Tensor, Tensor]:
+    """Gives every rank the tokens and logprobs of `aiter_lite.sample` on the whole rows, with one all-gather.
+
+    With top-k, or a temperature of 0, the ranks exchange only their best tokens. Otherwise they gather the logits.
+    All must pass the same layout and options, and logits of one dtype and number of rows: that is not checked.
+
+    Args:
+        logits: this rank's shard, [..., columns]. Columns past its tokens are padding, and may hold anything.
+        shard_sizes: how many tokens each rank of the group holds. The vocabulary runs through them in order.
+        vocab_size: tokens from this one on are padding too. The default is the sum of `shard_sizes`.
+        group: the default is torch's default group.
+        max_top_k: the largest k, without which a `top_k` tensor gathers the logits. A row that asks for more
+            tokens, or for all, gets this many.
+        generator: every rank's advances, and that of the group's first rank decides.
+
+    The other arguments are those of `aiter_lite.sample`.
+    """
+    group = _own_group(group)
+    sizes = _real_sizes(shard_sizes, vocab_size, group.size())
+    shard = _without_padding(logits, sizes[group.rank()])
+    raw = arguments.flag("raw_logprobs", raw_logprobs)
+    options = Options(
+        real_option("temperature", temperature, LARGEST_FLOAT32),
+        integer_option("top_k", top_k),
+        real_option("top_p", top_p),
+        real_option("min_p", min_p),
+        -1 if seed is None else integer_option("seed", seed),
+        integer_option("offset", offset, 0),
+    )
+    if out is None:
+        out = shard.new_empty(shard.shape[:-1], dtype=torch.int64), shard.new_empty(shard.shape[:-1], dtype=torch.float)
+    tokens, logprobs = arguments.parts("out", out, ("tokens", "logprobs"))
+    _check_per_row(logits, options, {"out[0]": tokens, "out[1]": logprobs})
+
+    greedy = not isinstance(options.temperature, Tensor) and options.temperature == 0
+    k = _most_kept(options.top_k, max_top_k, greedy)
+    unseeded = isinstance(options.seed, Tensor) or options.seed < 0
+    options = options._replace(entropy=module_sample.entropy(generator, shard.device, needed=unseeded and not greedy))
+    if tokens.numel() == 0:
+        return tokens, logprobs
+    results = tokens.view(shard.shape[:-1]), logprobs.detach().view(shard.shape[:-1])
+    if 0 < k < sum(sizes):
+        _draw_from_candidates(shard, sizes, group, options, raw, k, *results)
+    else:
+        _draw_from_whole_rows(shard, sizes, group, options, raw, *results)
+    return tokens, logprobs
+
+
+def _draw_from_candidates(
+    shard: Tensor,
+    sizes: list[int],
+    group: dist.ProcessGroup,
+    options: Options,
+    raw: bool,
+    k: int,
+    tokens: Tensor,
+    logprobs: Tensor,
+) -> None:
+    if isinstance(options.top_k, Tensor):
+        options = options._replace(top_k=torch.threshold(options.top_k, 0, k).clamp_(max=k))
+    count = min(k, max(sizes))
+    values, ids = _candidates(shard, count, start=sum(sizes[: group.rank()]))
+    parts = [ids, _logprob_of_best(shard), values] if raw else [ids, values]
+    gathered, options = _exchange(parts, options, group)
+
+    values = gathered[-1].flatten(-2)
+    ids = gathered[0].to(torch.int64, memory_format=torch.contiguous_format).flatten(-2)
+    places = tokens.new_empty(tokens.shape)
+    module_sample.run(_NAMES, "sample", values, logprobs, places, options, Report.LOGPROB.value)
+    # A row with nothing above -inf gives place 0, which then holds token 0, or an empty shard's filler of 0.
+    torch.gather(ids, -1, places.unsqueeze(-1), out=tokens.unsqueeze(-1))
+    if raw:
+        _store_raw_logprobs(values, places, gathered[1].squeeze(-1), logprobs)
+
+
+def _draw_from_whole_rows(
+    shard: Tensor,
+    sizes: list[int],
+    group: dist.ProcessGroup,
+    options: Options,
+    raw: bool,
+    tokens: Tensor,
+    logprobs: Tensor,
+) -> None:
+    widest, vocab_size = max(sizes), sum(sizes)
+    (shards,), options = _exchange([_widened(shard, widest, -math.inf)], options, group)
+    if sizes == _cut([widest] * len(sizes), vocab_size):  # no gaps, so one copy joins them
+        rows = shards.flatten(-2)[..., :vocab_size]
+    else:
+        rows = torch.cat([shards[..., rank, :size] for rank, size in enumerate(sizes)], -1)
+    report = Report.RAW_LOGPROB if raw else Report.LOGPROB
+    module_sample.run(_NAMES, "sample", rows, logprobs, tokens, options, report.value)
+
+
+def _candidates(shard: Tensor, count: int, start: int) -> tuple[Tensor, Tensor]:
+    """The shard's best logits, sorted, and their int32 tokens. Token 0 at -inf fills what a short shard lacks."""
+    found = min(count, shard.shape[-1])
+    values, ids = shard, shard.new_empty((*shard.shape[:-1], found), dtype=torch.int32)
+    if found:
+        values, columns = sampling.topk(shard, found)
+        torch.add(columns, start, out=ids)
+    return _widened(values, count, -math.inf), _widened(ids, count, 0)
+
+
+def _widened(rows: Tensor, width: int, filler: float) -> Tensor:
+    missing = width - rows.shape[-1]
+    return torch.constant_pad_nd(rows, (0, missing), filler) if missing else rows
+
+
+def _logprob_of_best(shard: Tensor) -> Tensor:
+    """The shard's normaliser, [..., 1]. Unlike a logsumexp, it is not rounded away beside a huge logit."""
+    if not shard.shape[-1]:
+        return shard.new_full((*shard.shape[:-1], 1), -math.inf, dtype=torch.float32)
+    return sampling.sample(shard, temperature=0.0, raw_logprobs=True)[1].unsqueeze(-1)
+
+
+def _store_raw_logprobs(candidates: Tensor, places: Tensor, logprobs_of_best: Tensor, logprobs: Tensor) -> None:
+    """Each shard weighs as much as its best token, divided by that token's share of the shard."""
+    scores = candidates.float().nan_to_num(-math.inf, LARGEST_FLOAT32, -math.inf)
+    exponents = scores - scores.amax(-1, keepdim=True)
+    best = exponents[..., :: exponents.shape[-1] // logprobs_of_best.shape[-1]]
+    total = (best - logprobs_of_best).exp_().nansum(-1)  # NaN is a shard with nothing above -inf
+    drawn = exponents.gather(-1, places.unsqueeze(-1)).squeeze(-1) - total.log_()
+    # NaN is a row with nothing above -inf. Only that may give -inf, and a difference that overflowed may not.
+    torch.nan_to_num(drawn, nan=-math.inf, neginf=-LARGEST_FLOAT32, out=logprobs)
+
+
+def _exchange(parts: list[Tensor], options: Options, group: dist.ProcessGroup) -> tuple[list[Tensor], Options]:
+    """Gathers each [..., n] part into [..., ranks, n], and gives the options the first rank's entropy.
+
+    All travel as one message of bytes. Larger items must come first, so that each part is aligned.
+    """
+    sent = [options.entropy, *parts] if isinstance(options.entropy, Tensor) else parts
+    pieces = [part.contiguous().unsqueeze(-1).view(torch.uint8).view(-1) for part in sent]
+    lengths = [piece.numel() for piece in pieces]
+    slack = -sum(lengths) % 16
+    message = torch.cat([*pieces, pieces[0].new_empty(slack)])
+    messages = message.new_empty(group.size() * message.numel())
+    all_gather = dist.all_gather_single if hasattr(dist, "all_gather_single") else dist.all_gather_into_tensor
+    all_gather(messages, message, group=group)  # torch 2.13 warns of the old name, and 2.11 lacks the new
+
+    pieces = list(messages.view(group.size(), -1).split([*lengths, slack], 1)[:-1])
+    if isinstance(options.entropy, Tensor):
+        options = options._replace(entropy=pieces.pop(0)[0].view(torch.int64))
+    stacks = [piece.view(part.dtype).view(-1, *part.shape) for piece, part in zip(pieces, parts, strict=True)]
+    return [stack.movedim(0, -2) for stack in stacks], options
+
+
+def _own_group(group: object) -> dist.ProcessGroup:
+    if group is None and (group := dist.group.WORLD) is None:
+        raise ValueError("group must be given, or torch.distributed.init_process_group called first")
+    if isinstance(group, dist.ProcessGroup):
+        return group
+    if isinstance(group, int) and group == dist.GroupMember.NON_GROUP_MEMBER:
+        raise ValueError("group must include this rank, got one that does not")
+    raise TypeError(f"group must be a torch.distributed.ProcessGroup, got {type(group).__name__}")
+
+
+def _real_sizes(shard_sizes: object, vocab_size: object, ranks: int) -> list[int]:
+    """How many tokens each rank holds that are not padding."""
+    if not isinstance(shard_sizes, (list, tuple)):
+        raise TypeError(f"shard_sizes must be a list or tuple of integers, got {type(shard_sizes).__name__}")
+    if len(shard_sizes) != ranks:
+        raise ValueError(f"shard_sizes must have a size for each of the group's {ranks} ranks, got {len(shard_sizes)}")
+    sizes = [arguments.integer("each of shard_sizes", size, 0, LARGEST_INT64) for size in shard_sizes]
+    if vocab_size is None:
+        arguments.integer("the sum of shard_sizes", sum(sizes), 1, MOST_COLUMNS)
+        return sizes
+    most = min(sum(sizes), MOST_COLUMNS)
+    limit = " (the sum of shard_sizes)" if most < MOST_COLUMNS else ""
+    return _cut(sizes, arguments.integer("vocab_size", vocab_size, 1, most, limit))
+
+
+def _cut(sizes: list[int], vocab_size: int) -> list[int]:
+    ends = [min(end, vocab_size) for end in itertools.accumulate([0, *sizes])]
+    return [end - start for start, end in itertools.pairwise(ends)]
+
+
+def _without_padding(logits: Tensor, size: int) -> Tensor:
+    if arguments.columns("logits", arguments.float_tensor("logits", logits)) < size:
+        raise ValueError(f"logits must have a column for each of this rank's {size} tokens, got {list(logits.shape)}")
+    if logits.device.type not in ("cpu", "cuda"):
+        raise ValueError(f"logits must be on a CPU or a CUDA device, got {logits.device}")
+    return logits.detach()[..., :size]
+
+
+def _most_kept(top_k: int | Tensor, max_top_k: object, greedy: bool) -> int:
+    """How many tokens a row can keep, as far as the host knows. 0 or less is all."""
+    bound = 0 if max_top_k is None else arguments.integer("max_top_k", max_top_k, 1, LARGEST_INT64)
+    if greedy:
+        return 1
+    if isinstance(top_k, Tensor):
+        return bound
+    return arguments.integer("top_k", top_k, 1, bound, " (max_top_k)") if bound else top_k
+
+
+def _check_per_row(logits: Tensor, options: Options, outputs: Mapping[str, Tensor]) -> None:
+    """The kernel checks these too, but only after the collective."""
+    tensors = {name: value for name, value in zip(Options._fields, options, strict=True) if isinstance(value, Tensor)}
+    tensors.update(outputs)
+    leading = logits.shape[:-1]
+    for name, tensor in tensors.items():
+        if arguments.tensor(name, tensor).device != logits.device:
+            raise ValueError(f"{name} must be on the device of logits, {logits.device}, got {tensor.device}")
+        if tensor.dtype not in _DTYPES[name]:
+            raise TypeError(f"{name} must have dtype {' or '.join(map(str, _DTYPES[name]))}, got {tensor.dtype}")
+        if tensor.shape != leading and tensor.shape != (math.prod(leading),):
+            raise ValueError(f"{name} must have shape {list(leading)}, as the rows of logits, got {list(tensor.shape)}")
+    if torch.compiler.is_compiling() or 0 in leading:  # no addresses to compare
+        return
+    for name, output in outputs.items():
+        if any(size > 1 and stride == 0 for size, stride in zip(output.shape, output.stride(), strict=True)):
+            raise ValueError(f"{name} must have elements that do not overlap, got strides {output.stride()}")
+        for other, tensor in [("logits", logits), *tensors.items()]:
+            if other != name and tensor.data_ptr() == output.data_ptr():
+                raise ValueError(f"{name} must have memory of its own, got that of {other}")
