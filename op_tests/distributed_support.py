@@ -39,9 +39,12 @@ class Ranks:
             self.processes.append(process)
 
     def __enter__(self):
+        self.threads = torch.get_num_threads()
+        torch.set_num_threads(1)  # our idle threads would spin on the cores that the ranks need
         return self
 
     def __exit__(self, *_):
+        torch.set_num_threads(self.threads)
         for process in self.processes:
             process.kill()
             process.join()

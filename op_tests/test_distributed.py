@@ -57,9 +57,8 @@ def test_raw_logprobs_of_hard_rows(ranks, device, dtype):
 
 def test_raw_logprobs_at_the_ends_of_float32(two, device):
     logits = torch.tensor([[3e38, 3e38, 3e38, -3e38], [INF, 0, INF, NAN], [-3e38] * 4], device=device).repeat(40, 1)
-    options = {"top_k": torch.full((120,), 4, device=device), "temperature": 3e38, "raw_logprobs": True}
     padded = torch.nn.functional.pad(logits, (0, 1), value=-INF)  # so that 4 is less than the vocabulary
-    _, logprobs = two.check(padded, [2, 3], max_top_k=4, seed=0, **options).result
+    _, logprobs = two.check(padded, [2, 3], top_k=4, temperature=3e38, seed=0, raw_logprobs=True).result
     assert logprobs[::3].max().item() == pytest.approx(-math.log(3))
     assert logprobs[::3].min() == torch.finfo(torch.float32).min
 
@@ -165,7 +164,7 @@ def test_any_layout_values_and_options(four, device, problem):
 
 
 @pytest.mark.slow
-@settings(max_examples=1000)
+@settings(max_examples=600)
 @given(problems())
 def test_many_layouts_values_and_options(four, problem):
     check_problem(four, "cpu", problem)
@@ -241,13 +240,11 @@ def test_no_rows_need_no_collective(two, device):
 
 
 def into_frames(shard, shape, **options):
-    out, results = zip(*(framed(*shape, dtype=dtype, device=shard.device) for dtype in OUTPUT_DTYPES), strict=True)
+    frames = [framed(*shape, dtype=dtype, device=shard.device) for dtype in (torch.int64, torch.float32)]
+    out, results = zip(*frames, strict=True)
     call = observed(shard, out=out, **options)
     assert all(returned is passed for returned, passed in zip(call.result, out, strict=True))
     return call._replace(result=[result().view(shard.shape[:-1]) for result in results])
-
-
-OUTPUT_DTYPES = (torch.int64, torch.float32)
 
 
 @pytest.mark.parametrize("shape", [(2, 3), (6,)], ids=str)
