@@ -3,7 +3,7 @@
 from aiter_lite import startup
 
 with startup.collector_paused():
-    from aiter_lite import compat
+    from aiter_lite import compat, distributed
     from aiter_lite.errors import BuildError
     from aiter_lite.ops.aiter_names import biased_grouped_topk, grouped_topk, topk_gating, topk_sigmoid, topk_softmax
     from aiter_lite.ops.module_align import moe_align, moe_sum
@@ -16,6 +16,7 @@ __all__ = [
     "Router",
     "biased_grouped_topk",
     "compat",
+    "distributed",
     "grouped_topk",
     "mask_logits",
     "moe_align",
