@@ -7,30 +7,32 @@ from types import SimpleNamespace
 from typing import Any
 
 import torch
+from torch import Tensor, strided
+from torch.compiler import is_dynamo_compiling
 
 FLOAT_DTYPES = (torch.float32, torch.float16, torch.bfloat16)
 INDEX_DTYPES = (torch.int32, torch.uint32, torch.int64)
 LARGEST_FLOAT32 = torch.finfo(torch.float32).max
 
 
-def tensor(name: str, value: object) -> torch.Tensor:
-    if not isinstance(value, torch.Tensor):
+def tensor(name: str, value: object) -> Tensor:
+    if not isinstance(value, Tensor):
         raise TypeError(f"{name} must be a torch.Tensor, got {type(value).__name__}")
-    if value.layout != torch.strided or value.is_nested:
+    if value.layout is not strided or value.is_nested:
         raise TypeError(f"{name} must be a dense tensor, got {'a nested one' if value.is_nested else value.layout}")
-    if value.is_neg():
+    if not is_dynamo_compiling() and value.is_neg():  # Dynamo cannot trace is_neg
         raise TypeError(f"{name} must hold its own values, got a lazily negated view: call resolve_neg() on it")
     return value
 
 
-def float_tensor(name: str, value: object) -> torch.Tensor:
+def float_tensor(name: str, value: object) -> Tensor:
     checked = tensor(name, value)
     if checked.dtype not in FLOAT_DTYPES:
         raise TypeError(f"{name} must have dtype {_either(FLOAT_DTYPES)}, got {checked.dtype}")
     return checked
 
 
-def id_tensor(name: str, value: object) -> torch.Tensor:
+def id_tensor(name: str, value: object) -> Tensor:
     checked = tensor(name, value)
     if checked.dtype not in INDEX_DTYPES:
         raise TypeError(f"{name} must have dtype {_either(INDEX_DTYPES)}, got {checked.dtype}")
@@ -84,7 +86,7 @@ def finite(name: str, value: Any) -> float:
 
 
 def flag(name: str, value: object) -> bool:
-    if isinstance(value, torch.Tensor) or not isinstance(value, Hashable) or value not in (False, True):
+    if isinstance(value, Tensor) or not isinstance(value, Hashable) or value not in (False, True):
         raise TypeError(f"{name} must be True or False, got {value!r}")
     return bool(value)
 
@@ -99,7 +101,7 @@ def lacking(given: Mapping[str, object], defaults: Mapping[str, object]) -> None
     for name, value in given.items():
         if name not in defaults:
             raise TypeError(f"got an unexpected keyword argument {name!r}")
-        if isinstance(value, torch.Tensor):
+        if isinstance(value, Tensor):
             got = "a tensor"
         elif not isinstance(value, Hashable):  # an array's comparison has no truth value
             got = type(value).__name__
@@ -110,7 +112,7 @@ def lacking(given: Mapping[str, object], defaults: Mapping[str, object]) -> None
         raise ValueError(f"{name} is not supported, and must be {defaults[name]!r}, got {got}")
 
 
-def reword(error: Exception, names: Mapping[str, str], tensors: Mapping[str, torch.Tensor]) -> Exception:
+def reword(error: Exception, names: Mapping[str, str], tensors: Mapping[str, Tensor]) -> Exception:
     """Fills in a native message, which speaks of tensors by role: see Tensor in kernels/common/ffi.h."""
     if type(error) not in (TypeError, ValueError):
         return error

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from aiter_lite import jit
 from aiter_lite.dispatch import Aligning
-from aiter_lite.ops import arguments
+from aiter_lite.ops import arguments, tracing
 from aiter_lite.ops.module_gate import MOST_EXPERTS
 from aiter_lite.target import target_of
 
@@ -81,7 +81,10 @@ def moe_sum(input: Tensor, output: Tensor, topk_ids: Tensor | None = None, exper
         num_experts = arguments.columns("expert_map", expert_map)
         arguments.integer("the length of expert_map", num_experts, 1, MOST_EXPERTS)
         expert_map = expert_map.contiguous()
-    _run(Aligning("moe_sum", input.dtype), _SUM_NAMES, _SUM_ROLES, (input, output, topk_ids, expert_map), num_experts)
+    tensors = (input, output, topk_ids, expert_map)
+    if tracing.is_traced(input):
+        return _sum_op(*tracing.operands(_SUM_NAMES, _by_role(_SUM_ROLES, tensors), _SUM_ROLES))
+    _run(Aligning("moe_sum", input.dtype), _SUM_NAMES, _SUM_ROLES, tensors, num_experts)
 
 
 def count_blocks(topk_ids: Any, num_experts: Any, block_size: Any) -> tuple[int, int, int]:
@@ -89,7 +92,7 @@ def count_blocks(topk_ids: Any, num_experts: Any, block_size: Any) -> tuple[int,
     arguments.columns("topk_ids", topk_ids)
     num_experts = arguments.integer("num_experts", num_experts, 1, MOST_EXPERTS)
     block_size = arguments.integer("block_size", block_size, 1, LARGEST_INT32)
-    blocks = -(-(topk_ids.numel() + num_experts * (block_size - 1)) // block_size)
+    blocks = (topk_ids.numel() + (num_experts + 1) * (block_size - 1)) // block_size  # rounded up
     if blocks * block_size > LARGEST_INT32:
         raise ValueError(
             f"topk_ids and num_experts * (block_size - 1) of padding must fit {LARGEST_INT32} places, which int32 can "
@@ -114,6 +117,9 @@ def align(
     if expert_map is not None:
         expert_map = arguments.tensor("expert_map", expert_map).contiguous()
     tensors = (topk_ids.contiguous(), expert_map, *outputs, kept)
+    if tracing.is_traced(topk_ids):
+        operands = tracing.operands(names, _by_role(_ALIGN_ROLES, tensors), _ALIGN_ROLES)
+        return _align_op(tracing.pack(names), num_experts, block_size, any_length, *operands)
     _run(Aligning("moe_align", None, num_experts), names, _ALIGN_ROLES, tensors, num_experts, block_size, any_length)
 
 
@@ -128,6 +134,25 @@ def _run(
         return module(*tensors, *numbers)
     except Exception as error:
         failure = error
-    passed = {role: tensor for role, tensor in zip(roles, tensors, strict=True) if tensor is not None}
+    passed = _by_role(roles, tensors)
     arguments.same_device(names, passed)  # a meta tensor fails before it reaches the module's own checks
     raise arguments.reword(failure, names, passed)
+
+
+def _by_role(roles: Sequence[str], tensors: Sequence[Tensor | None]) -> dict[str, Tensor]:
+    return {role: tensor for role, tensor in zip(roles, tensors, strict=True) if tensor is not None}
+
+
+def _replay_align(names: str, num_experts: int, block_size: int, any_length: bool, *tensors: Any) -> None:
+    topk_ids, expert_map, *outputs, kept = tensors
+    align(tracing.unpack(names), topk_ids, num_experts, block_size, expert_map, outputs, kept, any_length)
+
+
+_align_op = tracing.define(
+    "moe_align(str names, SymInt num_experts, SymInt block_size, bool any_length, Tensor topk_ids, Tensor? expert_map, "
+    "Tensor(a!) sorted_ids, Tensor(b!) block_experts, Tensor(c!) padded_total, Tensor(d!)? kept) -> ()",
+    _replay_align,
+)
+_sum_op = tracing.define(
+    "moe_sum(Tensor slots, Tensor(a!) output, Tensor? topk_ids, Tensor? expert_map) -> ()", moe_sum
+)

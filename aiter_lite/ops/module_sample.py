@@ -10,7 +10,7 @@ from torch import Tensor
 
 from aiter_lite import jit
 from aiter_lite.dispatch import Sampling
-from aiter_lite.ops import arguments
+from aiter_lite.ops import arguments, tracing
 from aiter_lite.target import target_of
 
 MOST_COLUMNS = 2**24
@@ -53,6 +53,8 @@ def run(
     `variant` is whether topk ranks the smallest first, or sample's Report. The caller has checked the numbers, the
     logits (by `count_columns`) and that the rest are tensors, which the module checks.
     """
+    if tracing.is_traced(logits):
+        return _trace(names, operator, logits, values, ids, options, variant)
     key = (operator, logits.device, logits.dtype)
     module = _loaded.get(key)
     if module is None:
@@ -62,8 +64,7 @@ def run(
         return module(logits, values, ids, *options, variant)
     except Exception as error:
         failure = error
-    passed = {"logits": logits, "values": values, "ids": ids} | options._asdict()
-    tensors = {role: value for role, value in passed.items() if isinstance(value, Tensor)}
+    tensors = _by_role(logits, values, ids, options)
     names = {role: names.get(role, role) for role in tensors}
     arguments.same_device(names, tensors)  # a meta tensor fails before it reaches the module's own checks
     raise arguments.reword(failure, names, tensors)
@@ -101,10 +102,59 @@ def entropy(generator: object, device: torch.device, needed: bool) -> int | Tens
             raise TypeError(f"generator must be a torch.Generator, got {type(generator).__name__}")
         if generator.device.type != device.type:
             raise ValueError(f"generator must be on the device of logits, {device}, got {generator.device}")
-    return torch.empty((), dtype=torch.int64, device=device).random_(generator=generator) if needed else 0
+    if not needed:
+        return 0
+    bits = torch.empty((), dtype=torch.int64, device=device)
+    if generator is None and tracing.is_traced(bits):
+        _draw_op(bits)  # Dynamo cannot trace random_. Each draw has a tensor of its own, so none is merged with another
+        return bits
+    return bits.random_(generator=generator)
 
 
 def _per_row(name: str, value: object, number: str) -> Tensor:
     if not isinstance(value, Tensor):
         raise TypeError(f"{name} must be {number} or a tensor with one for each row, got {type(value).__name__}")
     return arguments.tensor(name, value)
+
+
+def _by_role(logits: Tensor, values: Tensor, ids: Tensor | None, options: Options) -> dict[str, Tensor]:
+    passed = zip(_ROLES, (logits, values, ids, *options), strict=True)
+    return {role: value for role, value in passed if isinstance(value, Tensor)}
+
+
+def _trace(
+    names: Mapping[str, str],
+    operator: str,
+    logits: Tensor,
+    values: Tensor,
+    ids: Tensor | None,
+    options: Options,
+    variant: int,
+) -> None:
+    """A schema has no type for "a number or a tensor", so each option gets a place for either."""
+    tensors = tracing.operands(names, _by_role(logits, values, ids, options), _ROLES)
+    scalars = [0 if isinstance(option, Tensor) else option for option in options]
+    _op(tracing.pack(names), operator, variant, *tensors, *scalars)
+
+
+def _replay(
+    names: str, operator: str, variant: int, logits: Tensor, values: Tensor, ids: Tensor | None, *places: Any
+) -> None:
+    tensors, scalars = places[: len(Options._fields)], places[len(Options._fields) :]
+    options = Options(*[scalar if tensor is None else tensor for tensor, scalar in zip(tensors, scalars, strict=True)])
+    run(tracing.unpack(names), operator, logits, values, ids, options, variant)
+
+
+def _draw(bits: Tensor) -> None:
+    bits.random_()
+
+
+_ROLES = ("logits", "values", "ids", *Options._fields)
+_op = tracing.define(
+    "select_tokens(str names, str operator_name, int variant, Tensor logits, Tensor(a!) values, Tensor(b!)? ids, "
+    "Tensor? temperatures, Tensor? top_ks, Tensor? top_ps, Tensor? min_ps, Tensor? seeds, Tensor? offsets, "
+    "Tensor? drawn_entropy, float temperature, SymInt top_k, float top_p, float min_p, SymInt seed, SymInt offset, "
+    "int entropy) -> ()",
+    _replay,
+)
+_draw_op = tracing.define("draw_entropy(Tensor(a!) bits) -> ()", _draw, torch.Tag.nondeterministic_seeded)

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from aiter_lite import jit
 from aiter_lite.dispatch import Routing
-from aiter_lite.ops import arguments
+from aiter_lite.ops import arguments, tracing
 from aiter_lite.ops.module_gate import MOST_EXPERTS, Gate, check_groups
 from aiter_lite.target import target_of
 
@@ -39,6 +39,9 @@ def run(
     `num_shared` and that `k` is a positive int. What selects a module is checked on its first use, and the module
     checks the tensors on every call.
     """
+    if tracing.is_traced(logits):
+        tensors = _by_role(logits, weights, ids, sources, padding, bias, gate)
+        return _trace(names, tensors, score, k, renormalize, scale, zero_padded_weights, num_shared, gate)
     try:
         bias_dtype = None if bias is None else bias.dtype
         width = k or ids.shape[-1]
@@ -142,3 +145,68 @@ def _check(
         counted="num_valid" in tensors,
         dialect=gate.dialect,
     ).without_idle_groups()
+
+
+def _trace(
+    names: Mapping[str, str],
+    tensors: Mapping[str, Tensor],
+    score: str,
+    k: int | None,
+    renormalize: bool,
+    scale: float,
+    zero_padded_weights: bool,
+    num_shared: int,
+    gate: Gate | None,
+) -> None:
+    arguments.one_of(names.get("score", "score"), score, SCORES)
+    _op(
+        tracing.pack(names),
+        *tracing.operands(names, tensors, _ROLES),
+        SCORES[SCORES.index(score)],
+        k,
+        arguments.flag(names.get("renormalize", "renormalize"), renormalize),
+        scale,
+        zero_padded_weights,
+        num_shared,
+        *(() if gate is None else (gate.dialect, gate.num_groups, gate.topk_groups, gate.softcap, gate.shared_weight)),
+    )
+
+
+def _replay(
+    names: str,
+    logits: Tensor,
+    weights: Tensor,
+    ids: Tensor,
+    sources: Tensor | None,
+    padding: Tensor | None,
+    bias: Tensor | None,
+    num_valid: Tensor | None,
+    hash_table: Tensor | None,
+    token_ids: Tensor | None,
+    score: str,
+    k: int | None,
+    renormalize: bool,
+    scale: float,
+    zero_padded_weights: bool,
+    num_shared: int,
+    dialect: str | None = None,
+    num_groups: int = 1,
+    topk_groups: int = 1,
+    softcap: float = 0.0,
+    shared_weight: float = 0.0,
+) -> None:
+    gate = None
+    if dialect is not None:
+        gate = Gate(dialect, num_groups, topk_groups, num_valid, hash_table, token_ids, softcap, shared_weight)
+    options = (k, renormalize, sources, bias, padding, scale, zero_padded_weights, num_shared, gate)
+    run(tracing.unpack(names), score, logits, weights, ids, *options)
+
+
+_ROLES = ("logits", "weights", "ids", "sources", "padding", "bias", "num_valid", "hash_table", "token_ids")
+_op = tracing.define(
+    "route(str names, Tensor logits, Tensor(a!) weights, Tensor(b!) ids, Tensor(c!)? sources, Tensor? padding, "
+    "Tensor? bias, Tensor? num_valid, Tensor? hash_table, Tensor? token_ids, str score, SymInt? k, bool renormalize, "
+    "float scale, bool zero_padded_weights, SymInt num_shared, str? dialect=None, SymInt num_groups=1, "
+    "SymInt topk_groups=1, float softcap=0.0, float shared_weight=0.0) -> ()",
+    _replay,
+)
