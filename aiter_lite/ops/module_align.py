@@ -93,7 +93,8 @@ def count_blocks(topk_ids: Any, num_experts: Any, block_size: Any) -> tuple[int,
     num_experts = arguments.integer("num_experts", num_experts, 1, MOST_EXPERTS)
     block_size = arguments.integer("block_size", block_size, 1, LARGEST_INT32)
     blocks = (topk_ids.numel() + (num_experts + 1) * (block_size - 1)) // block_size  # rounded up
-    if blocks * block_size > LARGEST_INT32:
+    # A graph checks when it runs, so as to put no bound on a symbolic size.
+    if not tracing.is_traced(topk_ids) and blocks * block_size > LARGEST_INT32:
         raise ValueError(
             f"topk_ids and num_experts * (block_size - 1) of padding must fit {LARGEST_INT32} places, which int32 can "
             f"number, got shape {list(topk_ids.shape)} and {num_experts} * {block_size - 1}"
@@ -145,6 +146,7 @@ def _by_role(roles: Sequence[str], tensors: Sequence[Tensor | None]) -> dict[str
 
 def _replay_align(names: str, num_experts: int, block_size: int, any_length: bool, *tensors: Any) -> None:
     topk_ids, expert_map, *outputs, kept = tensors
+    count_blocks(topk_ids, num_experts, block_size)
     align(tracing.unpack(names), topk_ids, num_experts, block_size, expert_map, outputs, kept, any_length)
 
 

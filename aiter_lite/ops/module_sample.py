@@ -104,7 +104,7 @@ def entropy(generator: object, device: torch.device, needed: bool) -> int | Tens
             raise ValueError(f"generator must be on the device of logits, {device}, got {generator.device}")
     if not needed:
         return 0
-    bits = torch.empty((), dtype=torch.int64, device=device)
+    bits = torch.empty(1, dtype=torch.int64, device=device)  # Inductor would launch a kernel to fill a scalar
     if generator is None and tracing.is_traced(bits):
         _draw_op(bits)  # Dynamo cannot trace random_. Each draw has a tensor of its own, so none is merged with another
         return bits

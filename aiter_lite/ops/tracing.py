@@ -32,11 +32,12 @@ def define(schema: str, kernel: Callable[..., None], *tags: torch.Tag) -> Callab
 
 
 def operands(names: Mapping[str, str], tensors: Mapping[str, Tensor], roles: Sequence[str]) -> list[Tensor | None]:
-    """The tensor of each role, if it has one, checked as far as the dispatcher needs and hidden from autograd."""
+    """The tensor of each role, if it has one, checked as far as the dispatcher needs."""
     # A single meta tensor would send the call to the kernel that does nothing.
     arguments.same_device({role: names.get(role, role) for role in tensors}, tensors)
-    detached = {role: tensor.detach() if tensor.requires_grad else tensor for role, tensor in tensors.items()}
-    return [detached.get(role) for role in roles]
+    # Detaching hides the op from autograd. It also keeps Inductor from rebuilding a sliced output from its base, where
+    # it loses a symbolic offset and writes to the wrong place.
+    return [tensors[role].detach() if role in tensors else None for role in roles]
 
 
 def pack(names: Mapping[str, str]) -> str:
