@@ -1,0 +1,189 @@
+"""Every public operator in a compiled graph. A case's parameters name the tensors that it needs."""
+
+import inspect
+
+import pytest
+import torch
+from adapter_support import every_third, hash_inputs, small_bias
+from support import poisoned, randint, randn
+from test_compile import (
+    EXPERTS,
+    F32,
+    I32,
+    I64,
+    K,
+    assert_identical,
+    assert_one_graph_acts_as_eager,
+    compiled,
+    each_backend,
+    forget_modules,
+)
+
+import aiter_lite
+from aiter_lite.compat import infiniops, sglang, vllm
+
+BLOCK, HIDDEN, VOCABULARY = 4, 24, 100
+ROUTER = aiter_lite.Router(EXPERTS, K, score="sigmoid", renormalize=True, scale=2.5, num_groups=4, topk_groups=2)
+
+# Cases share their options where they can, since each new set builds a module.
+CASES = {
+    aiter_lite.route: lambda logits, padding: aiter_lite.route(
+        logits, K, renormalize=True, scale=1.5, is_padding=padding, index_dtype=I64
+    ),
+    aiter_lite.Router: lambda logits, weights, ids: ROUTER(logits, out=(weights, ids)),
+    aiter_lite.topk_softmax: lambda weights, ids, sources, logits: aiter_lite.topk_softmax(
+        weights, ids, sources, logits, True
+    ),
+    aiter_lite.topk_sigmoid: lambda weights, ids, logits: aiter_lite.topk_sigmoid(weights, ids, logits),
+    aiter_lite.topk_gating: lambda weights, ids, logits: aiter_lite.topk_gating(
+        weights, ids, logits, None, False, 2.5, "sigmoid"
+    ),
+    aiter_lite.grouped_topk: lambda logits, weights, ids: aiter_lite.grouped_topk(
+        logits, weights, ids, 4, 2, True, False
+    ),
+    aiter_lite.biased_grouped_topk: lambda logits, bias, weights, ids: aiter_lite.biased_grouped_topk(
+        logits, bias, weights, ids, 4, 2, True, 2.5
+    ),
+    aiter_lite.moe_align: lambda picks, expert_map: aiter_lite.moe_align(picks, EXPERTS, BLOCK, expert_map=expert_map),
+    aiter_lite.moe_sum: lambda slots, sums, picks, expert_map: aiter_lite.moe_sum(slots, sums, picks, expert_map),
+    aiter_lite.topk: lambda vocab: aiter_lite.topk(vocab, 5, largest=False),
+    aiter_lite.sample: lambda vocab, shares, counts, seeds, tokens, logprobs: aiter_lite.sample(
+        vocab, temperature=shares, top_k=counts, top_p=0.9, min_p=0.01, seed=seeds, offset=3, out=(tokens, logprobs)
+    ),
+    aiter_lite.mask_logits: lambda vocab, shares: aiter_lite.mask_logits(vocab, top_k=9, top_p=shares, min_p=0.2),
+    aiter_lite.top_k_sampling: lambda vocab: aiter_lite.top_k_sampling(vocab),
+    infiniops.topk_softmax: lambda logits, padding, weights, ids, sources: infiniops.topk_softmax(
+        logits, None, padding, True, weights, ids, sources
+    ),
+    infiniops.topk_sigmoid: lambda logits, padding, weights, ids, sources: infiniops.topk_sigmoid(
+        logits, None, padding, False, 2.5, weights, ids, sources
+    ),
+    infiniops.topksoftmax_infinilm: lambda logits, weights, ids: infiniops.topksoftmax_infinilm(
+        logits, K, True, weights, ids
+    ),
+    sglang.topk_softmax: lambda weights, ids, logits, bias: sglang.topk_softmax(weights, ids, logits, True, 1.5, bias),
+    sglang.topk_sigmoid: lambda weights, ids, logits: sglang.topk_sigmoid(weights, ids, logits),
+    sglang.moe_fused_gate: lambda logits, bias, num_valid: sglang.moe_fused_gate(
+        logits, bias, K + 1, "Sigmoid", 1, True, 2.5, False, 0.0, 4, 2, num_token_non_padded=num_valid, packed_out=None
+    ),
+    vllm.topk_softmax: lambda weights, ids, sources, logits: vllm.topk_softmax(weights, ids, sources, logits, True),
+    vllm.topk_sigmoid: lambda weights, ids, sources, logits: vllm.topk_sigmoid(weights, ids, sources, logits),
+    vllm.grouped_topk: lambda logits, bias, padding: vllm.grouped_topk(logits, 4, 2, K, True, 2.5, bias, 1, padding),
+    vllm.topk_hash_softplus_sqrt: lambda weights, ids, sources, logits, token_ids, table: vllm.topk_hash_softplus_sqrt(
+        weights, ids, sources, logits, True, 1.5, None, token_ids, table
+    ),
+    vllm.llama4_routing: lambda slots, logits: vllm.llama4_routing(slots, logits, K, False),
+    vllm.moe_align_block_size: lambda picks, sorted_ids, block_experts, total, ids: vllm.moe_align_block_size(
+        picks, EXPERTS, BLOCK, sorted_ids, block_experts, total, None, ids
+    ),
+    vllm.apply_top_k_top_p: lambda masked, counts, shares: vllm.apply_top_k_top_p(masked, counts, shares),
+}
+ONE_FOR_EACH_OP = {vllm.topk_softmax, vllm.moe_align_block_size, aiter_lite.moe_sum, aiter_lite.sample}
+
+
+def name_of(operator):
+    return f"{operator.__module__.rpartition('.')[2]}.{operator.__name__}"
+
+
+each_operator = pytest.mark.parametrize("operator", CASES, ids=name_of)
+
+
+def read_tensors(rows):
+    token_ids, table = hash_inputs(rows, EXPERTS, K, "cpu")
+    return {
+        "logits": randn(rows, EXPERTS, seed=rows),
+        "bias": small_bias(EXPERTS, "cpu"),
+        "padding": every_third(rows, "cpu"),
+        "num_valid": torch.tensor([rows - 1]),
+        "token_ids": token_ids,
+        "table": table,
+        "picks": randint(-1, EXPERTS, rows, K),
+        "expert_map": torch.arange(EXPERTS).flip(0) - 1,
+        "slots": randn(rows, K, HIDDEN),
+        "vocab": randn(rows, VOCABULARY, seed=rows),
+        "shares": randn(rows).sigmoid(),
+        "counts": randint(0, 20, rows),
+        "seeds": randint(0, 2**62, rows),
+    }
+
+
+def written_tensors(rows):
+    blocks = rows + EXPERTS
+    shapes = {
+        "weights": ((rows, K), F32),
+        "ids": ((rows, K), I32),
+        "sources": ((rows, K), I32),
+        "sorted_ids": ((blocks * BLOCK,), I32),
+        "block_experts": ((blocks,), I32),
+        "total": ((1,), I32),
+        "sums": ((rows, HIDDEN), F32),
+        "tokens": ((rows,), I64),
+        "logprobs": ((rows,), F32),
+    }
+    outputs = {name: poisoned(*shape, dtype=dtype, device="cpu") for name, (shape, dtype) in shapes.items()}
+    return outputs | {"masked": randn(rows, VOCABULARY)}
+
+
+def inputs_of(case, rows, device):
+    tensors = read_tensors(rows) | written_tensors(rows)
+    return [tensors[name].to(device) for name in inspect.signature(case).parameters]
+
+
+def test_every_public_operator_has_a_case():
+    public = {getattr(module, name) for module in (aiter_lite, infiniops, sglang, vllm) for name in module.__all__}
+    assert public - {aiter_lite.BuildError, aiter_lite.compat} == set(CASES)
+
+
+@each_backend
+@each_operator
+def test_one_graph_gives_eager_bits_for_any_rows(device, backend, operator):
+    case = CASES[operator]
+    assert_one_graph_acts_as_eager(case, lambda rows: inputs_of(case, rows, device), backend)
+
+
+@pytest.mark.parametrize(
+    "operator",
+    [pytest.param(operator, marks=() if operator in ONE_FOR_EACH_OP else pytest.mark.slow) for operator in CASES],
+    ids=name_of,
+)
+def test_opcheck(device, operator):
+    calls = []
+
+    class Recorder(torch.fx.Interpreter):
+        def call_function(self, target, args, kwargs):
+            if getattr(target, "namespace", None) == "aiter_lite":
+                calls.append((target, args, kwargs))
+                return None  # which leaves the outputs poisoned
+            return super().call_function(target, args, kwargs)
+
+    torch.compiler.reset()
+    graph = torch.compile(CASES[operator], backend=lambda graph, _: Recorder(graph).run, fullgraph=True, dynamic=False)
+    graph(*inputs_of(CASES[operator], 7, device))
+    assert calls
+    for call in calls:
+        assert set(torch.library.opcheck(*call).values()) == {"SUCCESS"}
+
+
+@pytest.mark.slow
+@each_operator
+def test_reduce_overhead(device, operator, monkeypatch):
+    case, written = CASES[operator], written_tensors(1)
+    copied = [name in written for name in inspect.signature(case).parameters]
+
+    def call(*inputs):
+        # torch makes no CUDA graph of one that writes to its inputs.
+        own = [tensor.clone() if copy else tensor for tensor, copy in zip(inputs, copied, strict=True)]
+        return case(*own), [tensor for tensor, copy in zip(own, copied, strict=True) if copy]
+
+    graph = compiled(call, "inductor", mode="reduce-overhead")
+    for rows in (7, 33):
+        for step in range(4):  # a warm-up, the capture, and replays
+            inputs = [tensor.roll(step, 0) for tensor in inputs_of(case, rows, device)]
+            loaded = forget_modules(monkeypatch)
+            torch.compiler.cudagraph_mark_step_begin()
+            torch.manual_seed(step)
+            results = graph(*inputs)
+            if step == 3:
+                assert bool(loaded) == (device.type == "cpu"), "a replay runs no Python"
+            torch.manual_seed(step)
+            assert_identical(results, call(*inputs))
