@@ -107,7 +107,7 @@ def test_outputs_sliced_inside_the_graph(device, backend, mode):
 @each_backend
 def test_outputs_that_share_a_workspace(device, backend):
     def call(logits, workspace):
-        return routing(logits, out=(workspace.view(F32)[:, 1 : K + 1], workspace[:, K + 2 : 2 * K + 2]))
+        return routing(logits, out=(workspace[:, 1 : K + 1].view(F32), workspace[:, K + 2 : 2 * K + 2]))
 
     def inputs(rows):
         return [randn(rows, EXPERTS, device=device), poisoned(rows, 9, dtype=I32, device=device)]

@@ -160,8 +160,10 @@ def test_opcheck(device, operator):
     graph = torch.compile(CASES[operator], backend=lambda graph, _: Recorder(graph).run, fullgraph=True, dynamic=False)
     graph(*inputs_of(CASES[operator], 7, device))
     assert calls
-    for call in calls:
-        assert set(torch.library.opcheck(*call).values()) == {"SUCCESS"}
+    for op, args, kwargs in calls:
+        opaque = getattr(torch.ops.aiter_lite, f"{op.overloadpacket.__name__}_opaque").default
+        for checked in (op, opaque):
+            assert set(torch.library.opcheck(checked, args, kwargs).values()) == {"SUCCESS"}
 
 
 @pytest.mark.slow

@@ -151,10 +151,9 @@ def _replay_align(names: str, num_experts: int, block_size: int, any_length: boo
 
 
 _align_op = tracing.define(
-    "moe_align(str names, SymInt num_experts, SymInt block_size, bool any_length, Tensor topk_ids, Tensor? expert_map, "
-    "Tensor(a!) sorted_ids, Tensor(b!) block_experts, Tensor(c!) padded_total, Tensor(d!)? kept) -> ()",
+    "moe_align",
+    "str names, SymInt num_experts, SymInt block_size, bool any_length, Tensor topk_ids, Tensor? expert_map, "
+    "Tensor(a!) sorted_ids, Tensor(b!) block_experts, Tensor(c!) padded_total, Tensor(d!)? kept",
     _replay_align,
 )
-_sum_op = tracing.define(
-    "moe_sum(Tensor slots, Tensor(a!) output, Tensor? topk_ids, Tensor? expert_map) -> ()", moe_sum
-)
+_sum_op = tracing.define("moe_sum", "Tensor slots, Tensor(a!) output, Tensor? topk_ids, Tensor? expert_map", moe_sum)

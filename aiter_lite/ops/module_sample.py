@@ -151,10 +151,11 @@ def _draw(bits: Tensor) -> None:
 
 _ROLES = ("logits", "values", "ids", *Options._fields)
 _op = tracing.define(
-    "select_tokens(str names, str operator_name, int variant, Tensor logits, Tensor(a!) values, Tensor(b!)? ids, "
+    "select_tokens",
+    "str names, str operator_name, int variant, Tensor logits, Tensor(a!) values, Tensor(b!)? ids, "
     "Tensor? temperatures, Tensor? top_ks, Tensor? top_ps, Tensor? min_ps, Tensor? seeds, Tensor? offsets, "
     "Tensor? drawn_entropy, float temperature, SymInt top_k, float top_p, float min_p, SymInt seed, SymInt offset, "
-    "int entropy) -> ()",
+    "int entropy",
     _replay,
 )
-_draw_op = tracing.define("draw_entropy(Tensor(a!) bits) -> ()", _draw, torch.Tag.nondeterministic_seeded)
+_draw_op = tracing.define("draw_entropy", "Tensor(a!) bits", _draw, torch.Tag.nondeterministic_seeded)

@@ -204,9 +204,10 @@ def _replay(
 
 _ROLES = ("logits", "weights", "ids", "sources", "padding", "bias", "num_valid", "hash_table", "token_ids")
 _op = tracing.define(
-    "route(str names, Tensor logits, Tensor(a!) weights, Tensor(b!) ids, Tensor(c!)? sources, Tensor? padding, "
+    "route",
+    "str names, Tensor logits, Tensor(a!) weights, Tensor(b!) ids, Tensor(c!)? sources, Tensor? padding, "
     "Tensor? bias, Tensor? num_valid, Tensor? hash_table, Tensor? token_ids, str score, SymInt? k, bool renormalize, "
     "float scale, bool zero_padded_weights, SymInt num_shared, str? dialect=None, SymInt num_groups=1, "
-    "SymInt topk_groups=1, float softcap=0.0, float shared_weight=0.0) -> ()",
+    "SymInt topk_groups=1, float softcap=0.0, float shared_weight=0.0",
     _replay,
 )

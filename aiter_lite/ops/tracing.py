@@ -1,15 +1,17 @@
 """The `torch.ops.aiter_lite` ops, which stand for native calls in a traced graph. Eager calls never use them.
 
 An op writes into tensors that its caller made, and returns nothing, so tracing needs no rule for shapes. When the
-graph runs, the op takes the eager path, which picks the module and checks the tensors. Sizes so stay symbolic.
+graph runs, the op replays the eager call, which picks the module and checks the tensors. Sizes so stay symbolic.
 """
 
 import functools
 from collections.abc import Callable, Mapping, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
 from torch._subclasses import FakeTensor
+from torch._subclasses.functional_tensor import FunctionalTensor
 from torch.compiler import is_dynamo_compiling, is_exporting
 
 from aiter_lite.ops import arguments
@@ -22,12 +24,14 @@ def is_traced(tensor: object) -> bool:
     return is_dynamo_compiling() or (type(tensor) is FakeTensor and is_exporting())
 
 
-def define(schema: str, kernel: Callable[..., None], *tags: torch.Tag) -> Callable[..., None]:
+def define(name: str, parameters: str, replay: Callable[..., None], *tags: torch.Tag) -> Callable[..., None]:
+    """The op to put in a graph. It decomposes into an opaque one, which runs `replay`."""
     # Without exact strides, a compiler could lay an output out in a way that the module refuses.
-    name = _library.define(schema, tags=(torch.Tag.needs_exact_strides, torch.Tag.pt2_compliant_tag, *tags))
-    _library.impl(name, kernel, "CompositeExplicitAutograd")
-    _library.impl(name, lambda *_: None, "Meta")
-    op: Callable[..., None] = getattr(torch.ops.aiter_lite, name).default
+    opaque = _declare(f"{name}_opaque", parameters, torch.Tag.needs_exact_strides, *tags)
+    _library.impl(opaque, replay, "CompositeExplicitAutograd")
+    _library.impl(opaque, lambda *_: None, "Meta")
+    op: Callable[..., None] = _declare(name, parameters, *tags)
+    _library.impl(op, functools.partial(_decompose, opaque), "CompositeImplicitAutograd")
     return op
 
 
@@ -35,9 +39,7 @@ def operands(names: Mapping[str, str], tensors: Mapping[str, Tensor], roles: Seq
     """The tensor of each role, if it has one, checked as far as the dispatcher needs."""
     # A single meta tensor would send the call to the kernel that does nothing.
     arguments.same_device({role: names.get(role, role) for role in tensors}, tensors)
-    # Detaching hides the op from autograd. It also keeps Inductor from rebuilding a sliced output from its base, where
-    # it loses a symbolic offset and writes to the wrong place.
-    return [tensors[role].detach() if role in tensors else None for role in roles]
+    return [tensors.get(role) for role in roles]
 
 
 def pack(names: Mapping[str, str]) -> str:
@@ -47,4 +49,25 @@ def pack(names: Mapping[str, str]) -> str:
 
 @functools.cache
 def unpack(names: str) -> Mapping[str, str]:
-    return dict(pair.split("=") for pair in names.split(";") if pair)
+    return dict(pair.split("=") for pair in names.split(";"))
+
+
+def _declare(name: str, parameters: str, *tags: torch.Tag) -> Any:
+    _library.define(f"{name}({parameters}) -> ()", tags=(torch.Tag.pt2_compliant_tag, *tags))
+    return getattr(torch.ops.aiter_lite, name).default
+
+
+def _decompose(opaque: Any, *given: Any) -> None:
+    """Hides the call from autograd, and gives a stand-in to each output that is a view made inside the graph.
+
+    Inductor would rebuild such a view from its base, lose a symbolic offset, and write to the wrong place.
+    """
+    passed = [value.detach() if isinstance(value, Tensor) else value for value in given]
+    views = {}
+    for place, value in enumerate(given):
+        inner_view = isinstance(value, FunctionalTensor) and not value.is_base_tensor()
+        if inner_view and opaque._schema.arguments[place].is_write:
+            views[place], passed[place] = passed[place], value.new_empty(value.shape)
+    opaque(*passed)
+    for place, view in views.items():
+        view.copy_(passed[place])
