@@ -1,0 +1,62 @@
+"""Runs a tiny random MoE in a whole vLLM engine, and prints each request's tokens and logprobs as JSON.
+
+vLLM's wheel has no CPU kernels. So `Worker` gives its CPU platform the GPU's attention and experts, whose Triton
+kernels are interpreted. Routing, align and sum have no kernel at all here, unless the plugin brings one.
+"""
+
+import json
+import sys
+
+import torch
+from torch.nn.functional import silu
+from vllm.v1.worker.cpu_worker import CPUWorker
+
+PROMPTS = [[5, 17, 3, 99, 41], [8, 1, 64], [100, 2, 7, 7], [8, 1, 64]]
+REQUESTS = [{"temperature": 0}, {"top_k": 3}, {"temperature": 0.7, "top_p": 0.5}, {"top_k": 20, "seed": 7}]
+
+
+class Worker(CPUWorker):
+    def __init__(self, *args, **kwargs):
+        from vllm.model_executor.layers.fused_moe.experts.triton_moe import TritonExperts
+        from vllm.platforms.cpu import CpuPlatform
+        from vllm.v1.attention.backends.registry import AttentionBackendEnum
+
+        torch.ops._C.init_cpu_memory_env = lambda nodes: None
+        torch.ops._C.silu_and_mul = lambda out, x: out.copy_(silu(x.chunk(2, -1)[0]) * x.chunk(2, -1)[1])
+        CpuPlatform.get_attn_backend_cls = lambda *_, **__: AttentionBackendEnum.TRITON_ATTN.get_path()
+        TritonExperts._supports_current_device = staticmethod(lambda: True)
+        super().__init__(*args, **kwargs)
+
+
+def main(folder):
+    from vllm import LLM, SamplingParams
+
+    engine = LLM(
+        folder,
+        dtype="float32",
+        skip_tokenizer_init=True,
+        enforce_eager=True,
+        max_model_len=32,
+        max_num_seqs=4,
+        max_num_batched_tokens=32,
+        kv_cache_memory_bytes=2**20,
+        enable_prefix_caching=False,
+        moe_backend="triton",
+        compilation_config={"custom_ops": ["none"]},
+        worker_cls="vllm_engine.Worker",
+    )
+
+    def generate(*chosen):
+        prompts = [{"prompt_token_ids": PROMPTS[i]} for i in chosen]
+        options = [SamplingParams(max_tokens=4, logprobs=0, ignore_eos=True, **REQUESTS[i]) for i in chosen]
+        outputs = [each.outputs[0] for each in engine.generate(prompts, options, use_tqdm=False)]
+        return [
+            {"prompt": PROMPTS[i], "tokens": list(output.token_ids), "logprob": output.cumulative_logprob}
+            for i, output in zip(chosen, outputs, strict=True)
+        ]
+
+    print("RESULTS", json.dumps([generate(0, 1, 2), generate(3), generate(1, 3, 0)]))
+
+
+if __name__ == "__main__":
+    main(sys.argv[1])
