@@ -129,6 +129,12 @@ def test_a_function_is_replaced_once_wherever_and_whenever_it_is_imported(write,
     assert warnings_in(caplog) == []
 
 
+def test_the_first_call_is_logged(registered, caplog):
+    caplog.set_level(logging.INFO, "vllm")
+    assert all(masks(import_module(MASK).apply_top_k_top_p) for _ in range(2))
+    assert caplog.messages == [f"aiter_lite serves {MASK}.apply_top_k_top_p"]
+
+
 def test_looking_for_a_module_does_not_use_up_its_hook(registered):
     assert "def apply_top_k_top_p" in find_spec(MASK).loader.get_source(MASK)
     assert masks(import_module(MASK).apply_top_k_top_p)

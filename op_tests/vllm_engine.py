@@ -1,7 +1,7 @@
 """Runs a tiny random MoE in a whole vLLM engine, and prints each request's tokens and logprobs as JSON.
 
 vLLM's wheel has no CPU kernels. So `Worker` gives its CPU platform the GPU's attention and experts, whose Triton
-kernels are interpreted. Routing, align and sum have no kernel at all here, unless the plugin brings one.
+kernels are interpreted. Align and sum have no kernel at all here, unless the plugin brings one.
 """
 
 import json
@@ -22,6 +22,7 @@ class Worker(CPUWorker):
         from vllm.v1.attention.backends.registry import AttentionBackendEnum
 
         torch.ops._C.init_cpu_memory_env = lambda nodes: None
+        torch.cuda.get_device_capability = lambda device=None: (9, 0)
         torch.ops._C.silu_and_mul = lambda out, x: out.copy_(silu(x.chunk(2, -1)[0]) * x.chunk(2, -1)[1])
         CpuPlatform.get_attn_backend_cls = lambda *_, **__: AttentionBackendEnum.TRITON_ATTN.get_path()
         TritonExperts._supports_current_device = staticmethod(lambda: True)
@@ -51,8 +52,8 @@ def main(folder):
         options = [SamplingParams(max_tokens=4, logprobs=0, ignore_eos=True, **REQUESTS[i]) for i in chosen]
         outputs = [each.outputs[0] for each in engine.generate(prompts, options, use_tqdm=False)]
         return [
-            {"prompt": PROMPTS[i], "tokens": list(output.token_ids), "logprob": output.cumulative_logprob}
-            for i, output in zip(chosen, outputs, strict=True)
+            {"prompt": PROMPTS[i], "request": REQUESTS[i], "tokens": each.token_ids, "logprob": each.cumulative_logprob}
+            for i, each in zip(chosen, outputs, strict=True)
         ]
 
     print("RESULTS", json.dumps([generate(0, 1, 2), generate(3), generate(1, 3, 0)]))

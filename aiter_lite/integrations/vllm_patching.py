@@ -33,7 +33,6 @@ def patch(replacements: Mapping[str, Operator], module: ModuleType) -> None:
         setattr(owner, name, staticmethod(operator) if is_static else operator)
         if owner is module:
             _rebind(name, theirs, operator)
-        logger.info("aiter_lite replaces %s", label)
 
 
 def _signature(function: Any) -> str:
@@ -57,13 +56,13 @@ def _with_fallback(label: str, ours: Operator, theirs: Operator) -> Operator:
 
     A BuildError is not caught: it may strike one rank alone, which would then pick other tokens than the rest.
     """
-    warned = False
+    served = warned = False
     is_supported = torch.compiler.assume_constant_result(_is_supported)
 
     # Without their __dict__, where torch.compile notes a function for Dynamo to trace in place of this one.
     @functools.wraps(theirs, updated=())
     def operator(*args: Any, **kwargs: Any) -> Any:
-        nonlocal warned
+        nonlocal served, warned
         tracing = torch.compiler.is_dynamo_compiling()
         if tracing:  # ours would refuse the device only when the graph runs
             tensors = [each for each in (*args, *kwargs.values()) if isinstance(each, torch.Tensor)]
@@ -71,9 +70,12 @@ def _with_fallback(label: str, ours: Operator, theirs: Operator) -> Operator:
                 return theirs(*args, **kwargs)
         try:
             if (result := ours(*args, **kwargs)) is not NotImplemented:
+                if not tracing and not served:  # logging would break the graph
+                    served = True
+                    logger.info("aiter_lite serves %s", label)
                 return result
         except (AttributeError, TypeError, ValueError) as refusal:  # the first is from a sampler with other fields
-            if not tracing and not warned:  # logging would break the graph
+            if not tracing and not warned:
                 warned = True
                 logger.warning("aiter_lite passes calls like this one on to %s: %s", label, str(refusal))
         return theirs(*args, **kwargs)
