@@ -276,6 +276,12 @@ def test_seeded_and_float64_draws_stay_with_vllm(registered, caplog, fields):
     assert warnings_in(caplog) == []
 
 
+def test_a_batch_without_filters_stays_with_vllm(registered, caplog):
+    rows = torch.arange(ROWS)
+    assert sampler_of("cpu")._sample_random(randn(ROWS, 8), rows, None, rows, None, None, False, True) == THEIRS
+    assert warnings_in(caplog) == []
+
+
 def test_the_warm_up_still_reaches_vllms_draw(registered):
     sampler, logits = sampler_of("cpu"), randn(ROWS, VOCABULARY)
     assert [draw(sampler, logits, fused=False) == THEIRS for _ in range(2)] == [True, False]

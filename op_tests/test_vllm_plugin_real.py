@@ -192,7 +192,7 @@ def sampler_for(runner, requests, **options):
         sampler.apply_staged_writes()
         sampler.use_flashinfer = True  # as on a GPU. Reaching FlashInfer would fail here
     batch = InputBatch.make_dummy(rows, rows, InputBuffers(rows, rows, CPU))
-    plugin.adapters._warm.add((CPU, torch.float32))
+    plugin.adapters._warm.add(CPU)
 
     def step(logits, position=0):
         batch.positions.fill_(position)

@@ -10,7 +10,7 @@ from aiter_lite.compat.vllm import apply_top_k_top_p
 from aiter_lite.ops import arguments
 from aiter_lite.ops.module_sample import LARGEST_INT64
 
-_warm: set[tuple[torch.device, torch.dtype]] = set()
+_warm: set[torch.device] = set()
 
 
 def grouped_topk(
@@ -94,6 +94,8 @@ def sample_random(
     use_fused_sampler: bool,
 ) -> Any:
     """The last step of either runner's sampler, after temperature and min-p. Returns the tokens and the logits."""
+    if top_k is None and top_p is None:  # there is nothing to select, and vLLM's own draw reads the row just once
+        return NotImplemented
     states = self.sampling_states
     # Speculative decoding and watermarking draw a seeded request's tokens from vLLM's own noise in some batches. So
     # all batches must, or its tokens would depend on its neighbours.
@@ -114,9 +116,9 @@ def sample_random(
         seed=of_rows(states.seeds) & LARGEST_INT64,
         offset=pos,
     )
-    if (kind := (tokens.device, processed_logits.dtype)) not in _warm:
+    if tokens.device not in _warm:
         # This is vLLM's warm-up. It must still compile what a seeded request will need: our mask, and its own draw.
-        _warm.add(kind)
+        _warm.add(tokens.device)
         mask_logits(torch.zeros(1, 1, dtype=torch.float32, device=tokens.device))
         if not use_fused_sampler:
             return NotImplemented
