@@ -249,7 +249,8 @@ def test_a_seeded_request_gets_vllms_own_tokens_in_any_batch(monkeypatch):
     assert len(set(alone)) > 3
 
 
-def test_a_whole_engine_agrees_with_transformers(tmp_path):
+@pytest.mark.parametrize("options", [{}, {"enforce_eager": True, "tensor_parallel_size": 2}], ids=["compiled", "ranks"])
+def test_a_whole_engine_agrees_with_transformers(tmp_path, options):
     from transformers import MixtralConfig, MixtralForCausalLM
 
     torch.manual_seed(0)
@@ -257,7 +258,8 @@ def test_a_whole_engine_agrees_with_transformers(tmp_path):
     heads = {"num_attention_heads": 2, "num_key_value_heads": 2}
     model = MixtralForCausalLM(MixtralConfig(**sizes, **heads, initializer_range=0.2))
     model.save_pretrained(tmp_path)
-    output = output_of(start_python(ROOT / "op_tests/vllm_engine.py", tmp_path, AITER_LITE_VLLM=1))
+    variables = {"AITER_LITE_VLLM": 1, "VLLM_CACHE_ROOT": tmp_path / "cache", "VLLM_CPU_OMP_THREADS_BIND": "nobind"}
+    output = output_of(start_python(ROOT / "op_tests/vllm_engine.py", tmp_path, json.dumps(options), **variables))
 
     served = set(re.findall(r"aiter_lite serves \S+\.(\w+)", output))
     assert served == {"_softmax_topk", "moe_align_block_size", "moe_sum", "apply_top_k_top_p", "_sample_random"}

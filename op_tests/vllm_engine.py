@@ -18,6 +18,7 @@ REQUESTS = [{"temperature": 0}, {"top_k": 3}, {"temperature": 0.7, "top_p": 0.5}
 class Worker(CPUWorker):
     def __init__(self, *args, **kwargs):
         from vllm.model_executor.layers.fused_moe.experts.triton_moe import TritonExperts
+        from vllm.model_executor.layers.fused_moe.runner.moe_runner import MoERunner
         from vllm.platforms.cpu import CpuPlatform
         from vllm.v1.attention.backends.registry import AttentionBackendEnum
 
@@ -26,17 +27,18 @@ class Worker(CPUWorker):
         torch.ops._C.silu_and_mul = lambda out, x: out.copy_(silu(x.chunk(2, -1)[0]) * x.chunk(2, -1)[1])
         CpuPlatform.get_attn_backend_cls = lambda *_, **__: AttentionBackendEnum.TRITON_ATTN.get_path()
         TritonExperts._supports_current_device = staticmethod(lambda: True)
+        MoERunner._select_forward = lambda self: torch.ops.vllm.moe_forward
         super().__init__(*args, **kwargs)
 
 
-def main(folder):
+def main(folder, options):
     from vllm import LLM, SamplingParams
 
     engine = LLM(
         folder,
         dtype="float32",
         skip_tokenizer_init=True,
-        enforce_eager=True,
+        kernel_config={"enable_jit_warmup": False},  # it cannot take interpreted kernels
         max_model_len=32,
         max_num_seqs=4,
         max_num_batched_tokens=32,
@@ -45,12 +47,13 @@ def main(folder):
         moe_backend="triton",
         compilation_config={"custom_ops": ["none"]},
         worker_cls="vllm_engine.Worker",
+        **options,
     )
 
     def generate(*chosen):
         prompts = [{"prompt_token_ids": PROMPTS[i]} for i in chosen]
-        options = [SamplingParams(max_tokens=4, logprobs=0, ignore_eos=True, **REQUESTS[i]) for i in chosen]
-        outputs = [each.outputs[0] for each in engine.generate(prompts, options, use_tqdm=False)]
+        requests = [SamplingParams(max_tokens=4, logprobs=0, ignore_eos=True, **REQUESTS[i]) for i in chosen]
+        outputs = [each.outputs[0] for each in engine.generate(prompts, requests, use_tqdm=False)]
         return [
             {"prompt": PROMPTS[i], "request": REQUESTS[i], "tokens": each.token_ids, "logprob": each.cumulative_logprob}
             for i, each in zip(chosen, outputs, strict=True)
@@ -60,4 +63,4 @@ def main(folder):
 
 
 if __name__ == "__main__":
-    main(sys.argv[1])
+    main(sys.argv[1], json.loads(sys.argv[2]))
