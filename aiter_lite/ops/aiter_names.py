@@ -2,7 +2,7 @@
 
 from torch import Tensor
 
-from aiter_lite.ops import arguments, module_gate, module_topk
+from aiter_lite.ops import arguments, cupy_arrays, module_gate, module_topk
 
 _NAMES = {
     "logits": "gating_output",
@@ -21,6 +21,8 @@ def topk_sigmoid(topk_weights: Tensor, topk_indices: Tensor, gating_output: Tens
 
     k is the last dimension of `topk_indices`. Otherwise as `route`.
     """
+    if not isinstance(gating_output, Tensor) and cupy_arrays.is_array(gating_output):
+        return cupy_arrays.call(topk_sigmoid, gating_output, locals())
     module_topk.run(_NAMES, "sigmoid", gating_output, topk_weights, topk_indices)
 
 
@@ -39,6 +41,8 @@ def topk_softmax(
     `num_shared_experts` columns of the logits take no part in routing: their sigmoids follow the k weights in a
     `topk_weights` that is so much wider. `shared_expert_scoring_func` is "" or "sigmoid", which mean the same.
     """
+    if not isinstance(gating_output, Tensor) and cupy_arrays.is_array(gating_output):
+        return cupy_arrays.call(topk_softmax, gating_output, locals())
     if type(num_shared_experts) is not int or num_shared_experts:
         num_shared_experts = module_topk.count_shared("gating_output", gating_output, num_shared_experts)
     if shared_expert_scoring_func != "":
@@ -66,6 +70,8 @@ def topk_gating(
     num_shared_experts: int = 0,
 ) -> None:
     """`route` with any score and no groups, in place. k and shared experts are as for `topk_softmax`."""
+    if not isinstance(gating_output, Tensor) and cupy_arrays.is_array(gating_output):
+        return cupy_arrays.call(topk_gating, gating_output, locals())
     if type(num_shared_experts) is not int or num_shared_experts:
         num_shared_experts = module_topk.count_shared("gating_output", gating_output, num_shared_experts)
     module_topk.run(
@@ -95,6 +101,8 @@ def grouped_topk(
 
     The scores are softmax, or else sigmoid. k is the last dimension of `topk_ids`.
     """
+    if not isinstance(gating_output, Tensor) and cupy_arrays.is_array(gating_output):
+        return cupy_arrays.call(grouped_topk, gating_output, locals())
     module_topk.run(
         _GROUPED_NAMES,
         "softmax" if arguments.flag("is_softmax", is_softmax) else "sigmoid",
@@ -121,6 +129,8 @@ def biased_grouped_topk(
 
     k is the last dimension of `topk_ids`.
     """
+    if not isinstance(gating_output, Tensor) and cupy_arrays.is_array(gating_output):
+        return cupy_arrays.call(biased_grouped_topk, gating_output, locals())
     module_topk.run(
         _GROUPED_NAMES,
         "sigmoid",

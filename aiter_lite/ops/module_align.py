@@ -8,7 +8,7 @@ from torch import Tensor
 
 from aiter_lite import jit
 from aiter_lite.dispatch import Aligning
-from aiter_lite.ops import arguments, tracing
+from aiter_lite.ops import arguments, cupy_arrays, tracing
 from aiter_lite.ops.module_gate import MOST_EXPERTS
 from aiter_lite.target import target_of
 
@@ -44,6 +44,8 @@ def moe_align(
         expert_map: [E], applied to the ids first. Those that it maps to -1 are skipped.
         out: three contiguous tensors to write to and return.
     """
+    if not isinstance(topk_ids, Tensor) and cupy_arrays.is_array(topk_ids):
+        return cupy_arrays.call(moe_align, topk_ids, locals())
     num_experts, block_size, blocks = count_blocks(topk_ids, num_experts, block_size)
     if out is None:
         device = topk_ids.device
@@ -68,6 +70,8 @@ def moe_sum(input: Tensor, output: Tensor, topk_ids: Tensor | None = None, exper
         topk_ids: [..., k]. With it, the slots that `moe_align` would skip are left out, and not read.
         expert_map: [E], as for `moe_align`. It needs `topk_ids`.
     """
+    if not isinstance(input, Tensor) and cupy_arrays.is_array(input):
+        return cupy_arrays.call(moe_sum, input, locals())
     shape = arguments.float_tensor("input", input).shape
     if len(shape) < 2 or shape[-2] > MOST_EXPERTS:
         raise ValueError(f"input must have shape [..., k, H] with k up to {MOST_EXPERTS}, got {list(shape)}")

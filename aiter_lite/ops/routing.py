@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from aiter_lite.ops import arguments, module_gate, module_topk
+from aiter_lite.ops import arguments, cupy_arrays, module_gate, module_topk
 
 _NAMES = {"weights": "out[0]", "ids": "out[1]", "padding": "is_padding"} | {
     name: name
@@ -55,6 +55,8 @@ def route(
         token_ids: [...] integers, each row's place in `hash_table`. Out of range, as for an expert there, gives id -1
             and weight 0.
     """
+    if not isinstance(logits, Tensor) and cupy_arrays.is_array(logits):
+        return cupy_arrays.call(route, logits, locals())
     # The guards, here and below, only spare ordinary values the cost of the full checks.
     shared, gate = num_shared_experts, None
     if not (
@@ -127,6 +129,7 @@ class Router:
         num_shared_experts: int = 0,
         hash_table: Tensor | None = None,
     ) -> None:
+        bias, hash_table = cupy_arrays.as_tensor("bias", bias), cupy_arrays.as_tensor("hash_table", hash_table)
         self.num_experts = arguments.integer("num_experts", num_experts, 1, module_gate.MOST_EXPERTS)
         self.k = module_topk.check_k("k", k, self.num_experts)
         arguments.one_of("score", score, module_topk.SCORES)
@@ -159,6 +162,8 @@ class Router:
         num_valid: Tensor | None = None,
         token_ids: Tensor | None = None,
     ) -> tuple[Tensor, Tensor]:
+        if not isinstance(logits, Tensor) and cupy_arrays.is_array(logits):
+            return cupy_arrays.call(Router.__call__, logits, locals())
         columns = self.num_experts + self.num_shared_experts
         if not (isinstance(logits, Tensor) and logits.ndim and logits.shape[-1] == columns):
             shape = list(arguments.tensor("logits", logits).shape)

@@ -6,7 +6,7 @@ import numbers
 import torch
 from torch import Tensor
 
-from aiter_lite.ops import arguments, module_sample
+from aiter_lite.ops import arguments, cupy_arrays, module_sample
 from aiter_lite.ops.module_sample import LARGEST_INT64, Options, Report, integer_option, real_option
 
 _TOPK_NAMES = {"logits": "x"}
@@ -19,6 +19,8 @@ def topk(x: Tensor, k: int, *, largest: bool = True) -> tuple[Tensor, Tensor]:
 
     Ties go to the lower index, and NaN ranks last.
     """
+    if not isinstance(x, Tensor) and cupy_arrays.is_array(x):
+        return cupy_arrays.call(topk, x, locals())
     k = arguments.integer("k", k, 1, module_sample.count_columns("x", x), " (the last dimension of x)")
     negate = largest is not True and not arguments.flag("largest", largest)
     shape = (*x.shape[:-1], k)
@@ -58,6 +60,8 @@ def sample(
         raw_logprobs: give the logprob under softmax(logits), rather than under the distribution drawn from.
         out: a (tokens, logprobs) pair to write to and return.
     """
+    if not isinstance(logits, Tensor) and cupy_arrays.is_array(logits):
+        return cupy_arrays.call(sample, logits, locals())
     module_sample.count_columns("logits", logits)
     tokens, logprobs = _outputs(logits) if out is None else _tensor_pair(out)
     raw = raw_logprobs is not False and arguments.flag("raw_logprobs", raw_logprobs)
@@ -89,6 +93,8 @@ def mask_logits(
 
     `out` has the shape and dtype of the logits, and may be the logits themselves.
     """
+    if not isinstance(logits, Tensor) and cupy_arrays.is_array(logits):
+        return cupy_arrays.call(mask_logits, logits, locals())
     module_sample.count_columns("logits", logits)
     options = Options(1.0, integer_option("top_k", top_k), real_option("top_p", top_p), real_option("min_p", min_p))
     if out is None:
@@ -110,6 +116,8 @@ def top_k_sampling(
     Returns the drawn token's float32 probability under that softmax, and the int64 token, both [..., 1].
     `filter_value` changes no result.
     """
+    if not isinstance(logits, Tensor) and cupy_arrays.is_array(logits):
+        return cupy_arrays.call(top_k_sampling, logits, locals())
     module_sample.count_columns("logits", logits)
     least = arguments.integer("min_tokens_to_keep", min_tokens_to_keep, 0, LARGEST_INT64)
     k = max(arguments.integer("top_k", top_k, -LARGEST_INT64, LARGEST_INT64), least)
