@@ -1,0 +1,140 @@
+"""Fused routers for the MoE models of Hugging Face transformers, and a logits processor for `generate`."""
+
+import functools
+import warnings
+from types import MethodType
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.autograd import forward_ad
+from transformers import LogitsProcessor
+
+from aiter_lite import mask_logits, route
+from aiter_lite.integrations._router_forms import Form, forms_of
+from aiter_lite.integrations._router_trial import try_form
+from aiter_lite.ops import arguments
+from aiter_lite.ops.module_sample import LARGEST_INT64
+from aiter_lite.target import target_of
+
+__all__ = ["MaskLogitsProcessor", "patch", "unpatch"]
+
+_FORM = "_aiter_lite_form"  # the attribute that marks a patched router
+
+
+def patch(model: nn.Module) -> int:
+    """Makes the model's known routers use `route`, in place, and returns how many now do.
+
+    Each keeps its class, tensors and hooks. It runs transformers' own code in training mode, wherever gradients are
+    enabled, and for a dtype or device that `route` lacks. A known router that cannot be patched is left alone, with
+    a warning.
+    """
+    modules = _modules(model)
+    forms: dict[nn.Module, Form] = {}
+    for module in modules:
+        if forms_of(module) and _FORM not in vars(module):
+            try:
+                forms[module] = _choose_form(module)
+            except ValueError as error:
+                warnings.warn(f"{type(module).__name__} is not patched: {error}", stacklevel=2)
+    for router, form in forms.items():
+        # Unlike a closure or a bound method, a partial follows its router through deepcopy and pickle.
+        vars(router).update({_FORM: form, _slot(router): functools.partial(_forward, router)})
+    return sum(_FORM in vars(module) for module in modules)
+
+
+def unpatch(model: nn.Module) -> int:
+    """Undoes `patch`, and returns how many routers that restored."""
+    routers = [module for module in _modules(model) if _FORM in vars(module)]
+    for router in routers:
+        delattr(router, _FORM)  # which suffices where another library has since wrapped `forward`
+        slot = _slot(router)
+        if getattr(getattr(router, slot), "func", None) is _forward:
+            delattr(router, slot)
+            if slot != "forward":
+                setattr(router, slot, _own_forward(router))
+    return len(routers)
+
+
+class MaskLogitsProcessor(LogitsProcessor):
+    """Divides the scores by `temperature`, then applies `mask_logits`' three filters in one launch.
+
+    `generate` runs its own warpers afterwards: top_k=50 by default, and any in the model's generation config. Pass it
+    `temperature=None, top_k=None, top_p=None, min_p=None` to turn them off.
+    """
+
+    def __init__(self, *, temperature: float = 1.0, top_k: int = 0, top_p: float = 1.0, min_p: float = 0.0) -> None:
+        self.temperature = arguments.finite("temperature", temperature)
+        if self.temperature <= 0:
+            raise ValueError(f"temperature must be above 0, got {temperature}: to be greedy, pass do_sample=False")
+        self.top_k = arguments.integer("top_k", top_k, -LARGEST_INT64, LARGEST_INT64)
+        self.top_p, self.min_p = _share("top_p", top_p), _share("min_p", min_p)
+
+    def __call__(self, input_ids: Tensor, scores: Tensor) -> Any:  # the base class promises a FloatTensor
+        if self.temperature != 1:
+            scores = scores / self.temperature
+        return mask_logits(scores, top_k=self.top_k, top_p=self.top_p, min_p=self.min_p)
+
+
+def _share(name: str, value: float) -> float:
+    if not 0 <= (number := arguments.finite(name, value)) <= 1:
+        raise ValueError(f"{name} must be from 0 to 1, got {value}")
+    return number
+
+
+def _modules(model: object) -> list[nn.Module]:
+    if not isinstance(model, nn.Module):
+        raise TypeError(f"model must be a torch.nn.Module, got {type(model).__name__}")
+    return list(model.modules())
+
+
+def _slot(router: nn.Module) -> str:
+    """accelerate's hooks take `forward`, fetch the weights, and then call `_old_forward`."""
+    return "_old_forward" if "_old_forward" in vars(router) else "forward"
+
+
+def _own_forward(router: nn.Module) -> MethodType:
+    return MethodType(type(router).forward, router)
+
+
+def _choose_form(router: nn.Module) -> Form:
+    if getattr(router, _slot(router)) != _own_forward(router):
+        raise ValueError("something else has replaced its forward")
+    for form in forms_of(router):
+        try:
+            try_form(form, router)
+        except Exception as error:  # code that has changed can fail in any way
+            cause = " ".join(str(error).split())
+        else:
+            return form
+    raise ValueError(f"route does not reproduce it ({cause})")
+
+
+def _forward(router: nn.Module, hidden_states: Tensor) -> Any:
+    form = getattr(router, _FORM, None)
+    if (
+        form is None
+        or router.training
+        or torch.is_grad_enabled()
+        or forward_ad._current_level >= 0  # no_grad does not stop forward-mode gradients
+        or torch._C._is_tracing()  # torch.jit.trace would not record the kernel
+        or type(hidden_states) is not Tensor
+        or hidden_states.dtype not in arguments.FLOAT_DTYPES
+        or not _is_supported(hidden_states.device)
+    ):
+        return type(router).forward(router, hidden_states)
+    return form(route, router, hidden_states)
+
+
+@torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
+def _is_supported(device: torch.device) -> bool:
+    return _has_target(device)  # Dynamo would trace through the cache
+
+
+@functools.cache
+def _has_target(device: torch.device) -> bool:
+    try:
+        target_of(device)
+    except ValueError:
+        return False
+    return True
