@@ -117,7 +117,7 @@ def _forward(router: nn.Module, hidden_states: Tensor) -> Any:
         or router.training
         or torch.is_grad_enabled()
         or forward_ad._current_level >= 0  # no_grad does not stop forward-mode gradients
-        or torch._C._is_tracing()  # torch.jit.trace would not record the kernel
+        or torch.jit.is_tracing()  # type: ignore[attr-defined, no-untyped-call]  # a trace would miss the kernel
         or type(hidden_states) is not Tensor
         or hidden_states.dtype not in arguments.FLOAT_DTYPES
         or not _is_supported(hidden_states.device)
