@@ -89,7 +89,7 @@ def main(argv: list[str] | None = None) -> int:
             speeds[name].append(len(tokens[name]) / (time.perf_counter() - start))
     for name, runs in speeds.items():
         print(f"\n{name}: {statistics.median(runs):.2f} tokens/s, prompt included ({min(runs):.2f} to {max(runs):.2f})")
-        print(tokenizer.decode(tokens[name], skip_special_tokens=True))
+        print(tokenizer.decode(tokens[name], skip_special_tokens=True, clean_up_tokenization_spaces=False))
 
     if tokens["unpatched"] == tokens["patched"]:
         print(f"\nAll {len(tokens['patched'])} tokens are the same.")

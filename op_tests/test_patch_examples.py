@@ -116,6 +116,7 @@ def test_the_static_step_can_be_replayed(device, switch):
     assert all(calls == steps[0] for calls in steps)
     waits = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape}
     assert {str(function) for function, _ in steps[0] if waits & set(function.tags)} <= {"aten.index.Tensor"}
+    assert torch.ops.aten.lift_fresh.default not in dict(steps[0])  # a tensor made on the host
     if device.type == "cuda":
         with torch.cuda.device(device):
             assert torch.equal(decoder.decode(decoder.capture().replay), expected)
