@@ -71,3 +71,11 @@ def target_of(device: torch.device, argument: str = "device") -> Target:
     if major * 10 + minor < OLDEST_CUDA_ARCH:
         raise ValueError(f"{argument} must be on a GPU of sm_{OLDEST_CUDA_ARCH} or later, got sm_{major}{minor}")
     return Target("cuda", f"sm_{major}{minor}")
+
+
+def is_supported(device: torch.device) -> bool:
+    try:
+        target_of(device)
+    except ValueError:
+        return False
+    return True

@@ -131,7 +131,7 @@ def inputs_of(case, rows, device):
 
 def test_every_public_operator_has_a_case():
     public = {getattr(module, name) for module in (aiter_lite, infiniops, sglang, vllm) for name in module.__all__}
-    assert public - {aiter_lite.BuildError, aiter_lite.compat} == set(CASES)
+    assert public - {aiter_lite.BuildError, aiter_lite.compat, aiter_lite.distributed} == set(CASES)
 
 
 @each_backend

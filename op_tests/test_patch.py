@@ -111,7 +111,6 @@ def test_a_model_of_full_size_is_patched_before_it_has_weights(family):
 
 
 @pytest.mark.slow
-@pytest.mark.skipif(not hasattr(torch.ops.aiter_lite, "route"), reason="route is a graph break")
 @every_form
 @torch.no_grad()
 def test_a_compiled_router_is_one_graph_that_follows_the_patch(family, device):

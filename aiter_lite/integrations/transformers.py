@@ -15,11 +15,12 @@ from aiter_lite.integrations._router_forms import Form, forms_of
 from aiter_lite.integrations._router_trial import try_form
 from aiter_lite.ops import arguments
 from aiter_lite.ops.module_sample import LARGEST_INT64
-from aiter_lite.target import target_of
+from aiter_lite.target import is_supported
 
 __all__ = ["MaskLogitsProcessor", "patch", "unpatch"]
 
 _FORM = "_aiter_lite_form"  # the attribute that marks a patched router
+_has_target = functools.cache(is_supported)
 
 
 def patch(model: nn.Module) -> int:
@@ -129,12 +130,3 @@ def _forward(router: nn.Module, hidden_states: Tensor) -> Any:
 @torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
 def _is_supported(device: torch.device) -> bool:
     return _has_target(device)  # Dynamo would trace through the cache
-
-
-@functools.cache
-def _has_target(device: torch.device) -> bool:
-    try:
-        target_of(device)
-    except ValueError:
-        return False
-    return True

@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from aiter_lite.target import target_of
+from aiter_lite import target
 
 Operator = Callable[..., Any]
 
@@ -57,7 +57,7 @@ def _with_fallback(label: str, ours: Operator, theirs: Operator) -> Operator:
     A BuildError is not caught: it may strike one rank alone, which would then pick other tokens than the rest.
     """
     served = warned = False
-    is_supported = torch.compiler.assume_constant_result(_is_supported)
+    is_supported = torch.compiler.assume_constant_result(target.is_supported)
 
     # Without their __dict__, where torch.compile notes a function for Dynamo to trace in place of this one.
     @functools.wraps(theirs, updated=())
@@ -81,11 +81,3 @@ def _with_fallback(label: str, ours: Operator, theirs: Operator) -> Operator:
         return theirs(*args, **kwargs)
 
     return operator
-
-
-def _is_supported(device: torch.device) -> bool:
-    try:
-        target_of(device)
-    except ValueError:
-        return False
-    return True
