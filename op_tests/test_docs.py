@@ -9,7 +9,11 @@ from support import ROOT
 
 
 @pytest.mark.parametrize(
-    "page", ["README.md", "docs/routing.md", "docs/engines.md", "docs/align.md", "docs/sampling.md"]
+    "page",
+    [
+        *("README.md", "docs/routing.md", "docs/engines.md", "docs/align.md", "docs/sampling.md"),
+        *(pytest.param(page, marks=pytest.mark.slow) for page in ("docs/compile.md", "docs/integrations.md")),
+    ],
 )
 def test_the_examples_run_and_print_what_they_say(page, capsys):
     code = "\n".join(re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(encoding="utf-8"), re.DOTALL))
