@@ -13,7 +13,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from aiter_lite.ops import arguments, module_sample, sampling
+from aiter_lite.ops import arguments, module_sample, sampling, tracing
 from aiter_lite.ops.arguments import LARGEST_FLOAT32
 from aiter_lite.ops.module_sample import LARGEST_INT64, MOST_COLUMNS, Options, Report, integer_option, real_option
 
@@ -114,7 +114,7 @@ def _draw_from_candidates(
     places = tokens.new_empty(tokens.shape)
     module_sample.run(_NAMES, "sample", values, logprobs, places, options, Report.LOGPROB.value)
     # A row with nothing above -inf gives place 0, which then holds token 0, or an empty shard's filler of 0.
-    torch.gather(ids, -1, places.unsqueeze(-1), out=tokens.unsqueeze(-1))
+    tokens.copy_(ids.gather(-1, places.unsqueeze(-1)).squeeze(-1))
     if raw:
         _store_raw_logprobs(values, places, gathered[1].squeeze(-1), logprobs)
 
@@ -179,7 +179,7 @@ def _exchange(parts: list[Tensor], options: Options, group: dist.ProcessGroup) -
     sent = [options.entropy, *parts] if isinstance(options.entropy, Tensor) else parts
     pieces = [part.contiguous().unsqueeze(-1).view(torch.uint8).view(-1) for part in sent]
     lengths = [piece.numel() for piece in pieces]
-    slack = -sum(lengths) % 16
+    slack = -sum(lengths) % 16 + (16 if tracing.is_traced(parts[0]) else 0)  # a size of 0 would need its own graph
     message = torch.cat([*pieces, pieces[0].new_empty(slack)])
     messages = message.new_empty(group.size() * message.numel())
     all_gather = dist.all_gather_single if hasattr(dist, "all_gather_single") else dist.all_gather_into_tensor
@@ -252,7 +252,7 @@ def _check_per_row(logits: Tensor, options: Options, outputs: Mapping[str, Tenso
             raise TypeError(f"{name} must have dtype {' or '.join(map(str, _DTYPES[name]))}, got {tensor.dtype}")
         if tensor.shape != leading and tensor.shape != (math.prod(leading),):
             raise ValueError(f"{name} must have shape {list(leading)}, as the rows of logits, got {list(tensor.shape)}")
-    if torch.compiler.is_compiling() or 0 in leading:  # no addresses to compare
+    if tracing.is_traced(logits) or 0 in leading:  # no addresses to compare
         return
     for name, output in outputs.items():
         if any(size > 1 and stride == 0 for size, stride in zip(output.shape, output.stride(), strict=True)):

@@ -6,7 +6,9 @@ import threading
 import pytest
 import torch
 from support import POISON, is_untouched, needs_gpu, output_of, poisoned, randn, refuses, start_python
+from torch._inductor.utils import run_and_get_code
 from torch.utils._pytree import tree_leaves
+from torch.utils.checkpoint import checkpoint
 
 from aiter_lite import Router, jit, mask_logits, moe_align, moe_sum, route, sample, topk
 from aiter_lite.compat import vllm
@@ -138,6 +140,43 @@ def test_masking_in_place_leaves_earlier_readers_alone(device, backend):
         return before, mask_logits(logits, top_k=3, out=logits) * 2
 
     assert_one_graph_acts_as_eager(call, logits_on(device), backend)
+
+
+@each_backend
+def test_a_clone_of_an_output_outlives_the_next_write(device, backend):
+    def call(logits, weights, ids):
+        first = routing(logits, out=(weights, ids))[1].clone()
+        routing(-logits, out=(weights, ids))
+        masked = mask_logits(logits, top_k=5, out=logits).clone()
+        logits.mul_(2)
+        return first, masked
+
+    def inputs(rows):
+        return [randn(rows, EXPERTS, device=device), *(poisoned(rows, K, dtype=t, device=device) for t in (F32, I32))]
+
+    assert_one_graph_acts_as_eager(call, inputs, backend)
+
+
+@pytest.mark.slow
+def test_outputs_that_the_graph_allocates_are_not_copied(device):
+    def call(logits):
+        return moe_align(routing(logits)[1], EXPERTS, 4), sample(logits, seed=1)
+
+    _, (code,) = run_and_get_code(compiled(call, "inductor"), randn(7, EXPERTS, device=device))
+    assert code.count("_opaque.default(") >= 3
+    assert "_fused" not in code  # as Inductor names each kernel of its own
+
+
+@each_backend
+def test_a_checkpoint_repeats_an_unseeded_draw(device, backend):
+    def draw(logits):
+        tokens = sample(logits)[0]
+        return logits.gather(-1, tokens[:, None]).sum(), tokens
+
+    logits = torch.zeros(64, EXPERTS, device=device, requires_grad=True)
+    loss, tokens = compiled(lambda x: checkpoint(draw, x, use_reentrant=False), backend)(logits)
+    loss.backward()
+    assert torch.equal(logits.grad.argmax(-1), tokens)
 
 
 @each_backend

@@ -85,7 +85,7 @@ def deepseek_v3(route: Route, router: Any, hidden: Tensor) -> Outputs:
 
 
 def _rows(hidden: Tensor) -> Tensor:
-    return hidden if hidden.ndim == 2 else hidden.flatten(0, -2)
+    return hidden if hidden.ndim == 2 else hidden.reshape(-1, hidden.shape[-1])
 
 
 # Each model's folder in transformers, its router's class, and the forms that this has had in different releases.
@@ -99,10 +99,13 @@ ROUTERS: list[tuple[str, str, *tuple[Form, ...]]] = [
     ("qwen3_next", "Qwen3NextTopKRouter", qwen3),
     ("qwen3_5_moe", "Qwen3_5MoeTopKRouter", qwen3_5),
     ("qwen3_vl_moe", "Qwen3VLMoeTextTopKRouter", qwen3_5),
+    ("qwen4_moe", "Qwen4MoeTextTopKRouter", qwen3),
+    ("qwen4_exp", "Qwen4ExpTextTopKRouter", qwen3),
     ("gpt_oss", "GptOssTopKRouter", gpt_oss),
     ("granitemoe", "GraniteMoeTopKRouter", granite, granite_ids_first),
     ("granitemoehybrid", "GraniteMoeHybridTopKRouter", granite, granite_ids_first),
     ("granitemoeshared", "GraniteMoeSharedTopKRouter", granite, granite_ids_first),
+    ("granitemoe_swa", "GraniteMoeSWATopKRouter", granite, granite_ids_first),
     ("llama4", "Llama4Router", llama4),
     ("deepseek_v2", "DeepseekV2TopkRouter", deepseek_v2),
     ("deepseek_v3", "DeepseekV3TopkRouter", deepseek_v3),
@@ -112,6 +115,7 @@ ROUTERS: list[tuple[str, str, *tuple[Form, ...]]] = [
     ("glm4_moe", "Glm4MoeTopkRouter", deepseek_v3),
     ("glm4_moe_lite", "Glm4MoeLiteTopkRouter", deepseek_v3),
     ("glm4v_moe", "Glm4vMoeTextTopkRouter", deepseek_v3),
+    ("glm5_next", "Glm5NextTextTopkRouter", deepseek_v3),
     ("glm_moe_dsa", "GlmMoeDsaTopkRouter", deepseek_v3),
     ("kimi_linear", "KimiLinearTopkRouter", deepseek_v3),
     ("mimo_v2_flash", "MiMoV2FlashTopkRouter", deepseek_v3),

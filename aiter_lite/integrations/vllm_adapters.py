@@ -116,10 +116,15 @@ def sample_random(
         seed=of_rows(states.seeds) & LARGEST_INT64,
         offset=pos,
     )
-    if tokens.device not in _warm:
-        # This is vLLM's warm-up. It must still compile what a seeded request will need: our mask, and its own draw.
-        _warm.add(tokens.device)
-        mask_logits(torch.zeros(1, 1, dtype=torch.float32, device=tokens.device))
-        if not use_fused_sampler:
-            return NotImplemented
+    if _warm_up(tokens.device) and not use_fused_sampler:
+        return NotImplemented  # once, so that vLLM compiles its own draw, which a seeded request will need
     return tokens, apply_top_k_top_p(processed_logits, top_k, top_p) if reads_the_mask else processed_logits
+
+
+def _warm_up(device: torch.device) -> bool:
+    """Whether this is the device's first draw, which is vLLM's warm-up. It loads the mask, for seeded requests."""
+    if device in _warm:
+        return False
+    _warm.add(device)
+    mask_logits(torch.zeros(1, 1, dtype=torch.float32, device=device))
+    return True

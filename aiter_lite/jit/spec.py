@@ -49,6 +49,7 @@ def _compiled_templates() -> jinja2.Environment:
         trim_blocks=True,
         lstrip_blocks=True,
         keep_trailing_newline=True,
+        optimized=False,  # it would cost the import more than it saves
     )
     for name in templates.list_templates(["j2"]):
         templates.get_template(name)

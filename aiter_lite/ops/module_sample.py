@@ -102,13 +102,7 @@ def entropy(generator: object, device: torch.device, needed: bool) -> int | Tens
             raise TypeError(f"generator must be a torch.Generator, got {type(generator).__name__}")
         if generator.device.type != device.type:
             raise ValueError(f"generator must be on the device of logits, {device}, got {generator.device}")
-    if not needed:
-        return 0
-    bits = torch.empty(1, dtype=torch.int64, device=device)  # Inductor would launch a kernel to fill a scalar
-    if generator is None and tracing.is_traced(bits):
-        _draw_op(bits)  # Dynamo cannot trace random_. Each draw has a tensor of its own, so none is merged with another
-        return bits
-    return bits.random_(generator=generator)
+    return torch.randint(LARGEST_INT64, (1,), generator=generator, device=device) if needed else 0
 
 
 def _per_row(name: str, value: object, number: str) -> Tensor:
@@ -145,10 +139,6 @@ def _replay(
     run(tracing.unpack(names), operator, logits, values, ids, options, variant)
 
 
-def _draw(bits: Tensor) -> None:
-    bits.random_()
-
-
 _ROLES = ("logits", "values", "ids", *Options._fields)
 _op = tracing.define(
     "select_tokens",
@@ -158,4 +148,3 @@ _op = tracing.define(
     "int entropy",
     _replay,
 )
-_draw_op = tracing.define("draw_entropy", "Tensor(a!) bits", _draw, torch.Tag.nondeterministic_seeded)

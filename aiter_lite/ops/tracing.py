@@ -24,13 +24,13 @@ def is_traced(tensor: object) -> bool:
     return is_dynamo_compiling() or (type(tensor) is FakeTensor and is_exporting())
 
 
-def define(name: str, parameters: str, replay: Callable[..., None], *tags: torch.Tag) -> Callable[..., None]:
+def define(name: str, parameters: str, replay: Callable[..., None]) -> Callable[..., None]:
     """The op to put in a graph. It decomposes into an opaque one, which runs `replay`."""
     # Without exact strides, a compiler could lay an output out in a way that the module refuses.
-    opaque = _declare(f"{name}_opaque", parameters, torch.Tag.needs_exact_strides, *tags)
+    opaque = _declare(f"{name}_opaque", parameters, torch.Tag.needs_exact_strides)
     _library.impl(opaque, replay, "CompositeExplicitAutograd")
     _library.impl(opaque, lambda *_: None, "Meta")
-    op: Callable[..., None] = _declare(name, parameters, *tags)
+    op: Callable[..., None] = _declare(name, parameters)
     _library.impl(op, functools.partial(_decompose, opaque), "CompositeImplicitAutograd")
     return op
 
@@ -58,16 +58,16 @@ def _declare(name: str, parameters: str, *tags: torch.Tag) -> Any:
 
 
 def _decompose(opaque: Any, *given: Any) -> None:
-    """Hides the call from autograd, and gives a stand-in to each output that is a view made inside the graph.
+    """Hides the call from autograd, and has it write to stand-ins, which are then copied to its outputs.
 
-    Inductor would rebuild such a view from its base, lose a symbolic offset, and write to the wrong place.
+    Left to write in place, Inductor loses a view's symbolic offset, and drops a later clone of a graph's input. It
+    removes the copy to an output that the graph allocates.
     """
     passed = [value.detach() if isinstance(value, Tensor) else value for value in given]
-    views = {}
+    outputs = {}
     for place, value in enumerate(given):
-        inner_view = isinstance(value, FunctionalTensor) and not value.is_base_tensor()
-        if inner_view and opaque._schema.arguments[place].is_write:
-            views[place], passed[place] = passed[place], value.new_empty(value.shape)
+        if isinstance(value, FunctionalTensor) and opaque._schema.arguments[place].is_write:
+            outputs[place], passed[place] = passed[place], value.new_empty(value.shape)
     opaque(*passed)
-    for place, view in views.items():
-        view.copy_(passed[place])
+    for place, output in outputs.items():
+        output.copy_(passed[place])
