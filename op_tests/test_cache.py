@@ -81,6 +81,7 @@ def test_run_time_values_compile_nothing(cache):
     assert len(entries(cache)) == 1
 
 
+@pytest.mark.slow
 def test_a_new_process_sees_an_edit_that_kept_its_time(cache, tmp_path):
     jit.build(SPEC)
     for name in ("aiter_lite", "kernels", "templates", "configs"):
@@ -121,6 +122,7 @@ def test_a_damaged_entry_is_rebuilt(cache, damage, caplog):
     assert f"{library.parent} is damaged" in caplog.text
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("copied", [["module_topk.so"], ["module_topk.so", "manifest.json"]])
 def test_another_modules_code_is_never_loaded(cache, tmp_path, copied):
     entry, other = jit.build(SPEC).parent, jit.build(ROUTING._replace(k=3).spec(SPEC.target), tmp_path).parent
@@ -165,6 +167,7 @@ def test_racing_threads(cache, tmp_path, monkeypatch, device):
     assert len(entries(cache)) == len(log.read_text().split()) == 2
 
 
+@pytest.mark.slow
 def test_a_child_forked_during_a_build_gets_the_module(cache, tmp_path):
     script = f"""
 import os, threading, time, torch, aiter_lite
@@ -221,6 +224,7 @@ def test_a_failing_compiler(cache, tmp_path):
     assert not entries(cache)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("room", "cause"),
     [

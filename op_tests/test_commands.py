@@ -137,6 +137,7 @@ def test_a_module_that_is_cleaned_just_before_it_is_opened(cache, monkeypatch):
     assert [(len(each["removed"]), len(each["kept"])) for each in cleaned] == [(1, 0), (0, 1)]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("prelude", ["", IDLE_LOCKS], ids=["locks", "idle locks"])
 def test_clean_beside_a_build(cache, tmp_path, prelude):
     with stalled_builder(tmp_path, "-c", f"{prelude}{CALL}") as builder:
@@ -147,6 +148,7 @@ def test_clean_beside_a_build(cache, tmp_path, prelude):
     assert len(entries(cache)) == 1
 
 
+@pytest.mark.slow
 def test_clean_after_a_killed_build(cache, tmp_path):
     with stalled_builder(tmp_path, "-c", CALL):
         assert len(entries(cache)) == 1

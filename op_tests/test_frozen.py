@@ -68,6 +68,7 @@ def test_a_moved_read_only_install_with_no_home_and_no_compiler(cache, tmp_path,
     assert before == snapshot(tmp_path)
 
 
+@pytest.mark.slow
 def test_a_miss_goes_to_the_writable_folder(cache, tmp_path, read_only):
     first, second = tmp_path / "first", tmp_path / "second"
     jit.build(SUM_SPEC, second)
@@ -80,6 +81,7 @@ def test_a_miss_goes_to_the_writable_folder(cache, tmp_path, read_only):
     assert [entry.name for entry in entries(cache)] == [entry_name(SPEC)]
 
 
+@pytest.mark.slow
 def test_a_miss_with_nowhere_to_write(cache, read_only):
     cache.mkdir()
     read_only(cache)
@@ -87,6 +89,7 @@ def test_a_miss_with_nowhere_to_write(cache, read_only):
     assert f"Cannot write module_topk to the cache {cache} (Permission denied). Set AITER_LITE_CACHE" in message
 
 
+@pytest.mark.slow
 def test_an_entry_that_this_user_cannot_read_is_left_to_its_owner(cache):
     (entry := jit.build(SPEC).parent).chmod(0)
     try:
@@ -142,6 +145,7 @@ def test_another_cpu_level_is_a_miss(frozen, cache):
     assert f"Modules like it are there for {cpu_archs()[-2]}." in error_of(start_python("-c", CALL))
 
 
+@pytest.mark.slow
 @needs_cupy
 def test_another_gpu_arch_is_a_miss(frozen, device):
     other = "sm_86" if target_of(device).arch == "sm_80" else "sm_80"

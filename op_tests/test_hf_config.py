@@ -89,6 +89,7 @@ def test_a_folder_with_no_config_and_a_file_of_weights(file):
     assert f"{file}: larger than the limit of 16 MB" in refusal("--config", file)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("flipped", [False, True], ids=["default", "flipped"])
 @pytest.mark.parametrize("family", sorted(hf_config.families().keys() - {"kimi_k2", "llama4"}))
 def test_each_family_routes_as_transformers_does(file, family, flipped):

@@ -38,6 +38,7 @@ def test_record_prebuild_and_serve_frozen(cache, tmp_path):
     assert file.read_bytes() == before
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("prelude", ["", NO_LOCKS], ids=["locks", "refused locks"])
 def test_ranks_that_record_at_once_lose_nothing(file, tmp_path, prelude):
     """Frozen, so that nothing is built: a miss is recorded too."""
@@ -167,6 +168,7 @@ def test_recording_drops_a_line_that_a_crash_cut_short(file):
     assert [line.options["op"] for line in manifest.read(file)] == ["route", "moe_sum"]
 
 
+@pytest.mark.slow
 def test_a_full_disk_leaves_no_half_line(file):
     manifest.append(file, SUM_SPEC)
     before = file.read_bytes()

@@ -152,6 +152,7 @@ def test_builds_run_side_by_side(tmp_path, monkeypatch):
     assert command(f"{SUMS} --jobs 3").code == 0
 
 
+@pytest.mark.slow
 def test_an_interrupt_leaves_nothing_half_built(cache, tmp_path):
     script = "import signal; signal.signal(signal.SIGINT, signal.default_int_handler); import aiter_lite.__main__"
     with stalled_builder(tmp_path, "-c", script, *SUMS.split(), "--jobs", 1) as builder:
@@ -161,6 +162,7 @@ def test_an_interrupt_leaves_nothing_half_built(cache, tmp_path):
     assert not entries(cache)
 
 
+@pytest.mark.slow
 def test_a_terminal_gets_a_progress_bar_and_stdout_stays_clean():
     screen, terminal = pty.openpty()
     words = [sys.executable, "-m", "aiter_lite", *SUMS.split(), "--json"]
