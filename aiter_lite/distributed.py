@@ -177,7 +177,7 @@ def _exchange(parts: list[Tensor], options: Options, group: dist.ProcessGroup) -
     All travel as one message of bytes. Larger items must come first, so that each part is aligned.
     """
     sent = [options.entropy, *parts] if isinstance(options.entropy, Tensor) else parts
-    pieces = [part.contiguous().unsqueeze(-1).view(torch.uint8).view(-1) for part in sent]
+    pieces = [_as_bytes(part) for part in sent]
     lengths = [piece.numel() for piece in pieces]
     slack = -sum(lengths) % 16 + (16 if tracing.is_traced(parts[0]) else 0)  # a size of 0 would need its own graph
     message = torch.cat([*pieces, pieces[0].new_empty(slack)])
@@ -190,6 +190,12 @@ def _exchange(parts: list[Tensor], options: Options, group: dist.ProcessGroup) -
         options = options._replace(entropy=pieces.pop(0)[0].view(torch.int64))
     stacks = [piece.view(part.dtype).view(-1, *part.shape) for piece, part in zip(pieces, parts, strict=True)]
     return [stack.movedim(0, -2) for stack in stacks], options
+
+
+def _as_bytes(part: Tensor) -> Tensor:
+    # A lone element may keep any stride, which a new last dimension mends. Inductor would give that one stride 0.
+    flat = part.contiguous().view(-1)
+    return (flat if tracing.is_traced(part) else flat.unsqueeze(-1)).view(torch.uint8).view(-1)
 
 
 def _own_group(group: object) -> dist.ProcessGroup:

@@ -38,11 +38,10 @@ SMALL = {
     "shared_intermediate_size": 16,
 }
 HYBRID = {"layer_types": ["linear_attention", "full_attention"]}
-INDEXED = {"layer_types": ["linear_attention", "indexed_attention"]}
 INDEXER = {"indexer_n_heads": 2, "indexer_kv_heads": 1, "indexer_head_dim": 16, "indexer_budget": 64}
 PARTICULAR = {
-    **dict.fromkeys(["qwen4_moe", "qwen4_exp"], INDEXED | INDEXER | {"indexer_compress_ratio": 4}),
-    "glm5_next": INDEXED | {"qk_rope_head_dim": 0},
+    **dict.fromkeys(["qwen4_moe", "qwen4_exp"], HYBRID | INDEXER | {"indexer_compress_ratio": 4}),
+    "glm5_next": HYBRID | {"qk_rope_head_dim": 0},
     "qwen3_moe": {"norm_topk_prob": True},
     "qwen3_next": HYBRID,
     "qwen3_5_moe": HYBRID,
@@ -59,10 +58,14 @@ CLASSES = {family: name for family, name, *_ in ROUTERS}
 TOKENS = randint(0, VOCAB, 2, 6)
 
 
-def make_model(family, device="cpu", experts="eager", **options):
+def default_config(family):
     if family not in transformers.CONFIG_MAPPING:
         pytest.skip("this version of transformers lacks it")
-    config_class = type(transformers.AutoConfig.for_model(family).get_text_config())
+    return transformers.AutoConfig.for_model(family).get_text_config()
+
+
+def make_model(family, device="cpu", experts="eager", **options):
+    config_class = type(default_config(family))
     sizes = {name: value for name, value in SMALL.items() if name in config_class.__dataclass_fields__}
     config = config_class(**copy.deepcopy(sizes | PARTICULAR.get(family, {}) | options))
     has_head = config_class in transformers.MODEL_FOR_CAUSAL_LM_MAPPING

@@ -9,6 +9,7 @@ from patch_support import (
     SMALL,
     TOKENS,
     assert_same_outputs,
+    default_config,
     make_model,
     record_launches,  # noqa: F401
     routers_of,
@@ -101,7 +102,7 @@ def test_other_options(family, options, device, launches):
 @pytest.mark.slow
 @pytest.mark.parametrize("family", CLASSES)
 def test_a_model_of_full_size_is_patched_before_it_has_weights(family):
-    config = transformers.AutoConfig.for_model(family).get_text_config()
+    config = default_config(family)
     for name in ("n_routed_experts", "num_experts_per_tok"):
         if getattr(config, name, 0) is None:  # it has no default
             setattr(config, name, SMALL[name])
