@@ -31,11 +31,12 @@ def append(path: Path, spec: Spec) -> None:
         path.parent.mkdir(parents=True, exist_ok=True)
         # Where the lock does nothing a line may only come twice, since each is one write to the end.
         with locks.appending(path) as file:
-            before = inputs.read(path)
-            if torn := _torn_tail(before):
-                before = before[:-torn]
+            found = inputs.read(path)
+            before = found[: len(found) - _torn_tail(found)]
+            lines = _parse(before)  # first, so that a file that is no manifest is never cut
+            if before != found:
                 file.truncate(len(before))
-            if any((line.arch, line.options) == (spec.target.arch, spec.options) for line in _parse(before)):
+            if any((line.arch, line.options) == (spec.target.arch, spec.options) for line in lines):
                 return
             text = json.dumps({"format": FORMAT, "arch": spec.target.arch, **spec.options})
             data = (b"\n" if before[-1:] not in (b"", b"\n") else b"") + text.encode() + b"\n"
