@@ -37,8 +37,12 @@ def search_path() -> list[Path]:
         return folders
 
 
+def is_on(variable: str) -> bool:
+    return os.environ.get(variable, "").lower() not in ("", "0", "false", "no", "off")
+
+
 def is_frozen() -> bool:
-    return os.environ.get("AITER_LITE_NO_JIT", "").lower() not in ("", "0", "false", "no", "off")
+    return is_on("AITER_LITE_NO_JIT")
 
 
 def manifest_file() -> Path | None:

@@ -14,6 +14,10 @@ class Operator(NamedTuple):
     score: str = ""  # a router's default
     dialect: str = "aiter"
 
+    @property
+    def options(self) -> tuple[str, ...]:
+        return ("op", *self.needs, *self.takes)
+
 
 SIZES = ("dtype", "num_experts", "topk")
 _GROUPS = ("num_groups", "topk_groups")
@@ -43,7 +47,7 @@ def parse(options: Mapping[str, Any], spell: Callable[[str], str] = '"{}"'.forma
     operator = OPERATORS[op]
     if missing := [spell(name) for name in operator.needs if name not in options]:
         raise ValueError(f"{op} needs {' and '.join(missing)}")
-    if unknown := [spell(name) for name in options if name not in ("op", *operator.needs, *operator.takes)]:
+    if unknown := [spell(name) for name in options if name not in operator.options]:
         raise ValueError(f"{op} does not take {' or '.join(unknown)}")
     for name in options.keys() & {"dtype", "bias"}:
         arguments.one_of(spell(name), options[name], DTYPES)

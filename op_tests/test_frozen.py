@@ -97,7 +97,7 @@ def test_an_entry_that_this_user_cannot_read_is_left_to_its_owner(cache):
     finally:
         entry.chmod(0o700)
     assert f"{entry} is damaged or unreadable, and this user may not replace it" in message
-    assert jit.find(SPEC).folder == entry
+    assert jit.find(entry_name(SPEC), [cache]).folder == entry
 
 
 def test_the_command_that_a_miss_prints_mends_it(frozen, cache):

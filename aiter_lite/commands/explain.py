@@ -5,7 +5,7 @@ import shlex
 import textwrap
 from typing import Any, cast
 
-from aiter_lite import capability, jit
+from aiter_lite import capability, jit, settings
 from aiter_lite.commands import output, parsing, selection
 from aiter_lite.jit.backends import BACKENDS
 from aiter_lite.jit.spec import LOCAL_INCLUDE
@@ -43,7 +43,7 @@ def _explain(name: str, spec: jit.Spec, flags: argparse.Namespace) -> dict[str, 
     headers = [
         header for template in templates.values() for header in LOCAL_INCLUDE.findall(spec.instantiate(template))
     ]
-    entry = jit.find(spec)
+    entry = jit.find(name, settings.search_path())
     return {
         "name": name,
         "arch": spec.target.arch,

@@ -16,8 +16,8 @@ def show(flags: argparse.Namespace, data: object, text: str) -> None:
     print(json.dumps(data, indent=2, default=str) if flags.json else text, flush=True)
 
 
-def complain(flags: argparse.Namespace, message: object, level: str = "error") -> None:
-    print(f"aiter-lite {flags.command}: {level}: {message}", file=sys.stderr)
+def complain(flags: argparse.Namespace, message: object) -> None:
+    print(f"aiter-lite {flags.command}: error: {message}", file=sys.stderr)
 
 
 def counted(number: int, noun: str) -> str:

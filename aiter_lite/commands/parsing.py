@@ -28,14 +28,16 @@ def one_of(choices: Collection[str]) -> Callable[[str], str]:
 
 
 def count(text: str) -> int:
-    if not text.isdecimal() or int(text) < 1:
-        raise argparse.ArgumentTypeError(f"expected positive integers separated by commas, got {text!r}")
-    return int(text)
+    return _positive(text, "positive integers separated by commas")
 
 
 def single_count(text: str) -> int:
+    return _positive(text, "a positive integer")
+
+
+def _positive(text: str, expected: str) -> int:
     if not text.isdecimal() or int(text) < 1:
-        raise argparse.ArgumentTypeError(f"expected a positive integer, got {text!r}")
+        raise argparse.ArgumentTypeError(f"expected {expected}, got {text!r}")
     return int(text)
 
 
@@ -47,9 +49,9 @@ def folder(text: str) -> Path:
 
 
 def existing_folder(text: str) -> Path:
-    if not folder(text).exists():
+    if not (path := folder(text)).exists():
         raise argparse.ArgumentTypeError(f"{text!r} is not a folder")
-    return folder(text)
+    return path
 
 
 def count_or_zero(text: str) -> int:

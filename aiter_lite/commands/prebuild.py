@@ -53,10 +53,10 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 def run(flags: argparse.Namespace) -> int:
     started = time.perf_counter()
-    specs = list(selection.chosen(flags).values())
+    specs = selection.chosen(flags)
     if flags.check:
         folders = [flags.cache] if flags.cache else settings.search_path()
-        outcomes = [_look_up(spec, folders) for spec in specs]
+        outcomes = [_look_up(name, spec, folders) for name, spec in specs.items()]
     else:
         folders = [flags.cache or settings.cache_folder()]
         outcomes = _build_all(specs, folders[0], flags.jobs)
@@ -66,14 +66,14 @@ def run(flags: argparse.Namespace) -> int:
     return int(any(outcome.entry is None for outcome in outcomes))
 
 
-def _look_up(spec: jit.Spec, folders: list[Path]) -> Outcome:
-    entry = jit.find(spec, folders)
+def _look_up(name: str, spec: jit.Spec, folders: list[Path]) -> Outcome:
+    entry = jit.find(name, folders)
     return Outcome(spec, "cached" if entry else "missing", entry)
 
 
-def _build(spec: jit.Spec, cache: Path) -> Outcome:
+def _build(name: str, spec: jit.Spec, cache: Path) -> Outcome:
     started = time.perf_counter()
-    if (found := _look_up(spec, [cache])).entry:
+    if (found := _look_up(name, spec, [cache])).entry:
         return found
     try:
         return Outcome(spec, "built", Entry(jit.build(spec, cache).parent), time.perf_counter() - started)
@@ -81,13 +81,13 @@ def _build(spec: jit.Spec, cache: Path) -> Outcome:
         return Outcome(spec, "failed", error=str(error))
 
 
-def _build_all(specs: list[jit.Spec], cache: Path, jobs: int) -> list[Outcome]:
+def _build_all(specs: dict[str, jit.Spec], cache: Path, jobs: int) -> list[Outcome]:
     console = Console(stderr=True, markup=False, highlight=False, soft_wrap=True)
     columns = (progress.BarColumn(), progress.MofNCompleteColumn(), progress.TimeElapsedColumn())
     bar = progress.Progress("Building", *columns, console=console, transient=True, disable=not console.is_terminal)
     pool = ThreadPoolExecutor(jobs)  # the compilers run outside the interpreter's lock
     try:
-        builds = [pool.submit(_build, spec, cache) for spec in specs]
+        builds = [pool.submit(_build, name, spec, cache) for name, spec in specs.items()]
         with bar:
             task = bar.add_task("", total=len(builds))
             for build in as_completed(builds):

@@ -84,10 +84,10 @@ def chosen(flags: argparse.Namespace) -> dict[str, jit.Spec]:
 
 def _refuse_unused(given: dict[str, list[Any]], ops: list[str], has_model: bool) -> None:
     """A size that an operator takes at run time is fine, as it is for `bench`."""
-    used = {name for op in ops for name in (*shapes.SIZES, *shapes.OPERATORS[op].needs, *shapes.OPERATORS[op].takes)}
+    used = {name for op in ops for name in (*shapes.SIZES, *shapes.OPERATORS[op].options)}
     for name in given:
         if name not in used and not (name == "dtype" and has_model):
-            takers = [op for op, operator in shapes.OPERATORS.items() if name in (*operator.needs, *operator.takes)]
+            takers = [op for op, operator in shapes.OPERATORS.items() if name in operator.options]
             raise ValueError(f"{flag(name)} is only for --op {', '.join(takers)}")
 
 
@@ -107,7 +107,7 @@ def _sweep(ops: list[str], given: dict[str, list[Any]]) -> list[Shape]:
         offered: dict[str, list[Any]] = {"op": [op], "renormalize": renormalize, **given}
         if op == "biased_grouped_topk" and given.get("bias") == [None]:
             raise ValueError(f"{op} has a bias, so --bias cannot be none")
-        lists = {name: offered[name] for name in ("op", *operator.needs, *operator.takes) if name in offered}
+        lists = {name: offered[name] for name in operator.options if name in offered}
         _refuse_many(math.prod(map(len, lists.values())))
         for combination in itertools.product(*lists.values()):
             pairs = list(zip(lists, combination, strict=True))

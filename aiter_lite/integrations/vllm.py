@@ -1,9 +1,9 @@
 """The vLLM plugin. vLLM calls `register` in each of its processes, and AITER_LITE_VLLM=1 switches it on."""
 
 import functools
-import os
 
 import aiter_lite
+from aiter_lite import settings
 from aiter_lite.compat import vllm as compat
 from aiter_lite.integrations import vllm_adapters as adapters
 from aiter_lite.integrations import vllm_imports, vllm_patching
@@ -39,7 +39,7 @@ def register() -> None:
 
     It imports none of those modules and starts no device. Calling it again changes nothing.
     """
-    if os.environ.get(_SWITCH, "").lower() not in ("", "0", "false", "no", "off"):
+    if settings.is_on(_SWITCH):
         _install()
 
 

@@ -50,9 +50,9 @@ def build(spec: Spec, cache: Path | None = None) -> Path:
         return entry.library
 
 
-def find(spec: Spec, folders: list[Path] | None = None) -> Entry | None:
-    """The entry that a call would load, from the search path or from `folders`."""
-    return _find(entry_name(spec), settings.search_path() if folders is None else folders)
+def find(name: str, folders: list[Path]) -> Entry | None:
+    """The first whole entry of that `entry_name`."""
+    return next((entry for folder in folders if (entry := Entry(folder / name)).is_whole()), None)
 
 
 def entry_name(spec: Spec) -> str:
@@ -69,14 +69,10 @@ def _name(spec: Spec, sources: dict[str, str]) -> str:
     return f"{spec.module}-{spec.label}-{spec.target.arch}-{sha256(json.dumps(recipe).encode())[:KEY_DIGITS]}"
 
 
-def _find(name: str, folders: list[Path]) -> Entry | None:
-    return next((entry for folder in folders if (entry := Entry(folder / name)).is_whole()), None)
-
-
 def _load(spec: Spec) -> Callable[..., None]:
     sources, folders = _sources(spec), settings.search_path()
     name = _name(spec, sources)
-    if entry := _find(name, folders):
+    if entry := find(name, folders):
         return _open(entry)
     notes = [f"{folder / name} is damaged or unreadable." for folder in folders if os.path.lexists(folder / name)]
     if settings.is_frozen():
