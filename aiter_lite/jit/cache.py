@@ -173,7 +173,7 @@ def _fill(folder: Path, spec: Spec, sources: dict[str, str], entry: Entry) -> No
 
 
 def _publish(private: Path, entry: Entry) -> None:
-    if not entry.is_whole():
+    if os.path.lexists(entry.folder) and not entry.is_whole():  # an absent one may be published by another any moment
         entry.remove()
     try:
         private.rename(entry.folder)
