@@ -9,6 +9,10 @@ from typing import NamedTuple
 import torch
 
 OLDEST_CUDA_ARCH = 75
+# The lanes of a wave. Instinct cards come first, then Radeons from RDNA 3 on.
+AMD_ARCHS = dict.fromkeys(["gfx90a", "gfx942", "gfx950"], 64) | dict.fromkeys(
+    ["gfx1100", "gfx1101", "gfx1102", "gfx1103", "gfx1150", "gfx1151", "gfx1200", "gfx1201"], 32
+)
 
 # What each level of the x86-64 psABI adds, as /proc/cpuinfo spells it.
 X86_LEVELS = {
@@ -19,8 +23,13 @@ X86_LEVELS = {
 
 
 class Target(NamedTuple):
-    backend: str  # "cuda" or "cpu"
-    arch: str  # such as "sm_90" or "x86-64-v3"
+    backend: str  # "cuda", "hip" or "cpu"
+    arch: str  # such as "sm_90", "gfx942" or "x86-64-v3"
+
+    @property
+    def wave_size(self) -> int:
+        """The lanes of a GPU that run in step."""
+        return AMD_ARCHS.get(self.arch, 32)
 
     @property
     def has_pdl(self) -> bool:
@@ -55,18 +64,25 @@ def target_named(arch: object) -> Target:
         return Target("cpu", arch)
     if isinstance(arch, str) and re.fullmatch("sm_[1-9][0-9]{1,2}", arch) and int(arch[3:]) >= OLDEST_CUDA_ARCH:
         return Target("cuda", arch)
+    if isinstance(arch, str) and arch in AMD_ARCHS:
+        return Target("hip", arch)
     raise ValueError(
-        f"arch must be a GPU's from sm_{OLDEST_CUDA_ARCH} on, such as sm_90 (with no letter after it), or on this "
-        f"{platform.machine()} machine {', '.join(levels)}; got {arch!r}"
+        f"arch must be a GPU's from sm_{OLDEST_CUDA_ARCH} on, such as sm_90 (with no letter after it), "
+        f"or {', '.join(AMD_ARCHS)}, or on this {platform.machine()} machine {', '.join(levels)}; got {arch!r}"
     )
 
 
 def target_of(device: torch.device, argument: str = "device") -> Target:
     if device.type == "cpu":
         return Target("cpu", cpu_archs()[-1])
-    if device.type != "cuda" or torch.version.hip:
-        found = f"{device} (ROCm)" if device.type == "cuda" else device
-        raise ValueError(f"{argument} must be on the CPU or an NVIDIA GPU, got {found}")
+    if device.type != "cuda":
+        raise ValueError(f"{argument} must be on the CPU or a GPU, got {device}")
+    if torch.version.hip:  # torch calls AMD's GPUs "cuda" too
+        # As in gfx942:sramecc+:xnack-. A binary that names no feature runs under any setting of them.
+        arch = torch.cuda.get_device_properties(device).gcnArchName.partition(":")[0]
+        if arch not in AMD_ARCHS:
+            raise ValueError(f"{argument} must be on an AMD GPU of {', '.join(AMD_ARCHS)}, got {arch}")
+        return Target("hip", arch)
     major, minor = torch.cuda.get_device_capability(device)
     if major * 10 + minor < OLDEST_CUDA_ARCH:
         raise ValueError(f"{argument} must be on a GPU of sm_{OLDEST_CUDA_ARCH} or later, got sm_{major}{minor}")

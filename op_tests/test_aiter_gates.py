@@ -8,6 +8,8 @@ from support import assert_same_bits, hard_logits, is_untouched, poisoned, randn
 import aiter_lite as aiter
 from aiter_lite import reference
 
+pytestmark = pytest.mark.contract
+
 
 def test_topk_gating_defaults_to_renormalised_sqrt_softplus(device):
     logits = hard_logits(16, torch.float32, device)

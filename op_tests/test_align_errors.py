@@ -74,7 +74,7 @@ BAD_ROUTES = [
 BAD_ALIGNS = [
     *BAD_ROUTES,
     ("topk_ids", lambda i: i[0, 0], ValueError, "topk_ids must have at least one dimension, got shape []"),
-    ("topk_ids", lambda i: i.to("meta"), ValueError, "topk_ids must be on the CPU or an NVIDIA GPU, got meta"),
+    ("topk_ids", lambda i: i.to("meta"), ValueError, "topk_ids must be on the CPU or a GPU, got meta"),
     ("topk_ids", lambda i: i[:1].expand(2**30, 2), ValueError, "int32 can number, got shape [1073741824, 2] and 8 * 3"),
     ("expert_map", lambda m: m[:7], ValueError, "expert_map must have shape [8], an id for each expert, got [7]"),
     ("num_experts", lambda _: 0, ValueError, "num_experts must be from 1 to 65536, got 0"),
@@ -149,7 +149,7 @@ def test_moe_align_block_size(assert_refused, name, spoil, exception, message):
         ("input", lambda x: x.double(), TypeError, "input must have dtype torch.float32, torch.float16 or"),
         ("input", lambda x: x[0, 0], ValueError, "input must have shape [..., k, H] with k up to 65536, got [10]"),
         ("input", lambda x: x[:, :1].expand(3, 65537, 10), ValueError, "k up to 65536, got [3, 65537, 10]"),
-        ("input", lambda x: x.to("meta"), ValueError, "input must be on the CPU or an NVIDIA GPU, got meta"),
+        ("input", lambda x: x.to("meta"), ValueError, "input must be on the CPU or a GPU, got meta"),
         ("input", lambda x: torch.complex(x, x).conj().imag, TypeError, "input must hold its own values"),
         ("output", lambda o: None, TypeError, "output must be a torch.Tensor, got NoneType"),
         ("output", lambda o: o.half(), TypeError, "must have the dtype of input, torch.float32, got torch.float16"),

@@ -105,7 +105,7 @@ def error_of(capsys, *flags):
         ("--num-experts 70000", "--num-experts must be from 1 to 65536"),
         ("--num-tokens 99999999999", "--num-tokens must be from 1 to"),
         ("--device cuda:99", "there is no cuda:99"),
-        ("--device meta", "must be on the CPU or an NVIDIA GPU"),
+        ("--device meta", "must be on the CPU or a GPU"),
         ("--logits missing.safetensors", "cannot read missing.safetensors"),
         ("--logits any --num-experts 8", "--num-experts cannot go with --logits"),
     ],

@@ -292,7 +292,7 @@ def test_another_thread_stays_eager_during_tracing(device, tracer):
 
     def eager_call():
         results.append(layer(logits)[:-1])
-        with refuses(ValueError, "logits must be on the CPU or an NVIDIA GPU"):  # an op would accept these
+        with refuses(ValueError, "logits must be on the CPU or a GPU"):  # an op would accept these
             routing(logits.to("meta"))
         results.append("refused")
 

@@ -28,7 +28,7 @@ import aiter_lite
 from aiter_lite import BuildError, jit, models
 from aiter_lite.compat import sglang
 from aiter_lite.jit.cache import entry_name
-from aiter_lite.ops import module_align, module_sample, module_topk
+from aiter_lite.ops import loading
 from aiter_lite.target import Target, cpu_archs, target_of
 
 BARE = {"CXX": None, "PATH": "", "HOME": None, "XDG_CACHE_HOME": None, "PYTHONDONTWRITEBYTECODE": None}
@@ -179,8 +179,7 @@ def test_the_switch(cache, monkeypatch, value, is_frozen):
 @pytest.mark.parametrize("name", models.table())
 def test_a_models_prebuild_is_just_what_serving_it_calls(cache, monkeypatch, name):
     hopper, called = Target("cuda", "sm_90"), set()
-    for module in (module_align, module_sample, module_topk):
-        monkeypatch.setattr(module, "target_of", lambda *_: hopper)
+    monkeypatch.setattr(loading, "target_of", lambda *_: hopper)
     monkeypatch.setattr(jit, "load", lambda spec: called.add(entry_name(spec)) or (lambda *_: None))
     list(serve(models.table()[name], torch.device("cpu")))
     assert called == {module["name"] for module in command("explain --json --arch sm_90 --model", name).json["modules"]}

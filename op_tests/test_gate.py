@@ -26,6 +26,7 @@ from support import (
 from aiter_lite import Router, route
 from aiter_lite.bench.command import sweep_moe
 
+pytestmark = pytest.mark.contract
 SCORES = ["softmax", "sigmoid", "sqrtsoftplus", "identity"]
 ID_DTYPES = [torch.int32, torch.uint32, torch.int64]
 

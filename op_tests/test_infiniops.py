@@ -4,6 +4,8 @@ from support import assert_same_bits, checked, poisoned, randn, token_expert_ind
 
 from aiter_lite.compat import infiniops
 
+pytestmark = pytest.mark.contract
+
 
 @pytest.mark.parametrize("index_dtype", [torch.int32, torch.uint32, torch.int64], ids=str)
 @pytest.mark.parametrize("optional_tensors", [False, True])

@@ -8,6 +8,8 @@ from vocab_support import FILTERS, assert_identical, checked_mask, hard_rows
 from aiter_lite import mask_logits
 from aiter_lite.compat import vllm
 
+pytestmark = pytest.mark.contract
+
 
 def kept(logits, **filters):
     return (mask_logits(logits, **filters) > -INF).nonzero().flatten().tolist()

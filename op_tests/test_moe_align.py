@@ -9,6 +9,7 @@ from support import is_untouched, poisoned, randint
 from aiter_lite import capability, moe_align, reference_align
 from aiter_lite.bench.command import sweep_moe
 
+pytestmark = pytest.mark.contract
 THRESHOLDS = [row.most_rows for row in capability.table()["moe_align"] if row.most_rows]
 
 

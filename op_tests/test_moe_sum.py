@@ -9,6 +9,7 @@ from support import DTYPES, NAN, needs_gpu, randn, random_bits
 from aiter_lite import moe_sum, reference_align
 from aiter_lite.bench.command import sweep_moe
 
+pytestmark = pytest.mark.contract
 POISON = 77.0
 
 

@@ -10,6 +10,8 @@ import aiter_lite as aiter
 from aiter_lite import reference
 from aiter_lite.bench.command import sweep
 
+pytestmark = pytest.mark.contract
+
 
 def topk_sigmoid(logits, k):
     weights, ids = (

@@ -8,6 +8,8 @@ import aiter_lite as aiter
 from aiter_lite import reference
 from aiter_lite.bench.command import sweep
 
+pytestmark = pytest.mark.contract
+
 
 def topk_softmax(logits, k, renormalize, shared=0, scoring=""):
     leading, device = logits.shape[:-1], logits.device

@@ -22,6 +22,7 @@ from support import (
 from aiter_lite import Router, capability, reference, route
 from aiter_lite.ops import module_topk
 
+pytestmark = pytest.mark.contract
 SCORES = ["softmax", "sigmoid"]
 
 

@@ -4,6 +4,8 @@ import pytest
 import torch
 from support import DTYPES, INF, NAN, assert_same_bits, checked, randn, routed
 
+pytestmark = pytest.mark.contract
+
 
 @pytest.mark.parametrize("score", ["softmax", "sigmoid"])
 @pytest.mark.parametrize("renormalize", [False, True])

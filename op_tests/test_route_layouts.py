@@ -8,6 +8,8 @@ from support import DTYPES, assert_same_bits, checked, hard_logits, needs_gpu, r
 
 from aiter_lite import route
 
+pytestmark = pytest.mark.contract
+
 
 def view_of(values, order, offset, steps):
     """`values` in a buffer of 1e4, with its dimensions stored in `order` and `steps` apart."""

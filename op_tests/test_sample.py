@@ -11,6 +11,8 @@ from vocab_support import FILTERS, assert_follows, assert_identical, checked_sam
 
 from aiter_lite import mask_logits, sample, top_k_sampling
 
+pytestmark = pytest.mark.contract
+
 
 def test_the_tests_philox_gives_the_published_answers():
     assert philox(0, 0, 0) == 0x9B00DBD8_BC57AC4C_E169C58D_6627E8D5

@@ -53,7 +53,7 @@ BAD_LOGITS = [
     (lambda x: x[0, 0], ValueError, "must have a last dimension of 1 to 16777216, got shape []"),
     (lambda x: x[:, :0], ValueError, "must have a last dimension of 1 to 16777216, got shape [4, 0]"),
     (lambda x: x[0, :1].expand(2**24 + 1), ValueError, "must have a last dimension of 1 to 16777216, got shape [1677"),
-    (lambda x: x.to("meta"), ValueError, "must be on the CPU or an NVIDIA GPU, got meta"),
+    (lambda x: x.to("meta"), ValueError, "must be on the CPU or a GPU, got meta"),
     (lambda x: FakeTensorMode().from_tensor(x), ValueError, "must have memory, got a FakeTensor with none"),
 ]
 

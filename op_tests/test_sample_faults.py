@@ -7,6 +7,8 @@ from vocab_support import assert_follows, assert_identical, checked_mask, checke
 
 from aiter_lite import mask_logits, sample, top_k_sampling, topk
 
+pytestmark = pytest.mark.contract
+
 
 @pytest.mark.parametrize("k", [50, 1024, 2048])
 def test_a_full_candidate_buffer_drops_no_winner(device, k):

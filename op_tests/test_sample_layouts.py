@@ -16,6 +16,8 @@ from vocab_support import (
 
 from aiter_lite import mask_logits, sample, top_k_sampling, topk
 
+pytestmark = pytest.mark.contract
+
 
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
 def test_any_batch_size(device, dtype):

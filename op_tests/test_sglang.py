@@ -10,6 +10,7 @@ from support import INF, NAN, assert_same_bits, hard_logits, randn, refuses
 from aiter_lite import reference
 from aiter_lite.compat import sglang
 
+pytestmark = pytest.mark.contract
 F32, I32 = torch.float32, torch.int32
 
 

@@ -15,6 +15,7 @@ from support import assert_same_bits, hard_logits, is_untouched, poisoned, randn
 from aiter_lite import reference, reference_align
 from aiter_lite.compat import vllm
 
+pytestmark = pytest.mark.contract
 F32, I32 = torch.float32, torch.int32
 
 

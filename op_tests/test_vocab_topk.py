@@ -10,6 +10,7 @@ from vocab_support import checked_topk, hard_rows
 import aiter_lite
 from aiter_lite.reference_sampling import check_topk
 
+pytestmark = pytest.mark.contract
 MOJO_SHAPES = [
     (15, 155136, [10, 20, 50, 64, 100, 128, 256, 500, 1000]),
     (18, 155136, [100]),

@@ -13,7 +13,7 @@ import aiter_lite
 from aiter_lite import settings
 from aiter_lite.commands import output
 from aiter_lite.errors import BuildError
-from aiter_lite.jit import backends
+from aiter_lite.jit import cuda, host
 from aiter_lite.jit.entry import entries_in
 from aiter_lite.target import target_of
 
@@ -45,8 +45,8 @@ def run(flags: argparse.Namespace) -> int:
         "torch": torch.__version__,
         "torch_cuda": torch.version.cuda,
         "devices": [{"device": str(each), "name": _name(each), "arch": attempt(_arch, each)} for each in devices],
-        "host_compiler": attempt(backends.host_compiler_version),
-        "nvrtc": attempt(backends.nvrtc_version),
+        "host_compiler": attempt(host.version),
+        "nvrtc": attempt(cuda.version),
         "prebuilt": [found for path in settings.search_path() if path != cache and (found := attempt(_folder, path))],
         "cache": cache and attempt(_folder, cache),
         "frozen": settings.is_frozen(),

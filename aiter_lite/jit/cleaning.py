@@ -11,7 +11,8 @@ from aiter_lite.jit.backends import BACKENDS
 from aiter_lite.jit.entry import Entry
 
 _SOURCES = [name for backend in BACKENDS.values() for name in backend.sources]
-_OWN_FILES = {"manifest.json", "device.cubin", "launcher.s", *_SOURCES, *(f"{name}.gz" for name in _SOURCES)}
+_INTERMEDIATES = [name for backend in BACKENDS.values() for name in backend.intermediates]
+_OWN_FILES = {"manifest.json", *_INTERMEDIATES, *_SOURCES, *(f"{name}.gz" for name in _SOURCES)}
 
 
 class Outcome(NamedTuple):

@@ -6,11 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from aiter_lite import jit
 from aiter_lite.dispatch import Aligning
-from aiter_lite.ops import arguments, cupy_arrays, tracing
+from aiter_lite.ops import arguments, cupy_arrays, loading, tracing
 from aiter_lite.ops.module_gate import MOST_EXPERTS
-from aiter_lite.target import target_of
 
 LARGEST_INT32 = 2**31 - 1
 
@@ -134,7 +132,7 @@ def _run(
     device = tensors[0].device
     module = _loaded.get((aligning, device))
     if module is None:
-        module = _loaded[aligning, device] = jit.load(aligning.spec(target_of(device, names[roles[0]])))
+        module = _loaded[aligning, device] = loading.load(aligning, device, names[roles[0]])
     try:
         return module(*tensors, *numbers)
     except Exception as error:

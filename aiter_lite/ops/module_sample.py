@@ -8,10 +8,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from aiter_lite import jit
 from aiter_lite.dispatch import Sampling
-from aiter_lite.ops import arguments, tracing
-from aiter_lite.target import target_of
+from aiter_lite.ops import arguments, loading, tracing
 
 MOST_COLUMNS = 2**24
 LARGEST_INT64 = 2**63 - 1
@@ -58,8 +56,8 @@ def run(
     key = (operator, logits.device, logits.dtype)
     module = _loaded.get(key)
     if module is None:
-        target = target_of(logits.device, names.get("logits", "logits"))
-        module = _loaded[key] = jit.load(Sampling(operator, logits.dtype).spec(target))
+        sampling = Sampling(operator, logits.dtype)
+        module = _loaded[key] = loading.load(sampling, logits.device, names.get("logits", "logits"))
     try:
         return module(logits, values, ids, *options, variant)
     except Exception as error:

@@ -6,11 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from aiter_lite import jit
 from aiter_lite.dispatch import Routing
-from aiter_lite.ops import arguments, tracing
+from aiter_lite.ops import arguments, loading, tracing
 from aiter_lite.ops.module_gate import MOST_EXPERTS, Gate, check_groups
-from aiter_lite.target import target_of
 
 SCORES = ("softmax", "sigmoid", "sqrtsoftplus", "identity")
 
@@ -60,7 +58,7 @@ def run(
     if module is None:
         tensors = _by_role(logits, weights, ids, sources, padding, bias, gate)
         routing = _check(names, tensors, score, k, renormalize, num_shared, gate)
-        module = _loaded[key] = jit.load(routing.spec(target_of(logits.device, names["logits"])))
+        module = _loaded[key] = loading.load(routing, logits.device, names["logits"])
     try:
         if gate is None:
             return module(logits, weights, ids, sources, padding, bias, scale, zero_padded_weights)

@@ -1,13 +1,8 @@
-// Launches the kernels of the embedded cubin. The driver is opened at run time, so building needs nothing of CUDA.
+// Launches the kernels of the embedded cubin through NVIDIA's driver.
 #pragma once
-#include <dlfcn.h>
-#include <pthread.h>
-#include <tvm/ffi/extra/c_env_api.h>
+#include "common/gpu_launcher.h"
 
-#include "common/ffi.h"
-
-__asm__(".pushsection .rodata\n.balign 64\ndevice_binary: .incbin \"device.cubin\"\n.popsection");
-extern "C" __attribute__((visibility("hidden"))) const char device_binary[];
+EMBED_DEVICE_BINARY("device.cubin");
 
 namespace gpu {
 
@@ -26,21 +21,9 @@ struct LaunchConfig {
 };
 constexpr int CLUSTER_DIMENSION = 4, PROGRAMMATIC_STREAM_SERIALIZATION = 6;  // CUlaunchAttributeID
 
-class Driver {
-  void* library = dlopen("libcuda.so.1", RTLD_NOW);
+struct Driver : Library {
+  Driver() : Library("libcuda.so.1", dlopen("libcuda.so.1", RTLD_NOW)) {}
 
- public:
-  const char* missing = library ? nullptr : "libcuda.so.1";
-
-  template <class... Args>
-  struct Function {
-    const char* name;
-    int (*call)(Args...);
-    Function(Driver* driver, const char* name) : name(name), call(nullptr) {
-      if (!driver->missing) call = reinterpret_cast<decltype(call)>(dlsym(driver->library, name));
-      if (!driver->missing && !call) driver->missing = name;
-    }
-  };
   Function<int, const char**> error_text{this, "cuGetErrorString"};
   Function<int*, int> get_device{this, "cuDeviceGet"};
   Function<int*> current_device{this, "cuCtxGetDevice"};
@@ -66,17 +49,6 @@ inline const Driver& driver() {
   static Driver instance;
   return instance;
 }
-
-// The capability table's `pdl`: whether to overlap the previous kernel, and when to release the next.
-enum class Pdl { off, early, late };
-
-struct Launch {
-  int ordinal;
-  unsigned blocks, threads;
-  Pdl pdl;
-  void* parameter;
-  unsigned cluster;  // blocks in each
-};
 
 struct Kernel {
   const char* name;
@@ -106,7 +78,7 @@ struct Kernel {
     return driver().run(driver().launch, &config, handle, &launch.parameter, nullptr);
   }
 
-  // Runs on the caller's stream of that device, and leaves the thread's current context as it was.
+  // Leaves the thread's current context as it was.
   bool launch(Launch launch) {
     const Driver& cuda = driver();
     if (cuda.missing)
@@ -128,23 +100,6 @@ struct Kernel {
   }
 };
 
-// A row of the capability table.
-struct Variant {
-  Kernel* kernel;
-  u32 most_rows, threads, lanes, cluster;
-  Pdl pdl;
-
-  template <class Parameter>
-  bool launch(int ordinal, u32 blocks, Parameter& parameter) const {
-    parameter.release_early = pdl == Pdl::early;
-    return kernel->launch({ordinal, blocks, threads, pdl, &parameter, cluster});
-  }
-};
-
-// `variants` ascend by most_rows, and the last takes any number.
-inline const Variant& variant_for(u32 rows, const Variant* variants) {
-  while (rows > variants->most_rows) variants++;
-  return *variants;
-}
+inline bool start(Kernel& kernel, Launch launch) { return kernel.launch(launch); }
 
 }  // namespace gpu

@@ -1,0 +1,24 @@
+"""The CPU backend."""
+
+from collections.abc import Callable
+from pathlib import Path
+from typing import ClassVar
+
+import torch
+
+from aiter_lite.jit import host
+
+
+class Cpu:
+    sources: ClassVar = {"cpu.cpp": "cpu"}
+    intermediates: ClassVar[list[str]] = []
+
+    def flags(self, arch: str) -> list[str]:
+        return [*host.FLAGS, "-O2", f"-march={arch}", "-ffp-contract=fast", "-fno-strict-aliasing", *host.LINK_FLAGS]
+
+    def compile(self, arch: str, output: Path) -> str:
+        host.build(["cpu.cpp", *self.flags(arch)], output)
+        return host.version()
+
+    def bind(self, run: Callable[..., None]) -> Callable[..., None]:
+        return lambda *arguments: run(*arguments, torch.get_num_threads())

@@ -1,0 +1,43 @@
+"""The host's C++ compiler, which builds a CPU module and the launcher of a GPU one."""
+
+import shlex
+import subprocess
+from pathlib import Path
+
+from aiter_lite import settings
+from aiter_lite.errors import BuildError
+from aiter_lite.jit import ffi
+
+# Hidden visibility keeps two loaded modules' templates apart. CXX may bring -ffast-math, which loses NaNs.
+FLAGS = ["-std=c++17", "-fPIC", "-fvisibility=hidden", "-fno-exceptions", "-fno-fast-math"]
+# The process has the C and C++ runtimes already. Linking them would tie a module to the builder's glibc version.
+LINK_FLAGS = ["-shared", "-s", "-nostdlib", "-lgcc"]
+
+_ADVICE = (
+    "Install GCC 11 or later (apt install g++, or dnf install gcc-c++), or set CXX to such a compiler or to clang++."
+)
+
+
+def version() -> str:
+    return run([*settings.host_compiler(), "--version"], None).partition("\n")[0]
+
+
+def build(arguments: list[str], output: Path) -> None:
+    """The arguments name files beside `output`."""
+    includes = [f"-I{folder}" for folder in ffi.include_folders()]
+    run([*settings.host_compiler(), *includes, *arguments, "-o", output.name], output.parent)
+
+
+def run(command: list[str], folder: Path | None, advice: str = _ADVICE) -> str:
+    """Runs a compiler and returns its output. `advice` says how to get one that is missing."""
+    try:
+        done = subprocess.run(
+            command, cwd=folder, stdin=subprocess.DEVNULL, capture_output=True, text=True, errors="replace"
+        )
+    except OSError as error:
+        raise BuildError(f"Cannot run the C++ compiler `{command[0]}` ({error.strerror}). {advice}") from error
+    if done.returncode:
+        raise BuildError(
+            f"The compiler exited with {done.returncode}: {shlex.join(command)}\n{done.stdout}{done.stderr}"
+        )
+    return done.stdout

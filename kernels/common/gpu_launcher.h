@@ -1,0 +1,69 @@
+// What the launchers of every GPU backend share.
+#pragma once
+#include <dlfcn.h>
+#include <pthread.h>
+#include <tvm/ffi/extra/c_env_api.h>
+
+#include "common/ffi.h"
+
+#define EMBED_DEVICE_BINARY(FILE_NAME)                                                               \
+  __asm__(".pushsection .rodata\n.balign 64\ndevice_binary: .incbin \"" FILE_NAME "\"\n.popsection"); \
+  extern "C" __attribute__((visibility("hidden"))) const char device_binary[]
+
+namespace gpu {
+
+// A vendor's library. It is opened at run time, so building needs nothing of the vendor's.
+struct Library {
+  void* handle;
+  const char* missing;  // the name of the library, or of the first function that it lacks
+
+  Library(const char* name, void* handle) : handle(handle), missing(handle ? nullptr : name) {}
+
+  template <class Result, class... Args>
+  struct Symbol {
+    const char* name;
+    Result (*call)(Args...) = nullptr;
+    Symbol(Library* library, const char* name) : name(name) {
+      if (!library->missing) call = reinterpret_cast<decltype(call)>(dlsym(library->handle, name));
+      if (!library->missing && !call) library->missing = name;
+    }
+  };
+  template <class... Args>
+  using Function = Symbol<int, Args...>;  // which returns a status, 0 for success
+};
+
+// The capability table's `pdl`: whether to overlap the previous kernel, and when to release the next.
+enum class Pdl { off, early, late };
+
+struct Launch {
+  int ordinal;
+  unsigned blocks, threads;
+  Pdl pdl;
+  void* parameter;
+  unsigned cluster;  // blocks in each
+};
+
+// Each backend defines these. A kernel is made from its name, and starts on the caller's stream of that device.
+struct Kernel;
+inline bool start(Kernel& kernel, Launch launch);
+
+// A row of the capability table.
+struct Variant {
+  Kernel* kernel;
+  u32 most_rows, threads, lanes, cluster;
+  Pdl pdl;
+
+  template <class Parameter>
+  bool launch(int ordinal, u32 blocks, Parameter& parameter) const {
+    parameter.release_early = pdl == Pdl::early;
+    return start(*kernel, {ordinal, blocks, threads, pdl, &parameter, cluster});
+  }
+};
+
+// `variants` ascend by most_rows, and the last takes any number.
+inline const Variant& variant_for(u32 rows, const Variant* variants) {
+  while (rows > variants->most_rows) variants++;
+  return *variants;
+}
+
+}  // namespace gpu
