@@ -17,6 +17,7 @@ class Row:
     backend: str
     kernel: str
     archs: list[str] | None = None
+    wave: int | None = None
     dtypes: list[str] | None = None
     experts: list[int] | None = None
     k: list[int] | None = None
@@ -41,6 +42,7 @@ class Row:
         return (
             self.backend == target.backend
             and (self.archs is None or target.arch in self.archs)
+            and (self.wave is None or self.wave == target.wave_size)
             and (self.dtypes is None or dtype in self.dtypes)
             and (self.experts is None or self.experts[0] <= num_experts <= self.experts[1])
             and (self.k is None or self.k[0] <= k <= self.k[1])

@@ -16,7 +16,7 @@ class Aligner {
     // Ids that are not on the page go to a last bin, which saves a branch.
     u32 earlier[THREADS + 1], later[THREADS + 1], in_slice[THREADS + 1];
     u32 totals[THREADS], block_ends[THREADS];
-    u32 cells[WAVES][THREADS];  // a bit for each lane of the wave that holds the expert; then, where they go
+    wave::Mask cells[WAVES][THREADS];  // the lanes of the wave that hold the expert; then, where they go
   };
 
   const Alignment& job;
@@ -108,13 +108,13 @@ class Aligner {
       const int expert = position < slice_end ? job.expert_at(position) : -1;
       if (job.kept && position < slice_end) job.kept[position] = expert >= 0 ? position : -1;
       const bool takes_part = on_page(expert) < THREADS;
-      u32& cell = shared.cells[wave::index()][on_page(expert) % THREADS];
+      wave::Mask& cell = shared.cells[wave::index()][on_page(expert) % THREADS];
 
-      if (takes_part) atomicOr(&cell, 1u << wave::lane());
+      if (takes_part) atomicOr(&cell, wave::Mask(1) << wave::lane());
       wave::sync();
       const int rank_in_wave = takes_part ? bit_count(cell & wave::lanes_below()) : 0;
       __syncthreads();
-      Array<u32, WAVES> holders;
+      Array<wave::Mask, WAVES> holders;
       UNROLL for (int wave = 0; wave < WAVES; wave++) holders[wave] = shared.cells[wave][thread];
       UNROLL for (int wave = 0; wave < WAVES; wave++) {
         if (holders[wave]) shared.cells[wave][thread] = cursor;

@@ -1,7 +1,12 @@
 // Types and helpers for every backend. Device code has no standard library, so none is used here.
 #pragma once
 
-#ifdef __CUDACC__
+#if defined(__HIP__)
+#define INLINE __attribute__((device, always_inline)) inline
+#define NO_INLINE INLINE  // a call would need a stack, in scratch memory
+#define UNROLL _Pragma("unroll")
+#define NO_UNROLL _Pragma("unroll 1")
+#elif defined(__CUDACC__)
 #define INLINE __device__ __forceinline__
 #define NO_INLINE __device__ __noinline__
 #define UNROLL _Pragma("unroll")

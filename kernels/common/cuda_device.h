@@ -1,6 +1,6 @@
-// All that GPU kernels use of CUDA itself: arithmetic, cross-lane instructions and launch ordering.
+// All that GPU kernels use of NVIDIA's hardware. hip_device.h has the same functions for AMD's.
 #pragma once
-#include "common/base.h"
+#include "common/gpu_portable.h"
 
 using Floats = float;  // code shared with the CPU works on vectors there
 using Ints = int;
@@ -64,8 +64,7 @@ INLINE u16 to_bfloat16(float x) {
   asm("cvt.rn.bf16.f32 %0, %1;" : "=h"(bits) : "f"(x));
   return bits;
 #else
-  const u32 bits = bits_of(x);
-  return x == x ? (bits + 0x7fff + (bits >> 16 & 1)) >> 16 : 0x7fff;
+  return portable::to_bfloat16(bits_of(x), x == x);
 #endif
 }
 
@@ -93,27 +92,17 @@ INLINE int select(bool condition, int a, int b) {
   return a;
 }
 
-// list[START + index] for an index below COUNT, and some item of that range for any other. Registers cannot be indexed.
-template <int START, int COUNT, int N>
-INLINE int pick(const Array<int, N>& list, int index) {
-  constexpr int HALF = ceil_power_of_two(COUNT) / 2;
-  if constexpr (COUNT == 1) return list[START];
-  else return select(index & HALF, pick<START + HALF, COUNT - HALF>(list, index), pick<START, HALF>(list, index));
-}
-
 // Two 16-bit floats in a word, with NaN turned into -inf and -0.0 into 0.0.
 template <Dtype DTYPE>
 INLINE u32 canonical_pair(u32 pair) {
-  constexpr bool BFLOAT = DTYPE == Dtype::bfloat16;
-  constexpr u32 BOTH = 0x10001, INF = BFLOAT ? 0x7f80 : 0x7c00, SIGN = 0x8000;
 #if __CUDA_ARCH__ >= 800
-  constexpr u32 LOWEST = (SIGN | INF) * BOTH, ONE = (BFLOAT ? 0x3f80 : 0x3c00) * BOTH;
+  constexpr bool BFLOAT = DTYPE == Dtype::bfloat16;
+  constexpr u32 BOTH = 0x10001, LOWEST = negative_infinity_bits(DTYPE) * BOTH, ONE = (BFLOAT ? 0x3f80 : 0x3c00) * BOTH;
   if (BFLOAT) asm("max.bf16x2 %0, %0, %1; fma.rn.bf16x2 %0, %0, %2, %3;" : "+r"(pair) : "r"(LOWEST), "r"(ONE), "r"(0));
   else asm("max.f16x2 %0, %0, %1; fma.rn.f16x2 %0, %0, %2, %3;" : "+r"(pair) : "r"(LOWEST), "r"(ONE), "r"(0));
   return pair;
 #else
-  const auto canonical = [](u32 half) { return (half & ~SIGN) > INF ? SIGN | INF : half == SIGN ? 0 : half; };
-  return canonical(pair >> 16) << 16 | canonical(pair & 0xffff);
+  return portable::canonical_pair<DTYPE>(pair);
 #endif
 }
 
@@ -192,129 +181,9 @@ INLINE void pin(T*& global) {
 // Makes the compiler read memory again, rather than keep earlier loads in registers.
 INLINE void forget_loads() { asm volatile("" ::: "memory"); }
 
-// A team is LANES neighbouring lanes, a power of two. All lanes of the wave must make these calls together.
-namespace wave {
-
-constexpr int SIZE = 32;
-
-INLINE int lane() { return threadIdx.x % SIZE; }
-INLINE int index() { return threadIdx.x / SIZE; }  // in the block
-INLINE u32 lanes_below() { return (1u << lane()) - 1; }
-INLINE void sync() { __syncwarp(); }  // orders the lanes' accesses to shared memory
-INLINE bool any(bool condition) { return __any_sync(~0u, condition); }
-
-template <class T>
-INLINE T exchange(T value, int distance) { return __shfl_xor_sync(~0u, value, distance); }
-
-template <int LANES, class T>
-INLINE T team_read(T value, int lane) { return __shfl_sync(~0u, value, lane, LANES); }
-
-// Bit i is the condition of the team's lane i.
-template <int LANES>
-INLINE u32 team_ballot(bool condition) {
-  return __ballot_sync(~0u, condition) >> (threadIdx.x % SIZE & -LANES) & ~0u >> (SIZE - LANES);
-}
-
-template <int LANES>
-INLINE int team_max(int value) {
-#if __CUDA_ARCH__ >= 800
-  if constexpr (LANES == SIZE) return __reduce_max_sync(~0u, value);
-  if constexpr (LANES == SIZE / 2) {  // two whole-wave reductions overlap, where four shuffles would not
-    const bool upper = threadIdx.x & LANES;
-    const int lower_max = __reduce_max_sync(~0u, upper ? LOWEST_INT : value);
-    const int upper_max = __reduce_max_sync(~0u, upper ? value : LOWEST_INT);
-    return upper ? upper_max : lower_max;
-  }
-#endif
-  UNROLL for (int distance = LANES / 2; distance > 0; distance /= 2) value = max(value, exchange(value, distance));
-  return value;
-}
-
-INLINE u32 largest(u32 value) { return team_max<SIZE>(value ^ LOWEST_INT) ^ LOWEST_INT; }
-
-template <int LANES, class T>
-INLINE T team_sum(T value) {
-  UNROLL for (int distance = LANES / 2; distance > 0; distance /= 2) value += exchange(value, distance);
-  return value;
-}
-
-#if __CUDA_ARCH__ >= 800
-template <>
-INLINE u32 team_sum<SIZE, u32>(u32 value) { return __reduce_add_sync(~0u, value); }
-#endif
-
-// The sum over the lanes below this one.
-template <class T>
-INLINE T sum_before(T value) {
-  T before = 0;
-  UNROLL for (int distance = 1; distance < SIZE; distance *= 2) {
-    const T other = exchange(value, distance);
-    if (lane() & distance) before += other;
-    value += other;
-  }
-  return before;
-}
-
-}  // namespace wave
-
-// The first number from `first` on that passes a test which, once passed, stays passed; `last` is taken to pass.
-// The lanes of a wave call it together, and each tests a number.
-template <class Test>
-INLINE int first_passing(int first, int last, Test passes) {
-  NO_UNROLL while (first < last) {
-    const u32 span = u32(last) - u32(first), step = span / wave::SIZE + 1, offset = wave::lane() * step + step - 1;
-    const u32 skipped = step * bit_count(wave::team_ballot<wave::SIZE>(offset < span && !passes(int(first + offset))));
-    last = first + min(span, skipped + step - 1);
-    first += skipped;
-  }
-  return first;
-}
-
-// Blocks that run at once and can reach each other's shared memory. Before sm_90 a cluster is one block.
-namespace cluster {
-
-constexpr int LARGEST = 8;
-
+#include "common/cuda_wave.h"
 #if __CUDA_ARCH__ >= 900
-INLINE int size() { return __clusterSizeInBlocks(); }
-INLINE int rank() { return __clusterRelativeBlockRank(); }
-// The size is a power of two. The compiler derives %clusterid through a float, which holds only 24 bits.
-INLINE u32 index() { return blockIdx.x >> lowest_set_bit(u32(size())); }
-INLINE void sync() { asm volatile("barrier.cluster.arrive; barrier.cluster.wait;" ::: "memory"); }
-
-// The halves of a much quicker sync, which is enough if each block has written only its own shared memory.
-INLINE void publish_own_writes() {
-#if __CUDACC_VER_MAJOR__ * 100 + __CUDACC_VER_MINOR__ >= 1208
-  asm volatile("fence.release.sync_restrict::shared::cta.cluster; barrier.cluster.arrive.relaxed;" ::: "memory");
+#include "common/cuda_cluster.h"
 #else
-  asm volatile("barrier.cluster.arrive;" ::: "memory");
+#include "common/gpu_lone_block.h"
 #endif
-}
-INLINE void await_others() { asm volatile("barrier.cluster.wait;" ::: "memory"); }
-
-template <class T>
-INLINE T* in_block(int rank, T* own) { return static_cast<T*>(__cluster_map_shared_rank(own, rank)); }
-
-// An atomic maximum.
-INLINE void raise(int rank, int* own, int value) {
-  asm volatile("{ .reg .u32 at; mapa.shared::cluster.u32 at, %0, %1; red.cluster.shared::cluster.max.s32 [at], %2; }"
-               :
-               : "r"(u32(__cvta_generic_to_shared(own))), "r"(rank), "r"(value)
-               : "memory");
-}
-#else
-INLINE int size() { return 1; }
-INLINE int rank() { return 0; }
-INLINE u32 index() { return blockIdx.x; }
-INLINE void sync() { __syncthreads(); }
-INLINE void publish_own_writes() { __syncthreads(); }
-INLINE void await_others() {}
-
-template <class T>
-INLINE T* in_block(int, T* own) { return own; }
-INLINE void raise(int, int* own, int value) { atomicMax(own, value); }
-#endif
-
-INLINE void sync_own_writes() { publish_own_writes(), await_others(); }
-
-}  // namespace cluster

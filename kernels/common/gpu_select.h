@@ -3,6 +3,7 @@
 // Each lane sorts its tagged keys into a queue. Each round, the team's largest head wins and its lane moves up.
 // A tag costs a 32-bit key its low bits, so winners that then look equal are settled afterwards with those bits.
 #pragma once
+#include "common/gpu_pick.h"
 #include "common/keys.h"
 #include "common/network.h"
 
@@ -115,7 +116,7 @@ class Selection {
       Keys open;
       UNROLL for (int i = 0; i < PER_LANE; i++) {
         const int fine = Tag::make((keys[i] & Tag::MASK) << Tag::BITS, Deal::item_part(i)) ^ Deal::lane_part(lane);
-        open[i] = look_equal(keys[i], coarse) & (fine < ceiling) ? fine : 0;
+        open[i] = (look_equal(keys[i], coarse) & (fine < ceiling)) ? fine : 0;
       }
       ceiling = wave::team_max<LANES>(largest<1>(open)[0]);
       UNROLL for (int slot = 0; slot < SLOTS; slot++) {

@@ -13,5 +13,5 @@ struct Rows {
 INLINE int load_id(const char* address, bool wide, u32 count) {
   const u32* words = reinterpret_cast<const u32*>(address);
   const u32 low = words[0], high = wide ? words[1] : 0;
-  return (low < count) & (high == 0) ? low : -1;
+  return ((low < count) & (high == 0)) ? low : -1;
 }

@@ -1,6 +1,7 @@
 // Reading a row of logits on the GPU.
 #pragma once
 #include "common/gpu_load.h"
+#include "common/gpu_pick.h"
 #include "sample/gpu_shared.h"
 
 // The blocks that take a step together: a whole cluster, or one block.

@@ -184,7 +184,7 @@ INLINE int share_chunks(Key& floor) {
   if (threadIdx.x == 0) shared.floor = floor;
   cluster::sync_own_writes();
   u64* chunks = reinterpret_cast<u64*>(shared.chunks) + threadIdx.x;
-  if (cluster::rank() > 0 && threadIdx.x < sizeof shared.chunks / sizeof(u64)) *chunks = *cluster::in_block(0, chunks);
+  if (cluster::rank() > 0 && threadIdx.x < SLOTS * sizeof(u16) / sizeof(u64)) *chunks = *cluster::in_block(0, chunks);
   floor = *cluster::in_block(0, &shared.floor);
   const int listed = *cluster::in_block(0, &shared.chunk_count);
   __syncthreads();

@@ -9,14 +9,14 @@ struct FixedPointSum {
   u32 high = 0, low = 0;
 
   INLINE void add(float term) {
-    const float rounded = fmaf(term, UNIT, ROUNDER), remainder = fmaf(term, UNIT, ROUNDER - rounded);
+    const float rounded = multiply_add(term, UNIT, ROUNDER), remainder = multiply_add(term, UNIT, ROUNDER - rounded);
     high += bits_of(rounded) - bits_of(ROUNDER);
-    low += bits_of(fmaf(remainder, UNIT, ROUNDER)) - bits_of(ROUNDER);
+    low += bits_of(multiply_add(remainder, UNIT, ROUNDER)) - bits_of(ROUNDER);
   }
 
   template <int LANES>
   INLINE float team_total() const {
-    return fmaf(int(wave::team_sum<LANES>(low)), 1 / UNIT, int(wave::team_sum<LANES>(high))) / UNIT;
+    return multiply_add(int(wave::team_sum<LANES>(low)), 1 / UNIT, int(wave::team_sum<LANES>(high))) / UNIT;
   }
 };
 

@@ -1,0 +1,50 @@
+// NVIDIA's cross-lane instructions. gpu_wave.h has the rules for calling them.
+#pragma once
+#include "common/base.h"
+
+namespace wave {
+
+constexpr int SIZE = 32;
+using Mask = u32;  // a bit for each lane
+
+INLINE int lane() { return threadIdx.x % SIZE; }
+INLINE int index() { return threadIdx.x / SIZE; }  // in the block
+INLINE void sync() { __syncwarp(); }               // orders the lanes' accesses to shared memory
+INLINE bool any(bool condition) { return __any_sync(~0u, condition); }
+INLINE Mask ballot(bool condition) { return __ballot_sync(~0u, condition); }
+
+// The value of the lane whose number differs by this bit.
+template <class T>
+INLINE T exchange(T value, int distance) { return __shfl_xor_sync(~0u, value, distance); }
+
+// `lane` counts modulo LANES.
+template <int LANES, class T>
+INLINE T team_read(T value, int lane) { return __shfl_sync(~0u, value, lane, LANES); }
+
+template <int LANES>
+INLINE int team_max(int value) {
+#if __CUDA_ARCH__ >= 800
+  if constexpr (LANES == SIZE) return __reduce_max_sync(~0u, value);
+  if constexpr (LANES == SIZE / 2) {  // two whole-wave reductions overlap, where four shuffles would not
+    const bool upper = threadIdx.x & LANES;
+    const int lower_max = __reduce_max_sync(~0u, upper ? LOWEST_INT : value);
+    const int upper_max = __reduce_max_sync(~0u, upper ? value : LOWEST_INT);
+    return upper ? upper_max : lower_max;
+  }
+#endif
+  UNROLL for (int distance = LANES / 2; distance > 0; distance /= 2) value = max(value, exchange(value, distance));
+  return value;
+}
+
+// Whether reduce_sum serves such teams, more quickly than exchanges.
+INLINE constexpr bool reduces(int lanes) { return __CUDA_ARCH__ >= 800 && lanes == SIZE; }
+template <int LANES>
+INLINE u32 reduce_sum(u32 value) {
+#if __CUDA_ARCH__ >= 800
+  return __reduce_add_sync(~0u, value);
+#endif
+}
+
+}  // namespace wave
+
+#include "common/gpu_wave.h"

@@ -1,0 +1,21 @@
+// Clusters, for a GPU that has none: each is one block. cuda_cluster.h says what these do.
+#pragma once
+#include "common/base.h"
+
+namespace cluster {
+
+constexpr int LARGEST = 1;
+
+INLINE int size() { return 1; }
+INLINE int rank() { return 0; }
+INLINE u32 index() { return blockIdx.x; }
+INLINE void sync() { __syncthreads(); }
+INLINE void publish_own_writes() { __syncthreads(); }
+INLINE void await_others() {}
+INLINE void sync_own_writes() { __syncthreads(); }
+
+template <class T>
+INLINE T* in_block(int, T* own) { return own; }
+INLINE void raise(int, int* own, int value) { atomicMax(own, value); }
+
+}  // namespace cluster
