@@ -7,10 +7,11 @@ import sys
 from collections.abc import Callable, Sequence
 
 import aiter_lite
+from aiter_lite.bench import check
 from aiter_lite.bench.command import configure_bench
 from aiter_lite.commands import clean, explain, info, listing, output, prebuild
 
-_COMMANDS = {"prebuild": prebuild, "info": info, "list": listing, "explain": explain, "clean": clean}
+_COMMANDS = {"check": check, "prebuild": prebuild, "info": info, "list": listing, "explain": explain, "clean": clean}
 
 
 def main(argv: Sequence[str] | None = None) -> int:

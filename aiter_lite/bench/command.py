@@ -110,16 +110,11 @@ def _run(
     results = []
     try:
         for number, case in enumerate(chosen, start=1):
-            _show_progress(f"measuring {number} of {len(chosen)}")
+            report.show_progress(f"measuring {number} of {len(chosen)}")
             results.append(measure.check_and_time(case, flags.device, peers=peers, thorough=thorough))
     except (BuildError, torch.OutOfMemoryError) as error:
         print(f"{parser.prog}: error: {error}", file=sys.stderr)
-    _show_progress("")
+    report.show_progress("")
     if results:
         print((report.as_json if flags.json else report.as_text)(results, flags.device))
     return int(len(results) < len(chosen) or any(result.mismatch for result in results))
-
-
-def _show_progress(text: str) -> None:
-    if sys.stderr.isatty():
-        print(f"\033[K{text}", end="\r", file=sys.stderr, flush=True)

@@ -21,11 +21,15 @@ def add_shared(parser: argparse.ArgumentParser) -> None:
     # Spelt out, since --top-p would make these abbreviations of --topk ambiguous.
     parser.add_argument("--t", "--to", "--top", dest="topk", type=ks, help=argparse.SUPPRESS)
     parser.add_argument("--dtype", type=comma_list(parsing.dtype), metavar="D,...", help="fp32, fp16 or bf16")
+    add_device(parser)
+
+
+def add_device(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--device",
         type=_device,
         default="cuda" if torch.cuda.is_available() else "cpu",
-        help="cpu, cuda or cuda:N (default: %(default)s)",
+        help="cpu, or cuda or cuda:N for a GPU of NVIDIA or AMD (default: %(default)s)",
     )
 
 
@@ -89,6 +93,8 @@ def _share(text: str) -> float:
 
 def _device(text: str) -> torch.device:
     try:
+        if text.partition(":")[0] in ("hip", "rocm"):
+            raise ValueError(f"torch calls AMD's GPUs cuda and cuda:N too, got {text}")
         device = torch.device(text)
         if device.type == "cuda" and (device.index or 0) >= torch.cuda.device_count():
             raise ValueError(f"torch sees {torch.cuda.device_count()} GPUs, so there is no {text}")

@@ -4,12 +4,14 @@ import json
 import platform
 import re
 import statistics
-from collections.abc import Callable, Sequence
+import sys
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 
 import torch
 
 import aiter_lite
+from aiter_lite.bench import timing
 from aiter_lite.bench.measure import HIDDEN_SIZE, Result
 from aiter_lite.commands.output import Cells, table
 from aiter_lite.target import target_of
@@ -32,11 +34,43 @@ def environment(device: torch.device) -> dict[str, str]:
         model = re.search(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())
         name = f"{model[1] if model else platform.machine()}, threads: {torch.get_num_threads()}"
     arch = target_of(device).arch
-    return {"device": name, "arch": arch, "torch": torch.__version__, "aiter_lite": aiter_lite.__version__}
+    facts = {"device": name, "arch": arch, "torch": torch.__version__, "aiter_lite": aiter_lite.__version__}
+    if timing.is_amd(device):
+        # Many cards share a name such as "AMD Radeon Graphics", and a partition of one has the whole card's.
+        card = torch.cuda.get_device_properties(device)
+        size = f"{card.multi_processor_count} multiprocessors, {card.total_memory / 2**30:.0f} GiB"
+        rocm = f"{torch.version.rocm or 'unknown'}, HIP {torch.version.hip}"
+        facts |= {"device": f"{name or 'AMD GPU'}, {size}", "arch_features": card.gcnArchName, "rocm": rocm}
+    return facts
+
+
+def header(facts: Mapping[str, str]) -> str:
+    rocm = f"; ROCm {facts['rocm']}" if "rocm" in facts else ""
+    arch = facts.get("arch_features", facts["arch"])
+    return f"{facts['device']} ({arch}); torch {facts['torch']}{rocm}; aiter_lite {facts['aiter_lite']}"
+
+
+def floor(device: torch.device) -> dict[str, float]:
+    """On AMD, what a graph spends on a kernel that does next to nothing. No figure of ours tells its owner that."""
+    if not timing.is_amd(device):
+        return {}
+    return {"floor_us": timing.device_us(torch.Tensor.neg_, [torch.ones(1, device=device)])}
+
+
+def floor_note(facts: Mapping[str, float]) -> str:
+    if "floor_us" not in facts:
+        return ""
+    return f"\nA kernel of one element takes {facts['floor_us']:.2f} us. A time near that measures the launch."
+
+
+def show_progress(text: str) -> None:
+    if sys.stderr.isatty():
+        print(f"\033[K{text}", end="\r", file=sys.stderr, flush=True)
 
 
 def as_json(results: Sequence[Result], device: torch.device) -> str:
-    return json.dumps(environment(device) | {"results": [_record(result) for result in results]}, indent=2)
+    records = [_record(result) for result in results]
+    return json.dumps({**environment(device), **floor(device), "results": records}, indent=2)
 
 
 def as_text(results: Sequence[Result], device: torch.device) -> str:
@@ -47,7 +81,8 @@ def as_text(results: Sequence[Result], device: torch.device) -> str:
         "Host time, us a call": _host_cells,
         "Cold build": _build_cells,
     }
-    parts = ["{device} ({arch}); torch {torch}; aiter_lite {aiter_lite}".format_map(environment(device))]
+    parts = [header(environment(device))]
+    below_times = _summary(results) + floor_note(floor(device))
     for title, cells_of in sections.items():
         rows = [
             _shape(result, run_time=cells_of is not _build_cells) | cells
@@ -55,8 +90,10 @@ def as_text(results: Sequence[Result], device: torch.device) -> str:
             if (cells := cells_of(result))
         ]
         if rows:
-            parts.append(f"{title}\n{table(rows)}{_summary(results) if cells_of is _device_cells else ''}")
+            parts.append(f"{title}\n{table(rows)}{below_times if cells_of is _device_cells else ''}")
     notes = [f"{name} was not run: {reason}" for result in results for name, reason in result.peers_not_run.items()]
+    if timing.is_amd(device) and any(map(_over_best_peer, results)):
+        notes.append("AMD's aiter is not among the peers, though engines may use it on this GPU.")
     notes += [
         f"MISMATCH in {' '.join(_shape(result).values())}: {result.mismatch}" for result in results if result.mismatch
     ]

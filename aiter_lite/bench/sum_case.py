@@ -13,13 +13,14 @@ import aiter_lite
 from aiter_lite import reference, reference_align
 from aiter_lite.bench import vllm_library
 from aiter_lite.bench.logits import INPUT_SETS
-from aiter_lite.bench.timing import Call
+from aiter_lite.bench.timing import Call, is_amd
 from aiter_lite.dispatch import SHORT_NAMES, Aligning
 from aiter_lite.ops import arguments, module_gate
 
 K, HIDDEN_SIZE, TOKENS = 8, 7168, [1, 64, 1024, 4096]
 MOST_ELEMENTS = 2**30  # in one input
 CYCLED_BYTES = 2**28  # more than a cache holds, so further inputs would add nothing
+AMD_CYCLED_BYTES = 2**30  # an MI300's last cache holds all of the above
 HELP = f"By default --topk {K}, a hidden size of {HIDDEN_SIZE}, bf16, and {','.join(map(str, TOKENS))} tokens."
 
 
@@ -56,7 +57,7 @@ class SumCase:
 
     def inputs(self, device: torch.device) -> list[Tensor]:
         generator, shape = torch.Generator(device).manual_seed(0), (self.tokens, self.k, self.hidden_size)
-        sets = min(INPUT_SETS, -(-CYCLED_BYTES // self.bytes_moved))
+        sets = min(INPUT_SETS, -(-(AMD_CYCLED_BYTES if is_amd(device) else CYCLED_BYTES) // self.bytes_moved))
         return [torch.randn(shape, generator=generator, dtype=self.dtype, device=device) for _ in range(sets)]
 
     def check(self, input: Tensor) -> None:

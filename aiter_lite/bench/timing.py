@@ -17,6 +17,10 @@ CPU_SECONDS = 0.5  # a slow CPU call is repeated only while it fits in this
 GPU_SECONDS = 2.0  # and a slow graph, in this
 
 
+def is_amd(device: torch.device) -> bool:
+    return device.type == "cuda" and torch.version.hip is not None
+
+
 def device_us(call: Call, inputs: Sequence[Tensor]) -> float:
     """Time on the inputs' device, for calls that cycle through them."""
     for logits in inputs[:3]:
@@ -48,8 +52,12 @@ def _capture_stream(device: torch.device) -> torch.cuda.Stream:
 
 def _graph_us(call: Call, inputs: Sequence[Tensor]) -> float:
     torch.cuda.synchronize()
-    graph = torch.cuda.CUDAGraph()
-    with torch.cuda.graph(graph, stream=_capture_stream(inputs[0].device)):
+    graph, stream = torch.cuda.CUDAGraph(), _capture_stream(inputs[0].device)
+    if torch.version.hip:  # a stream's first GEMM makes a hipBLASLt handle, which fails or hangs in a capture
+        with torch.cuda.stream(stream):
+            call(inputs[0])
+        torch.cuda.synchronize()
+    with torch.cuda.graph(graph, stream=stream):
         for i in range(GRAPH_CALLS):
             call(inputs[i % len(inputs)])
     times: list[float] = []

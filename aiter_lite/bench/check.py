@@ -1,0 +1,176 @@
+"""`aiter-lite check`."""
+
+import argparse
+import os
+import platform
+import textwrap
+import time
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+
+from aiter_lite import jit, models, settings
+from aiter_lite.bench import check_align, check_routing, check_vocab, measure, report, timing, trial_process
+from aiter_lite.bench.align_case import AlignCase
+from aiter_lite.bench.flags import add_device, add_op
+from aiter_lite.bench.routing_cases import RoutingCase
+from aiter_lite.bench.sum_case import SumCase
+from aiter_lite.bench.trial import Case, Trial
+from aiter_lite.bench.vocab_cases import VocabCase
+from aiter_lite.bench.vocab_contenders import Request
+from aiter_lite.commands import output, prebuild
+from aiter_lite.dispatch import Shape
+from aiter_lite.jit.cache import entry_name
+from aiter_lite.target import Target, target_of
+
+SUMMARY = "Check every kernel of a device against the references, time a few, and print a report to share."
+EPILOG = """examples:
+  aiter-lite check
+  aiter-lite check --device cuda:1 --no-timing --json
+
+Exits with 1 if a case or a build fails (the others still run), and with 2 on bad arguments."""
+
+OPERATORS = [*dict(check_routing.ENTRY_POINTS), "moe_align", "moe_sum", *check_vocab.PATHS, "top_k_sampling"]
+SHOWN_ERRORS, SHOWN_CHARACTERS = 12, 600  # in the text; the JSON has all
+
+Facts = dict[str, Any]
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    add_device(parser)
+    add_op(parser, OPERATORS)
+    parser.add_argument("--no-timing", action="store_true", help="only check")
+    output.add_json(parser)
+
+
+def run(flags: argparse.Namespace) -> int:
+    started, device, target = time.perf_counter(), flags.device, target_of(flags.device)
+    chosen = [trial for trial in trials(target, device) if trial.case.op in (flags.op or OPERATORS)]
+    modules = _build([trial.case.module for trial in chosen], target)
+    results = list(_results(chosen, modules, device))
+    # A module that failed a check may hang or crash, and its time would mean nothing.
+    failed = {trial.case.module for trial, result in zip(chosen, results, strict=True) if result["error"]}
+    sound = set() if flags.no_timing else modules.keys() - failed
+    timings = [_time(case, device) for case in _timed_cases() if case.module in sound]
+    passed = not any(each["error"] for each in results + timings)
+    facts: Facts = report.environment(device) | {
+        "python": platform.python_version(),
+        "system": platform.platform(),
+        "compilers": sorted({each.entry.facts()["compilers"] for each in modules.values() if each.entry}),
+        "checks": results,
+        "timings": timings,
+        **(report.floor(device) if timings and not timings[-1]["error"] else {}),
+        "passed": passed,
+        "seconds": round(time.perf_counter() - started, 1),
+    }
+    output.show(flags, facts, _as_text(facts))
+    return int(not passed)
+
+
+def trials(target: Target, device: torch.device) -> list[Trial]:
+    """All that is checked: the target's rows of the capability table, with tensors on the device."""
+    cases: list[Case] = [*check_routing.cases(target), *check_align.cases(target), *check_vocab.cases(target)]
+    found = [Trial(case) for case in cases]
+    if device.type == "cuda":
+        # Each operator's first case. top_k_sampling has sample's kernel, and a generator that a graph cannot hold.
+        for op in (op for op in OPERATORS if op != "top_k_sampling"):
+            first = next(case for case in cases if case.op == op)
+            found += [Trial(first, "stream"), Trial(first, "graph")]
+    return found
+
+
+def _build(shapes: list[Shape], target: Target) -> dict[Shape, prebuild.Outcome]:
+    """Builds, in parallel, the modules that a call would not find. With AITER_LITE_NO_JIT, that call reports them."""
+    specs = {shape: shape.spec(target) for shape in dict.fromkeys(shapes)}
+    names = {shape: entry_name(spec) for shape, spec in specs.items()}
+    outcomes = {name: prebuild._look_up(name, specs[shape], settings.search_path()) for shape, name in names.items()}
+    missing: dict[str, jit.Spec] = {name: each.spec for name, each in outcomes.items() if not each.entry}
+    if missing and not settings.is_frozen():
+        jobs = min(len(os.sched_getaffinity(0)), prebuild.MOST_DEFAULT_JOBS)
+        outcomes |= zip(missing, prebuild._build_all(missing, settings.cache_folder(), jobs), strict=True)
+    return {shape: outcomes[name] for shape, name in names.items()}
+
+
+def _results(chosen: list[Trial], modules: dict[Shape, prebuild.Outcome], device: torch.device) -> Iterator[Facts]:
+    built = [trial for trial in chosen if not modules[trial.case.module].error]
+    on_gpu = device.type == "cuda"
+    failures = trial_process.failures(built, device) if on_gpu else (trial.failure(device) for trial in built)
+    for number, trial in enumerate(chosen, start=1):
+        report.show_progress(f"checking {number} of {len(chosen)}: {trial.case.op}")
+        build_error = modules[trial.case.module].error
+        error = f"BuildError: {build_error}" if build_error else next(failures)
+        yield {"op": trial.case.op, "case": str(trial), "error": error}
+    failures.close()
+    report.show_progress("")
+
+
+def _timed_cases() -> list[measure.Case]:
+    """A step of decoding and one of prefill. Their modules are among those checked."""
+    routers = [("topk_softmax", models.table()["qwen3"]), ("biased_grouped_topk", models.table()["deepseek-v3"])]
+    requests = [("topk", 1, 20), ("sample", 1, 20), ("sample", 64, 20), ("sample", 1, 0), ("mask_logits", 1, 20)]
+    return [
+        *(RoutingCase(op, model.routing(), tokens, scale=model.scale) for op, model in routers for tokens in (1, 1024)),
+        *(AlignCase(256, 8, 64, tokens) for tokens in (1, 1024)),
+        *(SumCase(torch.bfloat16, 8, 7168, tokens) for tokens in (1, 1024)),
+        *(VocabCase(Request(op, torch.float32, batch, 151936, k, 0.9)) for op, batch, k in requests),
+    ]
+
+
+def _time(case: measure.Case, device: torch.device) -> Facts:
+    values = case.built_for() | case.called_with()
+    shown = ("dtype", "num_experts", "num_groups", "hidden_size", "vocab", "topk", "top_p", "num_tokens", "batch")
+    name = " ".join([str(values["op"]), *(f"{key}={values[key]}" for key in shown if values.get(key))])
+    times, error, step = {}, None, "its inputs"
+    try:
+        inputs = case.inputs(device)
+        for step, call in case.calls(device).items():
+            times[step] = timing.device_us(call, inputs)
+    except RuntimeError as failure:  # out of memory, or a call that this runtime cannot capture
+        error = f"while timing {step}, {type(failure).__name__}: {failure}"
+    return {"case": name, "device_us": times, "error": error}
+
+
+def _as_text(facts: Facts) -> str:
+    checks, timings = facts["checks"], facts["timings"]
+    by_op = {op: [not each["error"] for each in checks if each["op"] == op] for op in OPERATORS}
+    counts = [{"operator": op, "passed": f"{sum(each)} of {len(each)}"} for op, each in by_op.items() if each]
+    compilers = "; ".join(facts["compilers"]) or "no module was built"
+    parts = [
+        f"{report.header(facts)}\nPython {facts['python']} on {facts['system']}\nCompilers: {compilers}",
+        output.table(counts, left=True),
+    ]
+    if rows := [_time_cells(each) for each in timings if not each["error"]]:
+        parts.append(f"Device time, us a call\n{output.table(rows, left=True)}{report.floor_note(facts)}")
+    parts += _errors(checks + timings)
+    passes = sum(not each["error"] for each in checks)
+    verdict = f"{'PASSED' if facts['passed'] else 'FAILED'}: {passes} of {len(checks)} checks passed"
+    return "\n\n".join([*parts, f"{verdict}, in {facts['seconds']:.0f} s."])
+
+
+def _time_cells(timed: Facts) -> output.Cells:
+    ours, plain = timed["device_us"]["aiter_lite"], timed["device_us"]["torch"]
+    return {
+        "case": timed["case"],
+        "aiter_lite": f"{ours:.2f}",
+        "torch": f"{plain:.2f}",
+        "uplift": f"{plain / ours:.1f}x",
+    }
+
+
+def _errors(results: list[Facts]) -> list[str]:
+    """Cases with the same error are told once. Each operator's first error goes before any operator's second."""
+    groups: dict[str, list[Facts]] = {}
+    for result in results:
+        if result["error"]:
+            groups.setdefault(result["error"], []).append(result)
+    ops = [cases[0].get("op") for cases in groups.values()]
+    turns = {error: ops[:place].count(ops[place]) for place, error in enumerate(groups)}
+    texts = []
+    for error in sorted(groups, key=turns.__getitem__)[:SHOWN_ERRORS]:
+        first, *others = groups[error]
+        more = f" (and {output.counted(len(others), 'other case')})" if others else ""
+        cut = error[:SHOWN_CHARACTERS].rstrip() + (" ..." if len(error) > SHOWN_CHARACTERS else "")
+        texts.append(f"FAILED {first['case']}{more}\n{textwrap.indent(cut, '  ')}")
+    hidden = len(groups) - len(texts)
+    return texts + [f"{output.counted(hidden, 'more error')}: --json lists every case in full."] * bool(hidden)
