@@ -13,7 +13,7 @@ import torch
 from aiter_lite import jit, models, settings
 from aiter_lite.bench import check_align, check_routing, check_vocab, measure, report, timing, trial_process
 from aiter_lite.bench.align_case import AlignCase
-from aiter_lite.bench.flags import add_device, add_op
+from aiter_lite.bench.flags import add_device, add_op, any_device
 from aiter_lite.bench.routing_cases import RoutingCase
 from aiter_lite.bench.sum_case import SumCase
 from aiter_lite.bench.trial import Case, Trial
@@ -22,7 +22,7 @@ from aiter_lite.bench.vocab_contenders import Request
 from aiter_lite.commands import output, prebuild
 from aiter_lite.dispatch import Shape
 from aiter_lite.jit.cache import entry_name
-from aiter_lite.target import Target, target_of
+from aiter_lite.target import Target, is_supported, target_of
 
 SUMMARY = "Check every kernel of a device against the references, time a few, and print a report to share."
 EPILOG = """examples:
@@ -38,16 +38,19 @@ Facts = dict[str, Any]
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
-    add_device(parser)
+    add_device(parser, any_device)
     add_op(parser, OPERATORS)
     parser.add_argument("--no-timing", action="store_true", help="only check")
     output.add_json(parser)
 
 
 def run(flags: argparse.Namespace) -> int:
-    started, device, target = time.perf_counter(), flags.device, target_of(flags.device)
+    started, device = time.perf_counter(), flags.device
+    # Another kind of device runs plain torch. It gets the CPU's cases, and has no module to build or time.
+    has_kernels = is_supported(device)
+    target = target_of(device if has_kernels else torch.device("cpu"))
     chosen = [trial for trial in trials(target, device) if trial.case.op in (flags.op or OPERATORS)]
-    modules = _build([trial.case.module for trial in chosen], target)
+    modules = _build([trial.case.module for trial in chosen], target) if has_kernels else {}
     results = list(_results(chosen, modules, device))
     # A module that failed a check may hang or crash, and its time would mean nothing.
     failed = {trial.case.module for trial, result in zip(chosen, results, strict=True) if result["error"]}
@@ -93,13 +96,13 @@ def _build(shapes: list[Shape], target: Target) -> dict[Shape, prebuild.Outcome]
 
 
 def _results(chosen: list[Trial], modules: dict[Shape, prebuild.Outcome], device: torch.device) -> Iterator[Facts]:
-    built = [trial for trial in chosen if not modules[trial.case.module].error]
+    unbuilt = {shape: f"BuildError: {each.error}" for shape, each in modules.items() if each.error}
+    built = [trial for trial in chosen if trial.case.module not in unbuilt]
     on_gpu = device.type == "cuda"
     failures = trial_process.failures(built, device) if on_gpu else (trial.failure(device) for trial in built)
     for number, trial in enumerate(chosen, start=1):
         report.show_progress(f"checking {number} of {len(chosen)}: {trial.case.op}")
-        build_error = modules[trial.case.module].error
-        error = f"BuildError: {build_error}" if build_error else next(failures)
+        error = unbuilt.get(trial.case.module) or next(failures)
         yield {"op": trial.case.op, "case": str(trial), "error": error}
     failures.close()
     report.show_progress("")
@@ -135,7 +138,7 @@ def _as_text(facts: Facts) -> str:
     checks, timings = facts["checks"], facts["timings"]
     by_op = {op: [not each["error"] for each in checks if each["op"] == op] for op in OPERATORS}
     counts = [{"operator": op, "passed": f"{sum(each)} of {len(each)}"} for op, each in by_op.items() if each]
-    compilers = "; ".join(facts["compilers"]) or "no module was built"
+    compilers = "; ".join(facts["compilers"]) or "none"
     parts = [
         f"{report.header(facts)}\nPython {facts['python']} on {facts['system']}\nCompilers: {compilers}",
         output.table(counts, left=True),

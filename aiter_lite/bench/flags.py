@@ -2,13 +2,15 @@
 
 import argparse
 import contextlib
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 
 import torch
 
 from aiter_lite.commands import parsing
 from aiter_lite.commands.parsing import comma_list, count
 from aiter_lite.target import target_of
+
+_AMD_NAMES = ("hip", "rocm")  # that an owner may try
 
 
 def add_op(parser: argparse.ArgumentParser, operators: Collection[str]) -> None:
@@ -21,13 +23,13 @@ def add_shared(parser: argparse.ArgumentParser) -> None:
     # Spelt out, since --top-p would make these abbreviations of --topk ambiguous.
     parser.add_argument("--t", "--to", "--top", dest="topk", type=ks, help=argparse.SUPPRESS)
     parser.add_argument("--dtype", type=comma_list(parsing.dtype), metavar="D,...", help="fp32, fp16 or bf16")
-    add_device(parser)
+    add_device(parser, _device)
 
 
-def add_device(parser: argparse.ArgumentParser) -> None:
+def add_device(parser: argparse.ArgumentParser, parse: Callable[[str], torch.device]) -> None:
     parser.add_argument(
         "--device",
-        type=_device,
+        type=parse,
         default="cuda" if torch.cuda.is_available() else "cpu",
         help="cpu, or cuda or cuda:N for a GPU of NVIDIA or AMD (default: %(default)s)",
     )
@@ -91,9 +93,19 @@ def _share(text: str) -> float:
     raise argparse.ArgumentTypeError(f"expected numbers from 0 to 1 separated by commas, got {text!r}")
 
 
+def any_device(text: str) -> torch.device:
+    """Also one of another kind, for which there are no kernels."""
+    if text.partition(":")[0] in ("cpu", "cuda", "meta", *_AMD_NAMES):
+        return _device(text)
+    try:
+        return torch.empty(1, device=text).device
+    except (AssertionError, ImportError, RuntimeError) as error:  # each kind of device has its own way to be absent
+        raise argparse.ArgumentTypeError(f"torch cannot use {text!r}: {error}".splitlines()[0]) from error
+
+
 def _device(text: str) -> torch.device:
     try:
-        if text.partition(":")[0] in ("hip", "rocm"):
+        if text.partition(":")[0] in _AMD_NAMES:
             raise ValueError(f"torch calls AMD's GPUs cuda and cuda:N too, got {text}")
         device = torch.device(text)
         if device.type == "cuda" and (device.index or 0) >= torch.cuda.device_count():

@@ -14,7 +14,7 @@ import aiter_lite
 from aiter_lite.bench import timing
 from aiter_lite.bench.measure import HIDDEN_SIZE, Result
 from aiter_lite.commands.output import Cells, table
-from aiter_lite.target import target_of
+from aiter_lite.target import is_supported, target_of
 
 SHORT_HEADERS = {
     "num_experts": "experts",
@@ -28,13 +28,15 @@ SHORT_HEADERS = {
 
 
 def environment(device: torch.device) -> dict[str, str]:
+    versions = {"torch": str(torch.__version__), "aiter_lite": aiter_lite.__version__}
+    if not is_supported(device):
+        return {"device": str(device), "arch": "no kernels", **versions}
     if device.type == "cuda":
         name = torch.cuda.get_device_name(device)
     else:
         model = re.search(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())
         name = f"{model[1] if model else platform.machine()}, threads: {torch.get_num_threads()}"
-    arch = target_of(device).arch
-    facts = {"device": name, "arch": arch, "torch": torch.__version__, "aiter_lite": aiter_lite.__version__}
+    facts = {"device": name, "arch": target_of(device).arch, **versions}
     if timing.is_amd(device):
         # Many cards share a name such as "AMD Radeon Graphics", and a partition of one has the whole card's.
         card = torch.cuda.get_device_properties(device)

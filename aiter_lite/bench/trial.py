@@ -56,7 +56,7 @@ class Trial(NamedTuple):
         try:
             self._run(device)
         except AssertionError as error:
-            return str(error)
+            return str(error) or repr(error)
         except Exception as error:  # a build, a launch or the runtime: the other trials may still pass
             return f"{type(error).__name__}: {error}"
         return None

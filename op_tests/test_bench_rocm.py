@@ -1,0 +1,94 @@
+"""`aiter-lite bench` under a pretended ROCm build of torch, beside a pretended CUDA one."""
+
+import contextlib
+import json
+from types import SimpleNamespace
+
+import pytest
+import torch
+
+import aiter_lite
+from aiter_lite import cli
+from aiter_lite.bench import measure, report, sum_case, timing
+from aiter_lite.bench.align_case import AlignCase
+
+GPU = torch.device("cuda")
+RESULT = measure.Result(AlignCase(8, 2, 4, 3), None, {"aiter_lite": 4.0, "torch": 20.0, "vllm": 5.0})
+
+
+def pretend(monkeypatch, amd, arch="gfx942:sramecc+:xnack-"):
+    versions = {"hip": "7.2.1", "rocm": "7.2.0", "cuda": None} if amd else {"hip": None, "rocm": None, "cuda": "13.0"}
+    for name, value in versions.items():
+        monkeypatch.setattr(torch.version, name, value)
+    card = SimpleNamespace(gcnArchName=arch, multi_processor_count=38, total_memory=24 * 2**30)
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 1)
+    monkeypatch.setattr(torch.cuda, "get_device_name", lambda device: "A card")
+    monkeypatch.setattr(torch.cuda, "get_device_properties", lambda device: card)
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: (9, 4 if amd else 0))
+
+
+def reports(monkeypatch):
+    monkeypatch.setattr(torch, "ones", lambda size, device: torch.zeros(size))
+    monkeypatch.setattr(timing, "device_us", lambda call, inputs: 3.0 * call(inputs[0]).numel())
+    facts = json.loads(report.as_json([RESULT], GPU))
+    return report.as_text([RESULT], GPU), facts
+
+
+def test_amds_report_names_rocm_the_cards_size_the_floor_and_the_missing_peer(monkeypatch):
+    pretend(monkeypatch, amd=True)
+    text, facts = reports(monkeypatch)
+    assert text.splitlines()[0] == (
+        f"A card, 38 multiprocessors, 24 GiB (gfx942:sramecc+:xnack-); torch {torch.__version__}; "
+        f"ROCm 7.2.0, HIP 7.2.1; aiter_lite {aiter_lite.__version__}"
+    )
+    assert "A kernel of one element takes 3.00 us" in text
+    assert "AMD's aiter is not among the peers" in text
+    assert (facts["arch"], facts["rocm"], facts["floor_us"]) == ("gfx942", "7.2.0, HIP 7.2.1", 3.0)
+    assert "rocm" not in report.environment(torch.device("cpu"))
+
+
+def test_nvidias_report_has_none_of_that(monkeypatch):
+    pretend(monkeypatch, amd=False)
+    text, facts = reports(monkeypatch)
+    assert text.splitlines()[0] == f"A card (sm_90); torch {torch.__version__}; aiter_lite {aiter_lite.__version__}"
+    assert text.endswith(" ok")
+    assert list(facts) == ["device", "arch", "torch", "aiter_lite", "results"]
+
+
+@pytest.mark.parametrize("amd", [True, False])
+def test_only_amd_warms_the_capture_stream(monkeypatch, amd):
+    pretend(monkeypatch, amd)
+    places, calls = [], []
+
+    @contextlib.contextmanager
+    def within(*place):
+        places.append(place)
+        yield
+        places.pop()
+
+    event = SimpleNamespace(record=lambda: None, synchronize=lambda: None, elapsed_time=lambda end: 0.08)
+    monkeypatch.setattr(timing, "_capture_stream", lambda device: "ours")
+    monkeypatch.setattr(torch.cuda, "synchronize", lambda: None)
+    monkeypatch.setattr(torch.cuda, "Event", lambda enable_timing: event)
+    monkeypatch.setattr(torch.cuda, "CUDAGraph", lambda: SimpleNamespace(replay=lambda: None))
+    monkeypatch.setattr(torch.cuda, "stream", lambda stream: within("eager", stream))
+    monkeypatch.setattr(torch.cuda, "graph", lambda graph, stream: within("captured", stream))
+    assert timing._graph_us(lambda input: calls.extend(places), [torch.zeros(1)]) == pytest.approx(2.0)
+    assert calls == [("eager", "ours")] * amd + [("captured", "ours")] * timing.GRAPH_CALLS
+
+
+@pytest.mark.parametrize(("amd", "sets"), [(True, 8), (False, 3)])
+def test_moe_sums_inputs_outgrow_amds_larger_cache(monkeypatch, amd, sets):
+    pretend(monkeypatch, amd)
+    monkeypatch.setattr(torch, "Generator", lambda device: SimpleNamespace(manual_seed=lambda seed: None))
+    monkeypatch.setattr(torch, "randn", lambda shape, **_: shape)
+    assert len(sum_case.SumCase(torch.bfloat16, 8, 7168, 1024).inputs(GPU)) == sets
+
+
+@pytest.mark.parametrize("command", ["bench", "check"])
+@pytest.mark.parametrize(("name", "message"), [("cuda", "got gfx803"), ("hip:0", "torch calls AMD's GPUs cuda")])
+def test_what_cannot_run_is_refused_with_the_cause(monkeypatch, capsys, command, name, message):
+    pretend(monkeypatch, amd=True, arch="gfx803")
+    with pytest.raises(SystemExit, match="2"):
+        cli.main([command, "--device", name])
+    assert message in capsys.readouterr().err

@@ -1,0 +1,409 @@
+"""`aiter-lite check`. Nothing here asserts a speed."""
+
+import contextlib
+import json
+import os
+import signal
+import time
+from dataclasses import dataclass
+
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from support import DTYPES, module_align, module_sample, module_topk, needs_gpu, output_of, start_python
+
+from aiter_lite import BuildError, capability, cli, jit
+from aiter_lite.bench import check, check_align, check_routing, check_vocab, timing, trial_process
+from aiter_lite.bench.trial import Trial
+from aiter_lite.capability import Row
+from aiter_lite.dispatch import Aligning, Routing, dtype_name
+from aiter_lite.ops import loading
+from aiter_lite.target import AMD_ARCHS, Target, target_named, target_of
+
+CPU, GPU = torch.device("cpu"), torch.device("cuda")
+TARGETS = [target_named(arch) for arch in ("sm_75", "sm_90", "sm_120", *AMD_ARCHS)] + [target_of(CPU)]
+SOFTMAX = "topk_softmax dtype=bf16 num_experts=128 topk=8 score=softmax renormalize=True"
+
+
+def checked(capsys, *flags):
+    status = cli.main(["check", "--json", *map(str, flags)])
+    facts = json.loads(capsys.readouterr().out)
+    assert status == int(not facts["passed"])
+    return facts
+
+
+def errors_of(facts):
+    return {each["case"]: each["error"] for each in facts["checks"] if each["error"]}
+
+
+@pytest.fixture
+def plant(monkeypatch):
+    """From then on a call is `fault(module, *arguments)`."""
+    load = loading.load
+
+    def planted(fault):
+        def faulty(shape, *rest):
+            module = load(shape, *rest)
+            return lambda *arguments: fault(module, *arguments)
+
+        monkeypatch.setattr(loading, "load", faulty)
+        for module in (module_align, module_sample, module_topk):
+            monkeypatch.setattr(module, "_loaded", {})
+
+    return planted
+
+
+@pytest.mark.slow
+def test_everything_passes_and_is_built_before_it_is_called(device, tmp_path):
+    script = """
+import os, sys
+sys.modules["pytest"] = None
+from aiter_lite import cli
+from aiter_lite.bench import check, timing
+build, timing.CPU_SECONDS = check._build, 0
+check._build = lambda *arguments: (build(*arguments), os.environ.update(AITER_LITE_NO_JIT="1"))[0]
+sys.exit(cli.main(["check", "--json", "--device", sys.argv[1]]))
+"""
+    process = start_python("-c", script, device, cwd=tmp_path, OMP_NUM_THREADS=1)
+    stdout, stderr = process.communicate(timeout=1200)
+    assert stdout, stderr
+    facts = json.loads(stdout)
+    assert errors_of(facts) == {}
+    assert {each["op"] for each in facts["checks"]} == set(check.OPERATORS)
+    assert [each["error"] for each in facts["timings"]] == [None] * len(check._timed_cases())
+    assert (process.returncode, facts["passed"]) == (0, True)
+
+
+def test_the_report(device, tmp_path):
+    flags = ["--op", "topk_softmax,moe_align", "--device", device]
+    text = output_of(start_python("-m", "aiter_lite", "check", *flags, cwd=tmp_path))
+    header, counts, times, verdict = (part.splitlines() for part in text.split("\n\n"))
+    assert f"({target_of(device).arch}" in header[0]
+    assert f"torch {torch.__version__}" in header[0]
+    assert header[2].startswith("Compilers: ")
+    assert header[2] != "Compilers: none"
+    assert [line.split()[0] for line in counts] == ["operator", "topk_softmax", "moe_align"]
+    assert times[1].split() == ["case", "aiter_lite", "torch", "uplift"]
+    assert [line.split()[0] for line in times[2:6]] == ["topk_softmax"] * 2 + ["moe_align"] * 2
+    total = sum(int(line.split()[-1]) for line in counts[1:])
+    assert verdict[0].startswith(f"PASSED: {total} of {total} checks passed")
+
+
+def test_the_timing_can_be_skipped(capsys):
+    facts = checked(capsys, "--op", "moe_align", "--no-timing", "--device", "cpu")
+    assert (facts["passed"], facts["timings"]) == (True, [])
+
+
+def test_a_device_with_no_kernels_is_checked_but_not_timed(monkeypatch, capsys):
+    for module in (check, check.report):
+        monkeypatch.setattr(module, "is_supported", lambda device: False)
+    facts = checked(capsys, "--op", "moe_align", "--device", "cpu")
+    assert (facts["arch"], facts["compilers"], facts["timings"]) == ("no kernels", [], [])
+    assert [each["error"] for each in facts["checks"]] == [None] * 10
+
+
+def test_a_wrong_module_is_named_and_not_timed_and_the_rest_go_on(plant, capsys):
+    def wrong_for_one_row(module, logits, *rest):
+        module(-logits if logits.shape == (1, 128) else logits, *rest)
+
+    plant(wrong_for_one_row)
+    flags = ["--op", "topk_softmax,moe_align", "--device", "cpu"]
+    facts, case = checked(capsys, *flags), f"{SOFTMAX} num_tokens=1 layout=packed mode=eager"
+    assert list(errors_of(facts)) == [case]
+    assert [each["case"].split()[0] for each in facts["timings"]] == ["moe_align"] * 2
+    assert cli.main(["check", "--no-timing", *flags]) == 1
+    text, total = capsys.readouterr().out, len(facts["checks"])
+    assert f"FAILED {case}\n  ids differ in 1 rows" in text
+    assert f"FAILED: {total - 1} of {total} checks passed" in text
+
+
+def writes_nothing(module, *arguments):
+    pass
+
+
+def ignores_strides(module, input, *rest):
+    module(input.as_strided(input.shape, input.contiguous().stride()), *rest)
+
+
+def writes_past_the_end(module, input, output, *rest):
+    module(input, output, *rest)
+    output.as_strided((1,), (1,), output.storage_offset() + output.numel()).zero_()
+
+
+def lets_nan_win(module, logits, *rest):
+    module(logits.where(~logits.isnan(), torch.inf), *rest)
+
+
+def gives_ties_to_the_higher_id(module, logits, weights, ids, *rest):
+    module(logits.flip(-1), weights, ids, *rest)
+    ids.copy_(logits.shape[-1] - 1 - ids)
+
+
+def rounds_its_results(module, input, output, *rest):
+    module(input, output, *rest)
+    output.copy_(output.bfloat16())
+
+
+def ignores_the_map(module, ids, expert_map, *rest):
+    module(ids, None, *rest)
+
+
+def ignores_the_offset(module, *arguments):
+    module(*arguments[:8], 0, *arguments[9:])
+
+
+def keeps_at_most_1024(module, logits, values, ids, temperature, top_k, *rest):
+    module(logits, values, ids, temperature, min(top_k, 1024), *rest)
+
+
+def cannot_launch(module, *arguments):
+    raise RuntimeError("no such kernel")
+
+
+@pytest.mark.parametrize(
+    ("op", "case", "fault", "message"),
+    [
+        ("topk_softmax", "layout=packed", writes_nothing, "differ"),
+        ("topk_softmax", "layout=unaligned", ignores_strides, "ids differ"),
+        ("topk_softmax", "layout=strided", ignores_strides, "ids differ"),
+        ("topk_softmax", "layout=packed", writes_past_the_end, "memory beside output 0 was written"),
+        ("topk_softmax", "layout=packed", lets_nan_win, "ids differ"),
+        ("topk_softmax", "layout=packed", gives_ties_to_the_higher_id, "ids differ in a tie"),
+        ("topk_softmax", "layout=packed", rounds_its_results, "weights differ"),
+        ("topk_softmax", "layout=packed", cannot_launch, "RuntimeError: no such kernel"),
+        ("moe_align", "ids=mapped", ignores_the_map, "sorted_token_ids differ"),
+        ("moe_sum", "dtype=fp32", rounds_its_results, "sums differ"),
+        ("moe_sum", "layout=strided", ignores_strides, "sums differ"),
+        ("topk", "k=2000", lets_nan_win, "indices differ"),
+        ("sample", "per_row=True", ignores_the_offset, "tokens differ"),
+        ("sample", "top_k=2000", keeps_at_most_1024, "tokens differ"),
+        ("mask_logits", "top_k=2000", keeps_at_most_1024, "the number kept differs"),
+        ("top_k_sampling", "top_k=50", rounds_its_results, "logprobs differ"),
+    ],
+)
+def test_a_planted_fault_is_found(device, plant, op, case, fault, message):
+    trial = next(each for each in check.trials(target_of(device), device) if each.case.op == op and case in str(each))
+    assert trial.failure(device) is None
+    plant(fault)
+    assert message in trial.failure(device)
+
+
+def test_a_failed_build_is_told_once_and_hides_nothing(cache, monkeypatch, capsys):
+    build, tried = jit.build, []
+
+    def without_sums(spec, folder):
+        tried.append(spec.label)
+        if spec.options["op"] == "moe_sum":
+            raise BuildError("the compiler said no")
+        return build(spec, folder)
+
+    monkeypatch.setattr(jit, "build", without_sums)
+    assert cli.main(["check", "--op", "moe_sum,moe_align", "--no-timing", "--device", "cpu"]) == 1
+    _, counts, error, _ = capsys.readouterr().out.split("\n\n")
+    assert counts.split()[2:] == ["moe_align", "10", "of", "10", "moe_sum", "0", "of", "12"]
+    assert error.startswith("FAILED moe_sum dtype=fp32")
+    assert error.endswith("(and 11 other cases)\n  BuildError: the compiler said no")
+    assert len(tried) == 4
+
+
+def test_a_frozen_cache_is_not_filled(cache, monkeypatch, capsys):
+    monkeypatch.setenv("AITER_LITE_NO_JIT", "1")
+    facts = checked(capsys, "--op", "moe_align", "--device", "cpu")
+    assert all("is not prebuilt" in each["error"] for each in facts["checks"])
+    assert (facts["passed"], facts["timings"], cache.exists()) == (False, [], False)
+
+
+def test_a_timing_that_fails_is_reported(monkeypatch, capsys):
+    def refuses_a_large_input(call, inputs):
+        return cannot_launch(None) if len(inputs[0]) > 1 else 1.0
+
+    monkeypatch.setattr(timing, "device_us", refuses_a_large_input)
+    facts = checked(capsys, "--op", "moe_align", "--device", "cpu")
+    errors = [each["error"] for each in facts["timings"]]
+    assert (errors, facts["passed"]) == ([None, "while timing aiter_lite, RuntimeError: no such kernel"], False)
+
+
+def test_many_errors_stay_short_and_show_every_operator():
+    results = [{"op": "route", "case": f"route {number}", "error": f"{number} " * 999} for number in range(50)]
+    texts = check._errors([*results, {"op": "sample", "case": "sample 1", "error": "wrong"}])
+    assert texts[1] == "FAILED sample 1\n  wrong"
+    assert texts[-1] == "39 more errors: --json lists every case in full."
+    assert len("".join(texts)) < 8000
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        ("--device cuda:99", "there is no cuda:99"),
+        ("--device meta", "must be on the CPU or a GPU"),
+        ("--device rocm", "torch calls AMD's GPUs cuda"),
+        ("--device xpu:99", "torch cannot use 'xpu:99'"),
+        ("--device nonsense", "torch cannot use 'nonsense'"),
+        ("--op gemm", "got 'gemm'"),
+        ("--no-tim", "unrecognized arguments: --no-tim"),
+    ],
+)
+def test_bad_flags(capsys, flags, message):
+    with pytest.raises(SystemExit, match="2"):
+        cli.main(["check", *flags.split()])
+    assert message in capsys.readouterr().err
+
+
+def reached(target):
+    """The lines of the table that the launchers choose for the cases, each with the row counts that do so."""
+    counts = {}
+    for case, _ in check.trials(target, CPU):
+        if getattr(case, "layout", "packed") == "packed":  # or a router takes its first row's kernel
+            count = next(getattr(case, name) for name in ("tokens", "count", "batch") if hasattr(case, name))
+            counts.setdefault(case.module, set()).add(count)
+    lines = set()
+    for module, tried in counts.items():
+        rows = module.variants(target) if isinstance(module, Routing) else module.spec(target).constants["variants"]
+        assert {row.most_rows + more for row in rows[:-1] for more in (0, 1)} <= tried
+        lines |= {next(row.line for row in rows if count <= (row.most_rows or count)) for count in tried}
+    return lines
+
+
+def test_the_cases_reach_every_row_of_the_table():
+    assert set().union(*map(reached, TARGETS)) == {row.line for rows in capability.table().values() for row in rows}
+
+
+@pytest.mark.parametrize("target", TARGETS, ids=lambda target: target.arch)
+def test_no_shape_gets_a_row_that_is_not_checked_on_its_target(target):
+    lines = reached(target)
+
+    @settings(max_examples=60)
+    @given(
+        dtype=st.sampled_from(DTYPES),
+        size=st.integers(1, 70) | st.integers(1, 2000),
+        groups=st.sampled_from([1, 1, 1, 2, 3, 8, 32, 40]),
+        k=st.integers(1, 12) | st.integers(1, 100),
+        bias=st.sampled_from([None, torch.float32]),
+        hashed=st.booleans(),
+    )
+    def holds(dtype, size, groups, k, bias, hashed):
+        routing = Routing(dtype, size * groups, min(k, size), "sigmoid", bias=bias, num_groups=groups, hashed=hashed)
+        rows = routing.without_idle_groups().variants(target)
+        for module in ("moe_align", "moe_sum", "module_sample"):
+            rows += capability.variants(module, target, dtype_name(dtype), size)
+        assert {row.line for row in rows} <= lines
+
+    holds()
+
+
+def test_new_rows_are_reached_with_no_edit(monkeypatch):
+    new = {
+        "route": Row("hip", "sieve", wave=64, dtypes=["float16"], experts=[300, 330], k=[13, 13], groups=[4, 4]),
+        "moe_align": Row("hip", "align", experts=[40, 50]),
+        "moe_sum": Row("hip", "sum", dtypes=["bfloat16"]),
+        "module_sample": Row("hip", "chunks"),
+    }
+    table = {
+        module: [Row(**vars(new[module]) | {"most_rows": 3, "line": -number}), *rows]
+        for number, (module, rows) in enumerate(capability.table().items(), start=1)
+    }
+    monkeypatch.setattr(capability, "table", lambda: table)
+    assert reached(Target("hip", "gfx942")) >= {-1, -2, -3, -4}
+    assert -1 not in reached(Target("hip", "gfx1100"))
+
+
+def test_the_usual_batches_hold_every_hard_row():
+    assert len(check_routing.hard_logits(4, torch.float32)) == check_routing.TOKENS
+    assert len(check_vocab.hard_rows(4, torch.float32)) == check_vocab.BATCH
+
+
+def test_a_gpu_also_gets_a_stream_and_a_graph_for_each_operator():
+    extra = {(trial.case.op, trial.mode) for trial in check.trials(TARGETS[0], GPU) if trial.mode != "eager"}
+    assert extra == {(op, mode) for op in check.OPERATORS if op != "top_k_sampling" for mode in ("stream", "graph")}
+    assert {trial.mode for trial in check.trials(TARGETS[0], CPU)} == {"eager"}
+
+
+ALIGN = check_align.AlignCheck(Aligning("moe_align", None, 256))
+
+
+@pytest.mark.parametrize("mode", ["stream", "graph"])
+@pytest.mark.parametrize("obeys", [True, False])
+def test_a_kernel_must_run_where_torch_says_on_a_pretended_gpu(plant, monkeypatch, mode, obeys):
+    """A graph holds the calls that are queued during its capture. Calls that miss a side stream come too early."""
+    state, captured = [], []
+
+    @contextlib.contextmanager
+    def within(name):
+        state.append(name)
+        yield
+        state.pop()
+
+    def launch(module, *arguments):
+        if obeys and state == ["graph"]:
+            captured.append(lambda: module(*arguments))
+        elif obeys or state != ["stream"]:
+            module(*arguments)
+
+    class Graph:
+        def replay(self):
+            for call in captured:
+                call()
+
+    pretended = {
+        "device": contextlib.nullcontext,
+        "Stream": object,
+        "CUDAGraph": Graph,
+        "stream": lambda stream: within("stream"),
+        "graph": lambda graph, stream: within("graph"),
+        "synchronize": lambda: None,
+        "_sleep": lambda cycles: None,
+    }
+    for name, value in pretended.items():
+        monkeypatch.setattr(torch.cuda, name, value)
+    plant(launch)
+    assert (Trial(ALIGN, mode).failure(CPU) is None) == obeys
+
+
+@needs_gpu
+def test_a_kernel_on_the_default_stream_is_found(plant):
+    def on_the_default_stream(module, *arguments):
+        with torch.cuda.stream(torch.cuda.default_stream()):
+            module(*arguments)
+
+    assert [Trial(ALIGN, mode).failure(GPU) for mode in ("stream", "graph")] == [None, None]
+    plant(on_the_default_stream)
+    assert Trial(ALIGN).failure(GPU) is None
+    assert "sorted_token_ids differ" in Trial(ALIGN, "stream").failure(GPU)
+
+
+@dataclass(frozen=True)
+class Fatal(check_align.AlignCheck):
+    def call(self, inputs, outputs):
+        if self.ids == "die":
+            os.kill(os.getpid(), signal.SIGKILL)
+        if self.ids == "hang":
+            time.sleep(600)
+        torch.ones = cannot_launch_anything  # as after a GPU's fault
+        raise RuntimeError("illegal address")
+
+
+def cannot_launch_anything(*arguments, **keywords):
+    raise RuntimeError("illegal address")
+
+
+def fatal(experts, how):
+    return Trial(Fatal(Aligning("moe_align", None, experts), ids=how))
+
+
+def test_a_crash_is_blamed_on_its_case_and_other_modules_go_on(device):
+    trials = [fatal(8, "die"), fatal(8, "die"), Trial(ALIGN)]
+    assert list(trial_process.failures(trials, device)) == [
+        f"the process died: {signal.strsignal(signal.SIGKILL)}",
+        "not run: an earlier case of its module took its process along",
+        None,
+    ]
+
+
+@pytest.mark.slow
+def test_a_spoilt_context_and_a_hang_each_cost_a_process(monkeypatch):
+    monkeypatch.setattr(trial_process, "MOST_LOST", 2)
+    failures = trial_process.failures([fatal(8, "spoil"), Trial(ALIGN), fatal(9, "hang"), Trial(ALIGN)], CPU)
+    assert [next(failures), next(failures)] == ["RuntimeError: illegal address", None]
+    monkeypatch.setattr(trial_process, "HUNG_SECONDS", 1.0)
+    assert list(failures) == ["it did not end within 1 s", "not run: 2 processes were lost"]
