@@ -2,7 +2,8 @@ import platforms
 import pytest
 import torch
 from hypothesis import HealthCheck, settings
-from support import module_align, module_sample, module_topk
+
+from aiter_lite.ops import module_align, module_sample, module_topk
 
 # An example may have to compile a module, so none has a deadline.
 settings.register_profile(
@@ -43,8 +44,6 @@ def device(request):
 def platform(request, monkeypatch):
     """The Platform that stands in for `device`, if any."""
     if chosen := platform_of(request.node):
-        if missing := chosen.missing():
-            pytest.skip(f"needs {missing}")
         chosen.take_over(monkeypatch)
     return chosen
 

@@ -14,15 +14,19 @@ ROOT = Path(__file__).resolve().parent.parent
 sys.path.append(str(ROOT))  # so that the sweeps also run from a checkout that is not installed
 
 import aiter_lite  # noqa: E402
-from aiter_lite import capability, jit, reference  # noqa: E402
-from aiter_lite.ops import module_align, module_sample, module_topk  # noqa: E402
-from aiter_lite.target import Target  # noqa: E402
+from aiter_lite import capability, reference  # noqa: E402
+from aiter_lite.ops import loading  # noqa: E402
 
 DTYPES = [torch.float32, torch.float16, torch.bfloat16]
 INF, NAN = float("inf"), float("nan")
 POISON = 0x5A5A5A5A
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 needs_cupy = pytest.mark.skipif(not importlib.util.find_spec("cupy"), reason="needs the cuda12 or cuda13 extra")
+
+
+def backend_of(device):
+    """Whose kernels serve the device. A Platform changes that."""
+    return loading.target_of(device).backend
 
 
 def randn(*shape, dtype=torch.float32, device="cpu", seed=0):
@@ -101,7 +105,7 @@ def assert_right_at_every_batch_size(logits, k, **options):
     """Both sides of each row threshold of a GPU, and a row alone, must give the bits of the checked batch."""
     expected = checked(logits, k, **options)
     rows = capability.table()["route"]
-    bounds = {row.most_rows for row in rows if row.most_rows and row.backend == logits.device.type}
+    bounds = {row.most_rows for row in rows if row.most_rows and row.backend == backend_of(logits.device)}
     for tokens in [1, 333, *(bound + more for bound in bounds for more in (0, 1))]:
         picks = (torch.arange(tokens, device=logits.device) + 5) % len(logits)
         assert_same_bits(routed(logits[picks], k, **options), [values[picks] for values in expected])
@@ -139,17 +143,3 @@ def output_of(process):
     stdout, stderr = process.communicate(timeout=300)
     assert process.returncode == 0, stderr
     return stdout
-
-
-def pretend_older_gpu(monkeypatch, arch):
-    """From now on, modules have the source that an older arch compiles, built for the GPU at hand."""
-
-    class AsIfOlder(jit.Spec):
-        def render(self, template):
-            older = jit.Spec(self.module, Target("cuda", f"sm_{arch}"), self.label, self.constants)
-            return older.render(template).replace("__CUDA_ARCH__", f"{arch}0")
-
-    load = jit.load
-    monkeypatch.setattr(jit, "load", lambda spec: load(AsIfOlder(**vars(spec))))
-    for module in (module_align, module_sample, module_topk):
-        monkeypatch.setattr(module, "_loaded", {})

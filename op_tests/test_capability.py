@@ -6,13 +6,14 @@ import torch
 from aiter_lite import capability
 from aiter_lite.capability import Row
 from aiter_lite.dispatch import Routing
-from aiter_lite.target import Target
+from aiter_lite.target import Target, cpu_archs, target_named
 
 HOPPER = Target("cuda", "sm_90")
 
 
-@pytest.mark.parametrize("target", [HOPPER, Target("cuda", "sm_75"), Target("cpu", "x86-64-v3")], ids=str)
-def test_every_shape_gets_one_kind_of_kernel_that_can_hold_it(target):
+@pytest.mark.parametrize("arch", ["sm_90", "sm_75", "gfx942", "gfx1100", cpu_archs()[-1]])
+def test_every_shape_gets_one_kind_of_kernel_that_can_hold_it(arch):
+    target = target_named(arch)
     used = []
     sizes = [*range(1, 40), *(edge + more for edge in range(64, 1025, 32) for more in (0, 1)), 65536]
     steps = [{}, {"bias": torch.float32}, {"hashed": True}, *({"num_groups": n} for n in (2, 3, 8, 9, 32, 33))]
@@ -25,11 +26,13 @@ def test_every_shape_gets_one_kind_of_kernel_that_can_hold_it(target):
         assert "general" not in kernels or size * groups > (1024 if groups == 1 else 512) or k > 64 or groups > 32
         for row in filter(lambda row: row.lanes, rows):
             assert size <= 32 * (row.lanes >> (groups - 1).bit_length())
-            assert row.threads % 32 == 0
+            assert row.threads % target.wave_size == 0
+            assert row.lanes <= target.wave_size
             assert (row.kernel == "hash") == ("hashed" in step)
             assert k <= 2 * row.lanes if row.kernel == "sieve" else groups == 1
         used += [row for row in rows if row not in used]
-    assert len(used) == sum(row.backend == target.backend for row in capability.table()["route"])
+    rows = [row for row in capability.table()["route"] if row.backend == target.backend]
+    assert len(used) == sum(row.wave in (None, target.wave_size) for row in rows)
 
 
 def test_the_first_match_wins_for_each_row_count(monkeypatch):

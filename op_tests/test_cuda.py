@@ -2,6 +2,7 @@
 
 from concurrent.futures import ThreadPoolExecutor
 
+import platforms
 import pytest
 import torch
 from support import (
@@ -11,7 +12,6 @@ from support import (
     hard_logits,
     needs_gpu,
     output_of,
-    pretend_older_gpu,
     randn,
     routed,
     start_python,
@@ -129,7 +129,7 @@ def test_a_device_that_is_not_current():
 def test_the_code_for_older_archs_gives_the_same_bits(monkeypatch, arch, dtype, tokens, experts):
     logits = hard_logits(experts, dtype, "cuda").repeat(tokens, 1)
     expected = checked(logits, 8)
-    pretend_older_gpu(monkeypatch, arch)
+    platforms.ALL[f"as-sm_{arch}"].take_over(monkeypatch)
     assert_same_bits(routed(logits, 8), expected)
 
 
@@ -166,6 +166,6 @@ def test_the_older_archs_gate_align_and_sum_give_the_same_bits(monkeypatch, arch
     logits, bias = hard_logits(256, torch.float32, "cuda").repeat(30, 1), randn(256, device="cuda") * 0.1
     slots = randn(len(logits), 8, 64, dtype=torch.bfloat16, device="cuda")
     expected = [moe_layer(logits[:tokens], bias, slots[:tokens]) for tokens in (150, None)]
-    pretend_older_gpu(monkeypatch, arch)
+    platforms.ALL[f"as-sm_{arch}"].take_over(monkeypatch)
     for tokens, wanted in zip((150, None), expected, strict=True):
         assert all(map(torch.equal, moe_layer(logits[:tokens], bias, slots[:tokens]), wanted))

@@ -20,7 +20,7 @@ from support import (
 )
 
 from aiter_lite import Router, capability, reference, route
-from aiter_lite.ops import module_topk
+from aiter_lite.ops import loading, module_topk
 
 pytestmark = pytest.mark.contract
 SCORES = ["softmax", "sigmoid"]
@@ -43,17 +43,17 @@ def test_both_sides_of_every_threshold(device, dtype, experts, k):
 
 def distinct_kernels():
     """A table row for each kernel with the largest shape it takes; the general ones need two pages of ranks."""
-    rows = {(row.backend, row.symbol, bool(row.groups)): row for row in capability.table()["route"]}
-    present = [row for row in rows.values() if row.backend == "cpu" or torch.cuda.is_available()]
-    return [(row, (row.experts or [0, 4200])[1], (row.k or [0, 4100])[1]) for row in present]
+    rows = {(row.backend, row.wave, row.symbol, bool(row.groups)): row for row in capability.table()["route"]}
+    return [(row, (row.experts or [0, 4200])[1], (row.k or [0, 4100])[1]) for row in rows.values()]
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
 @pytest.mark.parametrize(("row", "experts", "k"), distinct_kernels(), ids=lambda part: getattr(part, "symbol", None))
 def test_each_kernel_on_a_few_rows(monkeypatch, device, dtype, row, experts, k):
     """Small enough for compute-sanitizer's racecheck."""
-    if row.backend != device.type:
-        pytest.skip("a kernel of another backend")
+    target = loading.target_of(device)
+    if row.backend != target.backend or row.wave not in (None, target.wave_size):
+        pytest.skip("a kernel of another target")
     monkeypatch.setattr(capability, "variants", lambda *shape: [replace(row, most_rows=None)])
     monkeypatch.setattr(module_topk, "_loaded", {})
     logits = hard_logits(experts, dtype, device)[:: 40 if row.kernel == "general" else 1]

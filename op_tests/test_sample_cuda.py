@@ -1,8 +1,9 @@
 """Graphs, dependent launch, memory and older archs' code for the vocabulary operators, on a real GPU."""
 
+import platforms
 import pytest
 import torch
-from support import DTYPES, needs_gpu, output_of, pretend_older_gpu, randn, start_python
+from support import DTYPES, needs_gpu, output_of, randn, start_python
 from vocab_support import BATCH_SIZES, PATHS, assert_identical, checked_sample, checked_topk, every_result, hard_rows
 
 from aiter_lite import mask_logits, sample, topk
@@ -77,7 +78,7 @@ def test_the_code_for_archs_without_clusters_gives_the_same_bits(monkeypatch, ar
     logits = hard_rows(70001, dtype, "cuda")[:, 1:]
     seeds = torch.arange(len(logits), device="cuda")
     expected = every_result(logits, seeds)
-    pretend_older_gpu(monkeypatch, arch)
+    platforms.ALL[f"as-sm_{arch}"].take_over(monkeypatch)
     checked_topk(logits, 50)
     checked_sample(logits, top_k=50, top_p=0.9)
     assert_identical(every_result(logits, seeds), expected)

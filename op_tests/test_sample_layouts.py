@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from support import DTYPES, randn
+from support import DTYPES, backend_of, randn
 from vocab_support import (
     BATCH_SIZES,
     PATHS,
@@ -21,7 +21,7 @@ pytestmark = pytest.mark.contract
 
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
 def test_any_batch_size(device, dtype):
-    logits = hard_rows(70001 if device.type == "cuda" else 4001, dtype, device).repeat(2, 1)
+    logits = hard_rows(70001 if backend_of(device) != "cpu" else 4001, dtype, device).repeat(2, 1)
     seeds = torch.arange(len(logits), device=device)
     checked_topk(logits, 30)
     for filters in PATHS:
@@ -37,7 +37,7 @@ def test_any_batch_size(device, dtype):
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
 @pytest.mark.parametrize("size", [BATCH_SIZES[0], BATCH_SIZES[-1]])
 def test_any_alignment_and_strides(device, dtype, size):
-    vocab = 33000 if device.type == "cuda" else 3000
+    vocab = 33000 if backend_of(device) != "cpu" else 3000
     rows = hard_rows(vocab, dtype, device)
     for logits in torch.cat([rows, rows]).split(size)[:4]:
         seeds = torch.arange(len(logits), device=device)

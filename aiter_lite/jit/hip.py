@@ -16,6 +16,8 @@ class Hip(Gpu):
             *("-x", "hip", f"--offload-arch={arch}", "--cuda-device-only", "--no-gpu-bundle-output"),
             *("-nogpulib", "-nogpuinc", "-mcode-object-version=5"),
             *("-std=c++17", "-O3", "-ffp-contract=off", "-fno-strict-aliasing", "-fwrapv"),
+            # Inline everything, lambdas too: a call needs a stack, in scratch memory.
+            *("-mllvm", "-amdgpu-early-inline-all=true", "-mllvm", "-amdgpu-function-calls=false"),
         ]
 
     def compile_device(self, arch: str, folder: Path) -> str:

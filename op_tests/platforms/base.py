@@ -1,9 +1,9 @@
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
-from support import module_align, module_sample, module_topk
+import pytest
 
-from aiter_lite.ops import loading
+from aiter_lite.ops import loading, module_align, module_sample, module_topk
 from aiter_lite.target import Target
 
 
@@ -19,6 +19,11 @@ class Platform:
     loaded: dict = field(default_factory=dict)
 
     def take_over(self, monkeypatch):
+        """From now on in this test, the operators run here."""
+        if missing := self.missing():
+            pytest.skip(f"needs {missing}")
+        if self.target:
+            monkeypatch.setattr(loading, "target_of", lambda *_: self.target)
         monkeypatch.setattr(loading, "load", lambda shape, *_: self.load(shape))
         for module in (module_align, module_sample, module_topk):
             monkeypatch.setattr(module, "_loaded", self.loaded.setdefault(module, {}))

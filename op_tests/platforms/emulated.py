@@ -1,1 +1,127 @@
-PLATFORMS = []
+"""The GPU kernels, compiled for the host and run by op_tests/emulator."""
+
+import ctypes
+import functools
+import platform
+import re
+import shutil
+from typing import ClassVar
+
+import pytest
+from support import ROOT
+
+from aiter_lite import jit
+from aiter_lite.jit import ffi, host
+from aiter_lite.jit.backends import BACKENDS
+from aiter_lite.jit.spec import _inline_headers
+from aiter_lite.target import Target
+from platforms.base import Platform
+
+FOLDER = ROOT / "op_tests" / "emulator"
+KERNEL = re.compile(r"__launch_bounds__\((\w+)[^)]*\)\s+(\w+)\(")
+# The emulator tells divergent lanes by their return addresses, so no call may be duplicated or lose its frame.
+COMMON_FLAGS = [*host.FLAGS, "-fno-omit-frame-pointer", "-fno-optimize-sibling-calls", "-fcf-protection=none"]
+KERNEL_FLAGS = [
+    "-O1",
+    "-fno-thread-jumps",
+    "-fno-tree-dominator-opts",
+    "-fno-tree-ch",
+    "-ffp-contract=off",
+    "-fno-strict-aliasing",
+    "-fwrapv",
+]
+SANITIZERS = ["-fsanitize=address,shift-exponent,alignment,float-cast-overflow", "-fno-sanitize-recover=all", "-g"]
+
+
+class Emulator:
+    """A backend. Its archs are lists of flags."""
+
+    sources: ClassVar = {"device.cpp": "device", "launcher.cpp": "launcher"}
+    variants: ClassVar = {
+        "machine": ["-O3", "-fno-tree-loop-distribute-patterns"],
+        "wave64": [*KERNEL_FLAGS, "-DWAVE_SIZE=64", "-D__GFX9__"],
+        "wave32": [*KERNEL_FLAGS, "-DWAVE_SIZE=32", "-D__GFX11__"],
+    }
+
+    def flags(self, arch):
+        variant, _, sanitized = arch.partition("-")
+        return [
+            *COMMON_FLAGS,
+            *self.variants[variant],
+            *(SANITIZERS if sanitized else []),
+            "-shared",
+            "-nostdlib",
+            "-lgcc",
+        ]
+
+    def compile(self, arch, output):
+        includes = [f"-I{folder}" for folder in ffi.include_folders()]
+        host.run(["g++", *includes, *self.sources, *self.flags(arch), "-o", output.name], output.parent)
+        return "g++"
+
+    def bind(self, run):
+        return run
+
+
+BACKENDS["emulator"] = Emulator()
+
+
+class Sources(jit.Spec):
+    def render(self, template):
+        return self.constants[template]
+
+
+def pasted(text, replaced=()):
+    """`text` with its headers, but for those that the emulator has replaced."""
+    return _inline_headers(f'#include "{FOLDER}/machine.h"\n{text}', "emulated", {"machine.h", *replaced})
+
+
+@functools.cache
+def start_machine():
+    sources = {"device": pasted(f'#include "{FOLDER}/machine.cpp"'), "launcher": ""}
+    return ctypes.CDLL(
+        jit.build(Sources("module_machine", Target("emulator", "machine"), "any", sources)), ctypes.RTLD_GLOBAL
+    )
+
+
+def load(shape, target, sanitized=False, edit=str):
+    """The shape's module, with the target's rows of the capability table. `edit` may plant a bug in the kernels."""
+    spec, backend = shape.spec(target), f"common/{target.backend}"
+    device = spec.instantiate("device").replace(f"{backend}_device.h", "common/hip_device.h")
+    entries = [
+        f'{{"{name}", [](void* parameter) {{ call_with({name}, parameter); }}, {threads}}},'
+        for threads, name in KERNEL.findall(device)
+    ]
+    headers = ["amdgcn.h", "cluster.h"] if target.has_clusters else ["amdgcn.h"]
+    lines = [
+        *(f'#include "{FOLDER}/{name}"' for name in headers),
+        device,
+        "constexpr Entry ENTRIES[] = {",
+        *entries,
+        "};",
+    ]
+    sources = {
+        "device": edit(pasted("\n".join(lines), ["common/gpu_lone_block.h"] * target.has_clusters)),
+        "launcher": pasted(spec.instantiate("launcher").replace(f"{backend}_launcher.h", f"{FOLDER}/launcher.h")),
+    }
+    arch = f"wave{target.wave_size}{'-sanitized' * sanitized}"
+    start_machine()
+    run = ffi.entry_point(jit.build(Sources(spec.module, Target("emulator", arch), spec.label, sources)))
+    return functools.partial(run_if_small, run)
+
+
+def run_if_small(run, *arguments):
+    try:
+        run(*arguments)
+    except OverflowError as error:
+        pytest.skip(str(error))
+
+
+def missing():
+    return None if shutil.which("g++") and platform.machine() in ("x86_64", "aarch64") else "g++ 12 or later"
+
+
+TARGETS = {"wave64": Target("hip", "gfx942"), "wave32": Target("hip", "gfx1100"), "clusters": Target("cuda", "sm_90")}
+PLATFORMS = [
+    Platform(name, target, functools.partial(load, target=target), missing) for name, target in TARGETS.items()
+]

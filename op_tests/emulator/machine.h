@@ -1,0 +1,46 @@
+// A GPU on the host. Each thread is a fibre, and the lanes of a wave meet at every instruction that crosses them.
+#pragma once
+
+extern "C" {
+#pragma GCC visibility push(default)
+
+struct Grid {
+  void (*kernel)(void* parameter);
+  void* parameter;
+  unsigned wave_size, blocks, threads, cluster;
+  char *shared, *shared_end;  // where the kernel's shared variables lie
+};
+
+// Returns null, or the rule that the kernel broke.
+const char* emulator_run(const Grid* grid);
+
+struct Place {
+  unsigned thread, block, threads, blocks, cluster;
+};
+extern Place emulator_place;  // of the thread that is running
+
+// Waits for the other lanes of the wave, which must have come by the same calls. Returns every lane's word.
+const int* emulator_meet(int word);
+unsigned long long emulator_ballot(bool condition);
+
+// The halves of a barrier, which whole waves reach. Waves that have ended count as arrived.
+enum Scope { BLOCK, CLUSTER };
+void emulator_arrive(Scope scope);
+void emulator_wait(Scope scope);
+
+// The same variable in another block of the cluster.
+void* emulator_in_block(unsigned rank, const void* own);
+
+// Ends the launch.
+[[noreturn]] void emulator_fault(const char* rule);
+
+#pragma GCC visibility pop
+}
+
+// A module lists its kernels.
+struct Entry {
+  const char* name;
+  void (*kernel)(void* parameter);
+  unsigned most_threads;
+};
+extern const Entry ENTRIES[];
