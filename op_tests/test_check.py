@@ -11,14 +11,14 @@ import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from support import DTYPES, module_align, module_sample, module_topk, needs_gpu, output_of, start_python
+from support import DTYPES, needs_gpu, output_of, start_python
 
 from aiter_lite import BuildError, capability, cli, jit
 from aiter_lite.bench import check, check_align, check_routing, check_vocab, timing, trial_process
 from aiter_lite.bench.trial import Trial
 from aiter_lite.capability import Row
 from aiter_lite.dispatch import Aligning, Routing, dtype_name
-from aiter_lite.ops import loading
+from aiter_lite.ops import loading, module_align, module_sample, module_topk
 from aiter_lite.target import AMD_ARCHS, Target, target_named, target_of
 
 CPU, GPU = torch.device("cpu"), torch.device("cuda")
