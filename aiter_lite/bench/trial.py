@@ -124,6 +124,7 @@ def _poison(outputs: list[Tensor]) -> None:
 
 def _on_a_side_stream(call: Callable[[], None], outputs: list[Tensor]) -> None:
     """A kernel that starts on another stream ends during the delay, and its results are then poisoned."""
+    _poison(outputs)  # loading that kernel may wait for the device, which must not use up the delay
     torch.cuda.synchronize()
     with torch.cuda.stream(torch.cuda.Stream()):
         torch.cuda._sleep(DELAY_CYCLES)
