@@ -37,6 +37,7 @@ class Emulator:
     """A backend. Its archs are lists of flags."""
 
     sources: ClassVar = {"device.cpp": "device", "launcher.cpp": "launcher"}
+    intermediates: ClassVar = []
     variants: ClassVar = {
         "machine": ["-O3", "-fno-tree-loop-distribute-patterns"],
         "wave64": [*KERNEL_FLAGS, "-DWAVE_SIZE=64", "-D__GFX9__"],
