@@ -35,6 +35,9 @@ struct Library {
 // The capability table's `pdl`: whether to overlap the previous kernel, and when to release the next.
 enum class Pdl { off, early, late };
 
+// In one launch, before it is rounded up to whole blocks. HIP takes fewer than 2^32.
+constexpr i64 MOST_THREADS = 1ll << 31;
+
 struct Launch {
   int ordinal;
   unsigned blocks, threads;

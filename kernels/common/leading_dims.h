@@ -18,7 +18,7 @@ struct Line {
 };
 
 class LeadingDims {
-  static constexpr i64 MOST_ROWS = 1 << 30;  // in a line, so that kernels count rows in 32 bits
+  static constexpr i64 MOST_ROWS = 1 << 22;  // in a line: at 512 threads each, they are gpu::MOST_THREADS
   static constexpr int MOST_DIMS = 64;       // of size 2 or more: no tensor has 2^64 rows
   template <int N>
   struct Dim {
