@@ -1,46 +1,28 @@
 """The real launcher against a stand-in driver with two devices. Each call is made on a new thread."""
 
-import json
-import subprocess
-
 import pytest
 import torch
-from support import ROOT, needs_cupy, output_of, start_python
+from launcher_support import STAND_IN, both_sides_of_each_threshold, numbers_in, printed_by_calls, shared_library
+from support import needs_cupy
 
-from aiter_lite import capability, jit, settings
+from aiter_lite import capability
 from aiter_lite.dispatch import Routing, Sampling
 from aiter_lite.target import Target
 
 pytestmark = needs_cupy
-STAND_IN = ROOT / "op_tests" / "stand_in"
 ROUTING, SAMPLING = Routing(torch.float32, 128, 8, "softmax"), Sampling("sample", torch.float32)
 LONG_ROW = 151936
 
 
 @pytest.fixture(scope="module")
 def launch(tmp_path_factory):
-    driver = tmp_path_factory.mktemp("driver") / "libcuda.so.1"
-    flags = ["-shared", "-fPIC", "-Wl,-soname,libcuda.so.1", "-o", driver]
-    subprocess.run([*settings.host_compiler(), STAND_IN / "libcuda.cpp", *flags], check=True)
+    folder = tmp_path_factory.mktemp("driver")
+    driver = shared_library(folder / "libcuda.so.1", STAND_IN / "libcuda.cpp", "-Wl,-soname,libcuda.so.1")
 
     def launch(*calls, module=ROUTING, arch="sm_90", **environment):
-        library = jit.build(module.spec(Target("cuda", arch)))
-        process = start_python(
-            STAND_IN / "call_module.py",
-            driver,
-            library,
-            json.dumps(calls),
-            LD_LIBRARY_PATH=driver.parent,
-            **environment,
-        )
-        return output_of(process).splitlines()
+        return printed_by_calls(driver, module.spec(Target("cuda", arch)), calls, LD_LIBRARY_PATH=folder, **environment)
 
     return launch
-
-
-def both_sides_of_each_threshold(rows):
-    """Row counts, each with the table's row that serves it."""
-    return [(row.most_rows + more, rows[i + more]) for i, row in enumerate(rows[:-1]) for more in (0, 1)]
 
 
 def test_a_call_runs_on_its_tensors_device_and_restores_the_context(launch):
@@ -84,8 +66,7 @@ def sample_launches(launch, arch, shapes):
     calls = [{"device": 0, "tokens": rows, "vocab": vocab} for rows, vocab in shapes]
     lines = launch(*calls, module=SAMPLING, arch=arch)
     assert [line.split()[0] for line in lines] == ["vocab_sample", "after:"] * len(calls), lines
-    launches = [dict(word.split("=") for word in line.split()[1:]) for line in lines[::2]]
-    return [tuple(int(fields[name]) for name in ("blocks", "cluster", "pdl")) for fields in launches]
+    return [(each["blocks"], each["cluster"], each["pdl"]) for each in map(numbers_in, lines[::2])]
 
 
 def sample_rows(arch):

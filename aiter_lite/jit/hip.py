@@ -1,10 +1,23 @@
 """The AMD backend. Clang compiles the kernels, with no header or library of ROCm."""
 
+import glob
+import importlib.util
+import os
+import re
+import shutil
 from pathlib import Path
 from typing import ClassVar
 
+from aiter_lite import settings
+from aiter_lite.errors import BuildError
 from aiter_lite.jit import host
 from aiter_lite.jit.gpu import Gpu
+
+_OPT = Path("/opt")
+_ADVICE = (
+    "Install ROCm's compiler (rocm-llvm, or the rocm-sdk-core wheel) or a recent clang with its lld "
+    "(apt install clang-22 lld-22). HIP_CLANG_PATH can name the folder that holds `clang`."
+)
 
 
 class Hip(Gpu):
@@ -19,5 +32,63 @@ class Hip(Gpu):
         ]
 
     def compile_device(self, arch: str, folder: Path) -> str:
-        host.run(["clang-22", *self.device_flags(arch), "device.hip", "-o", "device.hsaco"], folder)
-        return "clang"
+        clang = find_clang(arch)
+        host.run([clang, *self.device_flags(arch), "device.hip", "-o", "device.hsaco"], folder, _ADVICE)
+        return _version(clang)
+
+
+def version(archs: list[str]) -> str:
+    """The compilers that these archs get, and where they are."""
+    return "; ".join(f"{_version(clang)} at {clang}" for clang in dict.fromkeys(map(find_clang, archs)))
+
+
+def find_clang(arch: str) -> str:
+    """The first clang that builds the device layer alone, and so knows the arch and the built-ins, and has a linker."""
+    trial = [*Hip().device_flags(arch), "-I.", "-w", "common/hip_device.h", "-o", os.devnull]
+    faults = []
+    for clang in _candidates():
+        try:
+            host.run([clang, *trial], settings.KERNELS, advice="")
+        except BuildError as error:
+            faults.append(f"\n  {clang}: {_fault(str(error), arch)}")
+        else:
+            return clang
+    raise BuildError(f"Found no clang that compiles for {arch}. {_ADVICE}{''.join(faults)}")
+
+
+def _candidates() -> list[str]:
+    """ROCm's before the system's. The paths are absolute, since builds run in another folder."""
+    if chosen := os.environ.get("HIP_CLANG_PATH"):
+        return [str(Path(chosen, "clang").absolute())]
+    wheel = importlib.util.find_spec("_rocm_sdk_core")
+    roots: list[str | Path] = [
+        *filter(None, map(os.environ.get, ["ROCM_PATH", "ROCM_HOME"])),
+        *((wheel and wheel.submodule_search_locations) or []),
+        _OPT / "rocm",
+        *_newest_first([_OPT], "rocm"),
+    ]
+    programs = [Path(root, llvm, "bin/clang") for root in roots for llvm in ("lib/llvm", "llvm")]
+    programs += [Path("amdclang"), *_newest_first(list(map(Path, os.get_exec_path())), "clang"), Path("clang")]
+    found: dict[Path, str] = {}
+    for program in filter(None, map(shutil.which, programs)):
+        found.setdefault(Path(program).resolve(), str(Path(program).absolute()))  # many are links to one file
+    return list(found.values())
+
+
+def _newest_first(folders: list[Path], stem: str) -> list[Path]:
+    """Such as clang-22, or rocm-7.2.0."""
+    # Unlike Path.glob, this passes over a folder that it may not read.
+    paths = [folder / name for folder in folders for name in glob.glob(f"{stem}-[0-9]*", root_dir=folder)]  # noqa: PTH207
+    return sorted(paths, key=lambda path: list(map(int, re.findall("[0-9]+", path.name))), reverse=True)
+
+
+def _fault(log: str, arch: str) -> str:
+    if re.search("invalid target ID|unsupported HIP gpu|undeclared identifier '__builtin_|unknown argument", log):
+        return f"too old for {arch}"
+    if "amdgcn-link command failed" in log:
+        return "needs lld of the same version"
+    return log.strip()
+
+
+def _version(clang: str) -> str:
+    return host.run([clang, "--version"], None, _ADVICE).partition("\n")[0]

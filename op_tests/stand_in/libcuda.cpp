@@ -34,8 +34,10 @@ int cuLibraryLoadData(const void** library, const char* code) {
 int cuLibraryGetKernel(const char** kernel, void*, const char* name) { return *kernel = name, 0; }
 
 int current_ordinal() { return stack.empty() ? -1 : stack.back() - contexts; }
-int retained_contexts() { return retained[0] + retained[1]; }
 void select_ordinal(int ordinal) { stack = {contexts + ordinal}; }
+void print_state() {
+  printf("after: current=%d retained=%d\n", current_ordinal(), retained[0] + retained[1]), fflush(stdout);
+}
 
 int cuLaunchKernelEx(const void* config, const char* kernel) {
   if (getenv("FAIL_LAUNCH")) return LAUNCH_FAILED;
