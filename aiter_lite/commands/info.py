@@ -13,9 +13,9 @@ import aiter_lite
 from aiter_lite import settings
 from aiter_lite.commands import output
 from aiter_lite.errors import BuildError
-from aiter_lite.jit import cuda, host
+from aiter_lite.jit import cuda, hip, host
 from aiter_lite.jit.entry import entries_in
-from aiter_lite.target import target_of
+from aiter_lite.target import AMD_ARCHS, target_of
 
 T = TypeVar("T")
 
@@ -30,23 +30,29 @@ def configure(parser: argparse.ArgumentParser) -> None:
 def run(flags: argparse.Namespace) -> int:
     advice: list[str] = []
 
-    def attempt(probe: Callable[..., T], *arguments: object) -> T | None:
+    def attempt(probe: Callable[..., T], *arguments: object, needed: bool = True) -> T | None:
         try:
             return probe(*arguments)
         except (BuildError, OSError, ValueError) as error:
-            advice.append(str(error))
+            if needed:
+                advice.append(str(error))
             return None
 
     devices = [torch.device("cpu"), *(torch.device("cuda", index) for index in range(torch.cuda.device_count()))]
     cache = attempt(settings.cache_folder)
+    described = [{"device": str(each), "name": _name(each), "arch": attempt(_arch, each)} for each in devices]
+    amd_archs = {str(each["arch"]) for each in described if each["arch"] in AMD_ARCHS}
+    on_rocm = bool(torch.version.hip)
     facts: dict[str, Any] = {
         "aiter_lite": aiter_lite.__version__,
         "python": platform.python_version(),
         "torch": torch.__version__,
         "torch_cuda": torch.version.cuda,
-        "devices": [{"device": str(each), "name": _name(each), "arch": attempt(_arch, each)} for each in devices],
+        "torch_rocm": torch.version.rocm or torch.version.hip,
+        "devices": described,
         "host_compiler": attempt(host.version),
-        "nvrtc": attempt(cuda.version),
+        "nvrtc": attempt(cuda.version, needed=not on_rocm),
+        "hip_compiler": attempt(hip.version, sorted(amd_archs) or ["gfx942"], needed=on_rocm),
         "prebuilt": [found for path in settings.search_path() if path != cache and (found := attempt(_folder, path))],
         "cache": cache and attempt(_folder, cache),
         "frozen": settings.is_frozen(),
@@ -91,9 +97,12 @@ def _advice(facts: dict[str, Any]) -> list[str]:
 
 
 def _as_text(facts: dict[str, Any]) -> str:
-    rows = [("versions", "aiter_lite {aiter_lite}, Python {python}, torch {torch}".format_map(facts))]
+    rocm = f", ROCm {facts['torch_rocm']}" if facts["torch_rocm"] else ""
+    rows = [("versions", "aiter_lite {aiter_lite}, Python {python}, torch {torch}".format_map(facts) + rocm)]
     rows += [(each["device"], f"{each['name']} ({each['arch'] or 'not supported'})") for each in facts["devices"]]
-    rows += [("C++", facts["host_compiler"] or "missing"), ("CUDA", facts["nvrtc"] or "missing")]
+    rows += [("C++", facts["host_compiler"] or "missing")]
+    rows += [("CUDA", facts["nvrtc"] or "missing")] if facts["nvrtc"] or not rocm else []
+    rows += [("HIP", facts["hip_compiler"] or "missing")] if facts["hip_compiler"] or rocm else []
     rows += [("prebuilt", _folder_text(folder)) for folder in facts["prebuilt"]]
     rows += [("cache", _folder_text(facts["cache"]) if facts["cache"] else "none")]
     rows += [("on a miss", "fail (AITER_LITE_NO_JIT)" if facts["frozen"] else "compile")]

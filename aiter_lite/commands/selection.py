@@ -41,7 +41,10 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
 
     values("--op", parsing.one_of(shapes.OPERATORS), "OP", f"a sweep of {', '.join(shapes.OPERATORS)}")
     values(
-        "--arch", _target, "ARCH", "such as sm_90,x86-64-v3 (default: a manifest's, else this machine's GPUs or CPU)"
+        "--arch",
+        _target,
+        "ARCH",
+        "such as sm_90,gfx942,x86-64-v3 (default: a manifest's, else this machine's GPUs or CPU)",
     )
     values("--dtype", _short_dtype, "D", "fp32, fp16 or bf16: a sweep's logits, or a model's activations")
 
