@@ -1,10 +1,12 @@
 """The real launcher against a stand-in HIP runtime with two devices. Each call is made on a new thread."""
 
+import shlex
 import shutil
 
 import pytest
 import torch
 from launcher_support import (
+    CLANG,
     STAND_IN,
     both_sides_of_each_threshold,
     needs_clang,
@@ -108,6 +110,13 @@ def test_tensors_on_two_gpus_and_no_rows_launch_nothing(launch):
 def test_of_two_runtimes_it_takes_the_one_that_torch_is_bound_to(launch, libraries, variable, used):
     load, launched, _ = launch({"device": 0}, **{variable: libraries / "libamdhip64.so.7"})
     assert (load, launched.startswith("moe_sum")) == (f"load: device=0 runtime={used}", True)
+
+
+@pytest.mark.slow
+def test_clang_can_be_the_hosts_compiler_too(launch, cache, monkeypatch):
+    monkeypatch.setenv("CXX", shlex.join([CLANG, "--driver-mode=g++"]))
+    (only,) = launches_in(launch({"device": 1, "tokens": 7}))
+    assert (only["rows"], only["device"]) == (7, 1)
 
 
 def test_it_loads_no_library_itself(launch):

@@ -23,12 +23,16 @@ class Gpu(abc.ABC):
 
     def compile(self, arch: str, output: Path) -> str:
         # The launcher embeds the binary only when it is assembled, so the two compilers can run side by side.
+        # Clang's own assembler would read the binary even under -S.
+        host_version = host.version()
+        to_assembly = ["-S", "-fno-integrated-as"] if "clang" in host_version else ["-S"]
         with ThreadPoolExecutor(1) as pool:
-            launcher = pool.submit(host.build, [*_LAUNCHER_FLAGS, "-S", "launcher.cpp"], output.with_name("launcher.s"))
+            arguments = [*_LAUNCHER_FLAGS, *to_assembly, "launcher.cpp"]
+            launcher = pool.submit(host.build, arguments, output.with_name("launcher.s"))
             device_version = self.compile_device(arch, output.parent)
         launcher.result()
         host.build(["launcher.s", *host.LINK_FLAGS], output)
-        return f"{device_version}; {host.version()}"
+        return f"{device_version}; {host_version}"
 
     def bind(self, run: Callable[..., None]) -> Callable[..., None]:
         return run
