@@ -6,6 +6,7 @@ import re
 import subprocess
 import sys
 from pathlib import Path
+from unittest.mock import patch
 
 import pytest
 import torch
@@ -14,8 +15,8 @@ ROOT = Path(__file__).resolve().parent.parent
 sys.path.append(str(ROOT))  # so that the sweeps also run from a checkout that is not installed
 
 import aiter_lite  # noqa: E402
-from aiter_lite import capability, reference  # noqa: E402
-from aiter_lite.ops import loading  # noqa: E402
+from aiter_lite import reference  # noqa: E402
+from aiter_lite.ops import loading, module_topk  # noqa: E402
 
 DTYPES = [torch.float32, torch.float16, torch.bfloat16]
 INF, NAN = float("inf"), float("nan")
@@ -103,9 +104,9 @@ def checked(logits, k, index_dtype=torch.int32, **options):
 
 def assert_right_at_every_batch_size(logits, k, **options):
     """Both sides of each row threshold of a GPU, and a row alone, must give the bits of the checked batch."""
-    expected = checked(logits, k, **options)
-    rows = capability.table()["route"]
-    bounds = {row.most_rows for row in rows if row.most_rows and row.backend == backend_of(logits.device)}
+    with patch.object(module_topk, "_loaded", {}), patch.object(loading, "load", wraps=loading.load) as load:
+        expected = checked(logits, k, **options)
+    bounds = [row.most_rows for row in load.call_args.args[0].variants(loading.target_of(logits.device))[:-1]]
     for tokens in [1, 333, *(bound + more for bound in bounds for more in (0, 1))]:
         picks = (torch.arange(tokens, device=logits.device) + 5) % len(logits)
         assert_same_bits(routed(logits[picks], k, **options), [values[picks] for values in expected])

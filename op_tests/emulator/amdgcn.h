@@ -20,7 +20,7 @@
 #define __builtin_amdgcn_grid_size_x() (emulator_place.blocks * emulator_place.threads)
 #define __builtin_amdgcn_fence(order, scope) asm volatile("" ::: "memory")
 #define __builtin_amdgcn_wave_barrier() emulator_meet(0)
-#define __builtin_amdgcn_s_barrier() emulator_arrive(BLOCK), emulator_wait(BLOCK)
+#define __builtin_amdgcn_s_barrier() emulator_barrier(BLOCK)
 // Lanes may come here alone, so it cannot wait for the first. It is given only the wave's number.
 #define __builtin_amdgcn_readfirstlane(word) int(word)
 

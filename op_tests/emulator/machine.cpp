@@ -2,7 +2,6 @@
 // their lanes and waves backwards, and odd clusters their blocks. So a missing barrier shows as a wrong result.
 #include <stdint.h>
 #include <sys/mman.h>
-#include <ucontext.h>
 
 #include <algorithm>
 #include <mutex>
@@ -11,19 +10,21 @@
 
 Place emulator_place;
 
+// Leaves one stack for another, on x86-64. swapcontext would make a system call, and take ten times as long.
+extern "C" void switch_stacks(void** own, void* other);
+asm(R"(.text; .hidden switch_stacks; switch_stacks:
+  push %rbp; push %rbx; push %r12; push %r13; push %r14; push %r15
+  mov %rsp, (%rdi); mov %rsi, %rsp
+  pop %r15; pop %r14; pop %r13; pop %r12; pop %rbx; pop %rbp; ret)");
+
 namespace {
 
-constexpr unsigned MOST_LANES = 64, MOST_WAVES = 32, MOST_BLOCKS = 8, MOST_SHARED = 64 << 10;
-constexpr unsigned STACK_BYTES = (128 << 10) + 320;  // an even step would put all stacks in one set of the cache
+constexpr unsigned MOST_LANES = 64, MOST_THREADS = 1024, MOST_WAVES = 32, MOST_BLOCKS = 8, MOST_SHARED = 64 << 10;
+constexpr size_t STACK_BYTES = (128 << 10) + 320;  // an even step would put all stacks in one set of the cache
 constexpr char GARBAGE = 0xa5;
 
-struct Fibre {
-  void* resume[5];
-  bool started;
-};
-
 struct Wave {
-  Fibre lanes[MOST_LANES];
+  void* stacks[MOST_LANES];  // in the order in which the lanes run
   int words[2][MOST_LANES];  // the first lanes bring their next word before the last have read this one
   unsigned long long votes, ballot;
   unsigned meetings, arrivals[2];
@@ -33,80 +34,56 @@ struct Wave {
 
 struct Block {
   Wave waves[MOST_WAVES];
-  alignas(64) char shared[MOST_SHARED + 64];  // while another block runs
+  alignas(64) char shared[MOST_SHARED];  // while another block runs
 } blocks[MOST_BLOCKS];
 
 Grid grid;
-Fibre scheduler;
+void* scheduler;
 const char* fault;
-unsigned waves, rank, wave_index, turn;  // `turn` counts the lanes of the wave that have run since it last met
-uintptr_t path_of_first;
+unsigned waves, rank;
+Wave* wave;
+unsigned turn;  // how many of its lanes have run since the wave last met
 
-unsigned in_order(unsigned i, unsigned count, unsigned backward) { return backward % 2 ? count - 1 - i : i; }
-unsigned lane() { return in_order(turn, grid.wave_size, emulator_place.block); }
-Wave& wave() { return blocks[rank].waves[wave_index]; }
-char* saved(unsigned block) { return blocks[block].shared + uintptr_t(grid.shared) % 64; }
+unsigned in_order(unsigned i, unsigned count, unsigned number) { return number % 2 ? count - 1 - i : i; }
+unsigned lane() { return emulator_place.thread & (grid.wave_size - 1); }
 
-// Not memcpy, which AddressSanitizer would stop at the gaps between the variables.
-void copy(char* __restrict to, const char* __restrict from, long size) {
-  for (long i = 0; i < size; i++) to[i] = from[i];
-}
-
-void run_thread();
-
-// swapcontext would make a system call each time, so it only starts a fibre.
-[[noreturn]] __attribute__((noinline)) void jump(Fibre& fibre) {
-  if (fibre.started) __builtin_longjmp(fibre.resume, 1);
-  constexpr size_t FIBRES = MOST_BLOCKS * MOST_WAVES * MOST_LANES;
-  static char* stacks = static_cast<char*>(
-      mmap(nullptr, FIBRES * STACK_BYTES, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0));
-  static ucontext_t context;
-  getcontext(&context);
-  context.uc_stack = {stacks + size_t((rank * MOST_WAVES + wave_index) * MOST_LANES + lane()) * STACK_BYTES, 0, STACK_BYTES};
-  makecontext(&context, run_thread, 0);
-  setcontext(&context);
-  __builtin_unreachable();
-}
-
-__attribute__((noinline)) void hand_over(Fibre& from, Fibre& to) {
-  from.started = true;
-  if (!__builtin_setjmp(from.resume)) jump(to);
-}
-
-Fibre& take_turn(unsigned next) {
+void* take_turn(unsigned next) {
   turn = next;
-  emulator_place.thread = wave_index * grid.wave_size + lane();
-  return wave().lanes[lane()];
+  emulator_place.thread += in_order(turn, grid.wave_size, emulator_place.block) - lane();
+  return wave->stacks[turn];
 }
 
-void* thread_frames[MOST_BLOCKS][MOST_WAVES][MOST_LANES];
-
-// A hash of the calls that led here. Kernels are compiled with frame pointers, and so that no code is duplicated.
-__attribute__((noinline)) uintptr_t call_path() {
-  uintptr_t hash = 0;
-  void* const outermost = thread_frames[rank][wave_index][lane()];
-  for (void** frame = static_cast<void**>(__builtin_frame_address(0)); frame != outermost; frame = static_cast<void**>(*frame))
-    hash = hash * 1000003 + uintptr_t(frame[1]);
-  return hash;
-}
-
-// The last lane to come calls complete(wave), which says whether the wave can go on.
+// Each lane stops here, and the last one calls complete(), which says whether the wave can go on.
 template <class Complete>
 void gather(Complete complete) {
-  const uintptr_t path = call_path();
+  // The calls that led here. Kernels are compiled with frame pointers, and so that no code is duplicated.
+  uintptr_t path = 0;
+  for (void** frame = static_cast<void**>(__builtin_frame_address(0)); frame; frame = static_cast<void**>(*frame))
+    path = path * 1000003 + uintptr_t(frame[1]);
+  static uintptr_t path_of_first;
   if (turn == 0) path_of_first = path;
   if (path != path_of_first) emulator_fault("the lanes of a wave did not make a call together");
-  Fibre& own = wave().lanes[lane()];
-  if (turn + 1 < grid.wave_size) hand_over(own, take_turn(turn + 1));
-  else hand_over(own, complete(wave()) ? take_turn(0) : scheduler);
+  void** own = &wave->stacks[turn];
+  switch_stacks(own, turn + 1 < grid.wave_size ? take_turn(turn + 1) : complete() ? take_turn(0) : scheduler);
 }
 
 void run_thread() {
-  thread_frames[rank][wave_index][lane()] = __builtin_frame_address(0);
-  for (;;) {
-    grid.kernel(grid.parameter);
-    gather([](Wave& wave) { return wave.ended = true, false; });
-  }
+  grid.kernel(grid.parameter);
+  gather([] { return wave->ended = true, false; });
+}
+
+// As if run_thread were about to be called, with no frame above it.
+void* new_stack(unsigned thread) {
+  static char* memory = static_cast<char*>(mmap(nullptr, MOST_BLOCKS * MOST_THREADS * STACK_BYTES, PROT_READ | PROT_WRITE,
+                                                MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0));
+  void** stack = reinterpret_cast<void**>(memory + (thread + 1) * STACK_BYTES) - 8;
+  stack[5] = stack[7] = nullptr, stack[6] = reinterpret_cast<void*>(run_thread);
+  return stack;
+}
+
+// Not memcpy, which AddressSanitizer would stop at the gaps between the variables.
+void copy_shared(char* __restrict to, const char* __restrict from) {
+  for (long i = 0, size = grid.shared_end - grid.shared; i < size; i++) to[i] = from[i];
 }
 
 bool has_ended(const Block& block) {
@@ -124,38 +101,38 @@ bool can_run(const Wave& own) {
   return true;
 }
 
-// Runs the block for as long as it can. Returns whether it could at all.
-bool advance() {
-  for (bool ever = false;; ever = true) {
-    bool moved = false;
-    for (unsigned i = 0; i < waves && !fault; i++) {
-      wave_index = in_order(i, waves, emulator_place.block);
-      if (!can_run(wave())) continue;
-      wave().awaited = -1;
-      hand_over(scheduler, take_turn(0));
-      moved = true;
-    }
-    if (!moved) return ever;
+// Gives each wave of the block a turn, if it can run. Returns whether any could.
+bool run_waves() {
+  bool moved = false;
+  for (unsigned i = 0; i < waves && !fault; i++) {
+    const unsigned index = in_order(i, waves, emulator_place.block);
+    wave = &blocks[rank].waves[index];
+    if (!can_run(*wave)) continue;
+    wave->awaited = -1;
+    emulator_place.thread = index * grid.wave_size;
+    switch_stacks(&scheduler, take_turn(0));
+    moved = true;
   }
+  return moved;
 }
 
-void run_cluster(unsigned first_block) {
-  const long size = grid.shared_end - grid.shared;
-  for (unsigned block = 0; block < grid.cluster; block++) {
-    std::fill_n(saved(block), size, GARBAGE);
+void run_cluster(unsigned number) {
+  for (unsigned block = 0, thread = 0; block < grid.cluster; block++) {
+    std::fill_n(blocks[block].shared, grid.shared_end - grid.shared, GARBAGE);
     for (unsigned i = 0; i < waves; i++) {
-      Wave& wave = blocks[block].waves[i];
-      wave.arrivals[BLOCK] = wave.arrivals[CLUSTER] = 0, wave.awaited = -1, wave.ended = false;
+      Wave& wave = blocks[block].waves[i] = {};
+      wave.awaited = -1;
+      std::generate_n(wave.stacks, grid.wave_size, [&] { return new_stack(thread++); });
     }
   }
   while (!fault && !std::all_of(blocks, blocks + grid.cluster, has_ended)) {
     bool moved = false;
     for (unsigned i = 0; i < grid.cluster; i++) {
-      rank = in_order(i, grid.cluster, first_block / grid.cluster);
-      emulator_place.block = first_block + rank;
-      copy(grid.shared, saved(rank), size);
-      moved |= advance();
-      copy(saved(rank), grid.shared, size);
+      rank = in_order(i, grid.cluster, number);
+      emulator_place.block = number * grid.cluster + rank;
+      copy_shared(grid.shared, blocks[rank].shared);
+      while (run_waves()) moved = true;
+      copy_shared(blocks[rank].shared, grid.shared);
     }
     if (!moved && !fault) fault = "the waves wait at different barriers";
   }
@@ -168,47 +145,40 @@ const char* emulator_run(const Grid* launched) {
   const std::lock_guard lock(one_gpu);
   grid = *launched;
   waves = grid.threads / grid.wave_size;
-  if (grid.threads % grid.wave_size || grid.threads > 1024) return "a block must be whole waves, of at most 1024 threads";
-  if (grid.cluster > MOST_BLOCKS || grid.blocks % grid.cluster) return "a grid must be whole clusters, of at most 8 blocks";
+  if (grid.threads % grid.wave_size || grid.threads > MOST_THREADS) return "a block must be whole waves, 1024 threads at most";
+  if (grid.blocks % grid.cluster || grid.cluster > MOST_BLOCKS) return "a grid must be whole clusters, of 8 blocks at most";
   if (grid.shared_end - grid.shared > MOST_SHARED) return "a block has 64 KB of shared memory";
   emulator_place = {0, 0, grid.threads, grid.blocks, grid.cluster};
   fault = nullptr;
-  for (unsigned first = 0; first < grid.blocks && !fault; first += grid.cluster) run_cluster(first);
-  if (fault) {  // the fibres were left in the middle of the kernel
-    for (Block& block : blocks)
-      for (Wave& wave : block.waves) wave = {};
-  }
+  for (unsigned number = 0; number < grid.blocks / grid.cluster && !fault; number++) run_cluster(number);
   return fault;
 }
 
 const int* emulator_meet(int word) {
-  int* words = wave().words[wave().meetings % 2];
+  int* words = wave->words[wave->meetings % 2];
   words[lane()] = word;
-  gather([](Wave& wave) { return wave.meetings++, true; });
+  gather([] { return wave->meetings++, true; });
   return words;
 }
 
 unsigned long long emulator_ballot(bool condition) {
-  wave().votes |= 1ull * condition << lane();
-  gather([](Wave& wave) { return wave.ballot = wave.votes, wave.votes = 0, true; });
-  return wave().ballot;
+  wave->votes |= 1ull * condition << lane();
+  gather([] { return wave->ballot = wave->votes, wave->votes = 0, true; });
+  return wave->ballot;
 }
 
-void emulator_arrive(Scope scope) {
-  gather([=](Wave& wave) { return wave.arrivals[scope]++, true; });
-}
-
-void emulator_wait(Scope scope) {
-  gather([=](Wave& wave) { return wave.awaited = scope, false; });
+void emulator_barrier(Scope scope, bool arrives, bool waits) {
+  gather([=] { return wave->arrivals[scope] += arrives, wave->awaited = waits ? scope : -1, !waits; });
 }
 
 void* emulator_in_block(unsigned block, const void* own) {
   if (block >= grid.cluster) emulator_fault("a block outside the cluster was addressed");
   if (has_ended(blocks[block])) emulator_fault("the shared memory of a block that has ended was addressed");
-  return (block == rank ? grid.shared : saved(block)) + (static_cast<const char*>(own) - grid.shared);
+  return (block == rank ? grid.shared : blocks[block].shared) + (static_cast<const char*>(own) - grid.shared);
 }
 
 void emulator_fault(const char* rule) {
   fault = rule;
-  jump(scheduler);
+  switch_stacks(&wave->stacks[turn], scheduler);
+  __builtin_unreachable();
 }

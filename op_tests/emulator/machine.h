@@ -23,10 +23,9 @@ extern Place emulator_place;  // of the thread that is running
 const int* emulator_meet(int word);
 unsigned long long emulator_ballot(bool condition);
 
-// The halves of a barrier, which whole waves reach. Waves that have ended count as arrived.
+// A barrier, or either half of one. Whole waves reach it. Waves that have ended count as arrived.
 enum Scope { BLOCK, CLUSTER };
-void emulator_arrive(Scope scope);
-void emulator_wait(Scope scope);
+void emulator_barrier(Scope scope, bool arrives = true, bool waits = true);
 
 // The same variable in another block of the cluster.
 void* emulator_in_block(unsigned rank, const void* own);

@@ -5,12 +5,13 @@ import functools
 import platform
 import re
 import shutil
+from dataclasses import replace
 from typing import ClassVar
 
 import pytest
 from support import ROOT
 
-from aiter_lite import jit
+from aiter_lite import capability, jit
 from aiter_lite.jit import ffi, host
 from aiter_lite.jit.backends import BACKENDS
 from aiter_lite.jit.spec import _inline_headers
@@ -119,10 +120,29 @@ def run_if_small(run, *arguments):
 
 
 def missing():
-    return None if shutil.which("g++") and platform.machine() in ("x86_64", "aarch64") else "g++ 12 or later"
+    return None if shutil.which("g++") and platform.machine() == "x86_64" else "g++ 12 or later, on x86-64"
+
+
+def with_low_thresholds(table):
+    """Routers change kernel at thousands of rows. Here they do, in the same order, just above `hard_logits`' count."""
+    bounds = sorted({row.most_rows for row in table["route"] if row.most_rows})
+    lowered = {bound: 128 + rank for rank, bound in enumerate(bounds)}
+    return table | {"route": [replace(row, most_rows=lowered.get(row.most_rows)) for row in table["route"]]}
+
+
+class Emulated(Platform):
+    def take_over(self, monkeypatch):
+        super().take_over(monkeypatch)
+        table = with_low_thresholds(capability.table())
+        monkeypatch.setattr(capability, "table", lambda: table)
+
+
+def emulated(name, target, **options):
+    return Emulated(name, target, functools.partial(load, target=target, **options), missing)
 
 
 TARGETS = {"wave64": Target("hip", "gfx942"), "wave32": Target("hip", "gfx1100"), "clusters": Target("cuda", "sm_90")}
 PLATFORMS = [
-    Platform(name, target, functools.partial(load, target=target), missing) for name, target in TARGETS.items()
+    *(emulated(name, target) for name, target in TARGETS.items()),
+    *(emulated(f"{name}-sanitized", target, sanitized=True) for name, target in TARGETS.items()),
 ]
