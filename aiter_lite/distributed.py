@@ -231,8 +231,8 @@ def _cut(sizes: list[int], vocab_size: int) -> list[int]:
 def _without_padding(logits: Tensor, size: int) -> Tensor:
     if arguments.columns("logits", arguments.float_tensor("logits", logits)) < size:
         raise ValueError(f"logits must have a column for each of this rank's {size} tokens, got {list(logits.shape)}")
-    if logits.device.type not in ("cpu", "cuda"):
-        raise ValueError(f"logits must be on a CPU or a CUDA device, got {logits.device}")
+    if logits.is_meta:
+        raise ValueError("logits must be on the CPU or a GPU, got meta")
     return logits.detach()[..., :size]
 
 

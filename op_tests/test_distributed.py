@@ -277,7 +277,7 @@ BAD_ARGUMENTS = [
     ({"logits": torch.zeros(3, 8).double()}, TypeError, "logits must have dtype"),
     ({"logits": torch.zeros(())}, ValueError, "logits must have at least one dimension"),
     ({"logits": torch.zeros(3, 7)}, ValueError, "a column for each of this rank's 8 tokens, got [3, 7]"),
-    ({"logits": torch.zeros(3, 8, device="meta")}, ValueError, "logits must be on a CPU or a CUDA device, got meta"),
+    ({"logits": torch.zeros(3, 8, device="meta")}, ValueError, "logits must be on the CPU or a GPU, got meta"),
     ({"group": "tp"}, TypeError, "group must be a torch.distributed.ProcessGroup, got str"),
     ({"shard_sizes": torch.tensor([8, 8])}, TypeError, "shard_sizes must be a list or tuple of integers, got Tensor"),
     ({"shard_sizes": [8]}, ValueError, "a size for each of the group's 2 ranks, got 1"),

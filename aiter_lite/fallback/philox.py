@@ -1,0 +1,22 @@
+"""kernels/common/philox.h on int64 tensors, with no step that overflows."""
+
+from torch import Tensor
+
+WORD = 2**32 - 1
+
+
+def philox(key: Tensor, counter_low: Tensor, counter_high: Tensor) -> Tensor:
+    """The upper 62 of the kernels' 64 random bits. No argument may be negative."""
+    a, b, c, d = counter_low & WORD, counter_low >> 32, counter_high & WORD, counter_high >> 32
+    key_low, key_high = key & WORD, key >> 32
+    for _ in range(10):
+        (first_high, first_low), (second_high, second_low) = _product(a, 0xD2511F53), _product(c, 0xCD9E8D57)
+        a, b, c, d = second_high ^ b ^ key_low, second_low, first_high ^ d ^ key_high, first_low
+        key_low, key_high = (key_low + 0x9E3779B9) & WORD, (key_high + 0xBB67AE85) & WORD
+    return b * 2**30 + (a >> 2)
+
+
+def _product(word: Tensor, factor: int) -> tuple[Tensor, Tensor]:
+    """Its high and low words. Both factors are so near 2^32 that the product with the difference fits."""
+    short = word * (factor - 2**32)
+    return word + (short >> 32), short & WORD

@@ -1,0 +1,146 @@
+"""module_sample in torch: the arguments of kernels/sample/call.h, and the integer masses and the draw of rules.h."""
+
+import math
+
+import torch
+from torch import Tensor
+
+from aiter_lite.fallback.checks import Call, overlaps_itself
+from aiter_lite.fallback.philox import philox
+from aiter_lite.fallback.steps import LARGEST, flat, keys_of, without_nan, write
+
+BEST_MASS = 2**39
+RAW_LOGPROB, PROBABILITY = 1, 2  # of Report, in kernels/sample/batch.h
+REALS = {"temperature": (1.0, LARGEST), "top_p": (1.0, 1.0), "min_p": (0.0, 1.0)}  # what NaN means, and the most
+OPTIONS = ("temperature", "top_k", "top_p", "min_p", "seed", "offset", "entropy")
+
+
+def select(operator: str, logits: Tensor, values: Tensor, ids: Tensor | None, *numbers: float | Tensor) -> None:
+    options, variant = dict(zip(OPTIONS, numbers, strict=False)), int(numbers[-1])
+    call = Call(1, logits=logits, values=values, ids=ids, **options)
+    _check(call, operator)
+    if not call.rows:
+        return
+    logits = flat(logits, call.rows, -1)
+    x = logits.float().contiguous()
+    if operator == "topk":
+        best = keys_of(-x if variant else x).topk(int(options["top_k"])).indices
+        bits = torch.int32 if logits.itemsize == 4 else torch.int16  # a gather of floats may change a NaN's
+        return write((values.view(bits), logits.view(bits).gather(1, best)), (ids, best))
+
+    rows = Filtered(without_nan(x), options)
+    if operator == "mask_logits":
+        return write((values, logits.masked_fill(~rows.kept(), -math.inf)))
+    tokens, logprobs = rows.draw(raw=variant == RAW_LOGPROB)
+    write((values, logprobs.exp() if variant == PROBABILITY else logprobs), (ids, tokens))
+
+
+class Filtered:
+    """Each row's candidates, best first, and the rank of the last that the filters keep.
+
+    Sums of masses are held less one, since 2^24 equal tokens weigh 2^63.
+    """
+
+    def __init__(self, x: Tensor, options: dict[str, float | Tensor]) -> None:
+        self.x, self.options = x, options
+        self.keys = keys_of(x)
+        self.best_keys, self.tokens = self.keys.topk(self._most_kept())
+        self.best = x.gather(1, self.tokens)
+
+        temperature, top_k, top_p, min_p = map(self._option, OPTIONS[:4])
+        self.exponents = self._exponents(self.best, 1 / temperature.masked_fill(temperature == 0, 1.0))
+        top_k = top_k.masked_fill(temperature == 0, 1)
+        in_top_k = (self.best > -math.inf) & ((torch.arange(self.best.shape[1], device=x.device) < top_k) | (top_k < 1))
+        self.running = _masses_less_one(self.exponents.where(in_top_k, -math.inf)).cumsum(1)
+
+        fraction = (top_p * 2.0**62).long()
+        # float32 may have rounded it up, and 0.3 should keep three of ten equals.
+        nucleus = self._reach(self.running[:, -1:], fraction - (fraction >> 24))
+        last = (_count(in_top_k & (self.exponents >= min_p.log())) - 1).clamp(min=0)
+        self.last = torch.where(top_p < 1, last.minimum(nucleus), last)
+
+    def kept(self) -> Tensor:
+        return (self.keys >= self.best_keys.gather(1, self.last)) & (self.x > -math.inf)
+
+    def draw(self, raw: bool) -> tuple[Tensor, Tensor]:
+        """The tokens and their logprobs. With nothing above -inf, the best token is 0."""
+        total = self.running.gather(1, self.last)
+        rank = self.last
+        if self.best.shape[1] > 1:
+            rank = rank.minimum(self._reach(total, self._random_fraction()))
+        exponent = self.exponents.gather(1, rank)
+        if raw:
+            one = self.x.new_ones(1)
+            exponent = self._exponents(self.best.gather(1, rank), one)
+            total = _masses_less_one(self._exponents(self.x, one)).sum(1, keepdim=True)
+        logprobs = exponent.clamp(min=-LARGEST) - ((total - (BEST_MASS - 1)).float() / BEST_MASS).log1p()
+        return self.tokens.gather(1, rank), logprobs.where(self.best[:, :1] > -math.inf, -math.inf)
+
+    def _most_kept(self) -> int:
+        """As far as the host knows."""
+        temperature, top_k, columns = self.options["temperature"], self.options["top_k"], self.x.shape[1]
+        if not isinstance(temperature, Tensor) and temperature == 0:
+            return 1
+        return top_k if isinstance(top_k, int) and 0 < top_k < columns else columns
+
+    def _option(self, name: str) -> Tensor:
+        """[rows, 1] or [1, 1], in float32 and brought into range, or in int64."""
+        value, dtype = self.options[name], torch.float32 if name in REALS else torch.int64
+        if not isinstance(value, Tensor):
+            return self.x.new_full((1, 1), value, dtype=dtype)
+        value = flat(value, -1, 1).to(dtype)
+        return value.nan_to_num(REALS[name][0]).clamp(0.0, REALS[name][1]) if name in REALS else value
+
+    def _exponents(self, x: Tensor, coldness: Tensor) -> Tensor:
+        """(x - max) / temperature. Halving first keeps the difference finite."""
+        half_peak = self.best[:, :1].clamp(-LARGEST, LARGEST) / 2
+        return (x.clamp(max=LARGEST) / 2 - half_peak) * (2 * coldness).clamp(max=LARGEST)
+
+    def _reach(self, mass: Tensor, fraction: Tensor) -> Tensor:
+        """The rank where the running mass passes `mass` * `fraction` / 2^62. The product is taken in halves."""
+        (mass_high, mass_low), (high, low) = ((each >> 31, each & (2**31 - 1)) for each in (mass, fraction))
+        return _count(self.running < mass_high * high + (mass_high * low >> 31) + (mass_low * high >> 31))
+
+    def _random_fraction(self) -> Tensor:
+        seed, offset, entropy = map(self._option, OPTIONS[4:])
+        stream = torch.arange(len(self.x), device=self.x.device)[:, None]  # rows that share one seed differ by it
+        if isinstance(self.options["seed"], Tensor):
+            stream = stream.masked_fill(seed >= 0, 0)
+        return philox(seed.where(seed >= 0, entropy), offset.clamp(min=0), stream)
+
+
+def _masses_less_one(exponents: Tensor) -> Tensor:
+    masses = (exponents.exp() * BEST_MASS).long()
+    masses[:, 0] -= 1
+    return masses
+
+
+def _count(flags: Tensor) -> Tensor:
+    return flags.sum(1, keepdim=True)
+
+
+def _check(call: Call, operator: str) -> None:
+    for role in OPTIONS[:-1]:
+        if role in call.tensors:
+            reals = (torch.float32, torch.float16, torch.bfloat16, torch.float64)
+            call.check_dtype(role, *(reals if role in REALS else (torch.int32, torch.int64)))
+            call.check_per_row(role, "value")
+    if operator == "sample":
+        call.check_dtype("ids", torch.int64)
+        call.check_per_row("ids", "token")
+        call.check_dtype("values", torch.float32)
+        call.check_per_row("values", "value")
+        _check_writable(call, "values")
+        _check_writable(call, "ids")
+    elif operator == "mask_logits":
+        logits, out = call.tensors["logits"], call.tensors["values"]
+        call.check_dtype_of_input("values")
+        call.check_per_row("values", "row", logits.shape[-1])
+        layout, own = ((t.storage_offset(), t.shape, t.squeeze().stride()) for t in (logits, out))
+        _check_writable(call, "values", but="logits" if own == layout else "")
+
+
+def _check_writable(call: Call, role: str, but: str = "") -> None:
+    if call.rows:
+        call.check_apart(role, but)
+        call.require(not overlaps_itself(call.tensors[role]), role, "have elements that do not overlap", "strides")
