@@ -3,6 +3,7 @@
 import pytest
 import torch
 from adapter_support import vllm_align_outputs
+from platforms.other_device import CHECKERS, check_with
 from support import is_untouched, poisoned, randn, refuses
 
 from aiter_lite import jit, moe_align, moe_sum
@@ -36,9 +37,10 @@ def sum_arguments(device):
     return routes(device) | {"input": randn(3, 2, 10, device=device), "output": output}, [output]
 
 
-@pytest.fixture
-def assert_refused(device, monkeypatch):
+@pytest.fixture(params=CHECKERS)
+def assert_refused(request, device, monkeypatch):
     """Tries changed arguments on first use, and again once the good ones have loaded the module."""
+    check_with(request.param, monkeypatch)
 
     def check(function, make_arguments, change, exception, message):
         monkeypatch.setattr(module_align, "_loaded", {})

@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 import torch
+from platforms.other_device import CHECKERS, check_with
 from support import INF, NAN, is_untouched, poisoned, randn, refuses
 from torch._subclasses import FakeTensorMode
 
@@ -13,9 +14,10 @@ from aiter_lite.compat import infiniops
 F32, I32 = torch.float32, torch.int32
 
 
-@pytest.fixture
-def good(device):
+@pytest.fixture(params=CHECKERS)
+def good(request, device, monkeypatch):
     """Good arguments, whose module is loaded already: bad ones must be caught on the fast path too."""
+    check_with(request.param, monkeypatch)
     logits = randn(4, 8, device=device)
     for bias in (None, logits[0]):
         route(logits, 2, bias=bias)
@@ -39,7 +41,7 @@ BAD_ROUTES = [
     (lambda x, w, i: {"logits": x[0, 0]}, ValueError, "logits must have at least one dimension"),
     (lambda x, w, i: {"logits": x[:, :0]}, ValueError, "logits must have 1 to 65536 experts, got shape [4, 0]"),
     (lambda x, w, i: {"logits": x.new_zeros(4, 65537)}, ValueError, "1 to 65536 experts, got shape [4, 65537]"),
-    (lambda x, w, i: {"logits": x.to("meta"), "out": None}, ValueError, "CPU or an NVIDIA GPU, got meta"),
+    (lambda x, w, i: {"logits": x.to("meta"), "out": None}, ValueError, "CPU or a GPU, got meta"),
     (
         lambda x, w, i: {"score": "tanh"},
         ValueError,

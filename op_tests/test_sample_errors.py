@@ -5,6 +5,7 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 import torch
+from platforms.other_device import CHECKERS, check_with
 from support import INF, NAN, is_untouched, poisoned, randn, refuses
 from torch._subclasses import FakeTensorMode
 from vocab_support import assert_identical
@@ -15,9 +16,10 @@ from aiter_lite.compat.vllm import apply_top_k_top_p
 INT64_RANGE = f"from {-(2**63)} to {2**63 - 1}"
 
 
-@pytest.fixture
-def good(device):
+@pytest.fixture(params=CHECKERS)
+def good(request, device, monkeypatch):
     """Good arguments, whose modules are loaded already: bad ones must be caught on the fast path too."""
+    check_with(request.param, monkeypatch)
     logits = randn(4, 8, device=device)
     for call in (lambda x: topk(x, 2), sample, mask_logits):
         call(logits)
