@@ -1,9 +1,7 @@
 """The torch code that serves devices with no kernels, on CPU tensors."""
 
-from support import module_align, module_sample, module_topk
-
 from aiter_lite import fallback
-from aiter_lite.ops import loading
+from aiter_lite.ops import loading, module_align, module_sample, module_topk
 from platforms.base import Platform
 
 OTHER_DEVICE = Platform("other-device", None, fallback.load)
