@@ -17,6 +17,7 @@ import aiter_lite
 from aiter_lite import reference, reference_align, target
 from aiter_lite.compat import sglang, vllm
 from aiter_lite.fallback import philox as fallback_philox
+from aiter_lite.integrations import vllm_patching
 from aiter_lite.reference_sampling import Distribution, check_topk
 
 LOGITS, BIAS = hard_logits(64, torch.bfloat16), small_bias(64, "cpu")
@@ -187,3 +188,11 @@ def test_the_largest_vocabulary_of_equal_tokens(monkeypatch):
     token, logprob = aiter_lite.sample(torch.zeros(2**24), seed=1)
     assert token == philox(1, 0, 0) % 2**64 >> 40
     assert logprob == pytest.approx(-math.log(2**24), rel=2e-6)
+
+
+def through_the_plugin(logits):
+    return vllm_patching._with_fallback("topk", aiter_lite.topk, lambda *_: "vLLM's own")(logits, 2)
+
+
+def test_the_vllm_plugin_leaves_them_to_vllm(on_npu):
+    assert on_npu(through_the_plugin, LOGITS) == "vLLM's own"

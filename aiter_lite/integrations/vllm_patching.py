@@ -4,13 +4,14 @@ import functools
 import inspect
 import logging
 import sys
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from types import ModuleType
 from typing import Any
 
 import torch
 
 from aiter_lite import target
+from aiter_lite.ops.loading import NEVER_FALL_BACK
 
 Operator = Callable[..., Any]
 
@@ -51,6 +52,15 @@ def _rebind(name: str, theirs: Operator, operator: Operator) -> None:
             setattr(module, name, operator)
 
 
+def _refuse_other_devices(given: Iterable[object]) -> None:
+    """Ours would run in plain torch there, where vLLM's backend has operators of its own."""
+    for each in given:
+        if isinstance(each, torch.Tensor):
+            if not each.is_cuda and each.device.type not in NEVER_FALL_BACK:
+                raise ValueError(f"it has no kernels for {each.device.type} devices")
+            return
+
+
 def _with_fallback(label: str, ours: Operator, theirs: Operator) -> Operator:
     """Ours refuses a call before it writes anything, or declines it without a warning by returning NotImplemented.
 
@@ -69,6 +79,7 @@ def _with_fallback(label: str, ours: Operator, theirs: Operator) -> Operator:
             if not is_supported(tensors[0].device):
                 return theirs(*args, **kwargs)
         try:
+            _refuse_other_devices((*args, *kwargs.values()))
             if (result := ours(*args, **kwargs)) is not NotImplemented:
                 if not tracing and not served:  # logging would break the graph
                     served = True
