@@ -38,11 +38,16 @@ class Row:
             return f"{self.kernel}_of_any_layout"
         return f"{self.kernel}_of_{self.lanes or self.threads}" if self.threads else self.kernel
 
-    def matches(self, target: Target, dtype: str, num_experts: int, k: int, groups: int, hashed: bool) -> bool:
+    def serves(self, target: Target) -> bool:
         return (
             self.backend == target.backend
             and (self.archs is None or target.arch in self.archs)
             and (self.wave is None or self.wave == target.wave_size)
+        )
+
+    def matches(self, target: Target, dtype: str, num_experts: int, k: int, groups: int, hashed: bool) -> bool:
+        return (
+            self.serves(target)
             and (self.dtypes is None or dtype in self.dtypes)
             and (self.experts is None or self.experts[0] <= num_experts <= self.experts[1])
             and (self.k is None or self.k[0] <= k <= self.k[1])
@@ -55,7 +60,9 @@ class Row:
 def table() -> dict[str, list[Row]]:
     text = FILE.read_text(encoding="utf-8")
     numbers = (number for number, line in enumerate(text.splitlines(), start=1) if line.lstrip().startswith("{"))
-    return {module: [Row(**row, line=next(numbers)) for row in rows] for module, rows in tomllib.loads(text).items()}
+    modules = tomllib.loads(text)
+    del modules["targets"]  # for the docs and the tests
+    return {module: [Row(**row, line=next(numbers)) for row in rows] for module, rows in modules.items()}
 
 
 def variants(

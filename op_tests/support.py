@@ -16,6 +16,7 @@ sys.path.append(str(ROOT))  # so that the sweeps also run from a checkout that i
 
 import aiter_lite  # noqa: E402
 from aiter_lite import reference  # noqa: E402
+from aiter_lite.bench.hard_inputs import hard_logits, randint, randn, random_bits  # noqa: E402, F401
 from aiter_lite.ops import loading, module_topk  # noqa: E402
 
 DTYPES = [torch.float32, torch.float16, torch.bfloat16]
@@ -28,49 +29,6 @@ needs_cupy = pytest.mark.skipif(not importlib.util.find_spec("cupy"), reason="ne
 def backend_of(device):
     """Whose kernels serve the device. A Platform changes that."""
     return loading.target_of(device).backend
-
-
-def randn(*shape, dtype=torch.float32, device="cpu", seed=0):
-    return torch.randn(*shape, generator=torch.Generator().manual_seed(seed)).to(dtype).to(device)
-
-
-def randint(low, high, *shape, device="cpu", seed=0):
-    return torch.randint(low, high, shape, generator=torch.Generator().manual_seed(seed)).to(device)
-
-
-def random_bits(*shape, dtype, device="cpu", seed=0):
-    """Any bit pattern: NaNs, infinities and subnormals included."""
-    size = (*shape[:-1], shape[-1] * dtype.itemsize)
-    bits = torch.randint(256, size, dtype=torch.uint8, generator=torch.Generator().manual_seed(seed))
-    return bits.view(dtype).to(device)
-
-
-def hard_logits(experts, dtype, device="cpu", seed=0):
-    """Rows of every kind that troubles a selection."""
-    plain = randn(12, experts, seed=seed)
-    specials = torch.tensor(
-        [NAN, -NAN, INF, -INF, 0.0, -0.0, 1.0, -1.0, torch.finfo(dtype).max, torch.finfo(dtype).min]
-    )
-    choices = torch.randint(len(specials), (6, experts), generator=torch.Generator().manual_seed(seed))
-    ramp = torch.arange(experts)[None]
-    kinds = [
-        plain,
-        plain.round(),
-        plain * 20,
-        plain.where(plain > 1.5, -INF),
-        plain.where(plain > 0, NAN),
-        specials[choices],
-        specials[4 + choices % 2],
-        specials[:, None].expand(-1, experts),
-        ramp * 0.25,
-        ramp * -0.25,
-        # In float32 these differ only in the bits that a GPU key gives up for its id.
-        1 + ramp * 2.0**-23,
-        -3 + plain * 2.0**-18,
-        plain.mul(4).round() * (1 + randn(12, experts, seed=seed + 1).round() * 2.0**-22),
-    ]
-    rows = [kind.to(dtype) for kind in kinds] + [random_bits(8, experts, dtype=dtype, seed=seed)]
-    return torch.cat(rows).to(device)
 
 
 def poisoned(*shape, dtype, device):

@@ -31,8 +31,7 @@ def test_every_shape_gets_one_kind_of_kernel_that_can_hold_it(arch):
             assert (row.kernel == "hash") == ("hashed" in step)
             assert k <= 2 * row.lanes if row.kernel == "sieve" else groups == 1
         used += [row for row in rows if row not in used]
-    rows = [row for row in capability.table()["route"] if row.backend == target.backend]
-    assert len(used) == sum(row.wave in (None, target.wave_size) for row in rows)
+    assert len(used) == sum(row.serves(target) for row in capability.table()["route"])
 
 
 def test_the_first_match_wins_for_each_row_count(monkeypatch):

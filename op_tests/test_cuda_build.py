@@ -1,6 +1,4 @@
-"""The CUDA kernels compile without a GPU, and run-time values compile nothing."""
-
-import itertools
+"""The CUDA kernels compile without a GPU, and run-time values compile nothing. See also test_compile_matrix.py."""
 
 import pytest
 import torch
@@ -12,7 +10,6 @@ from aiter_lite.dispatch import Aligning, Routing, Sampling
 from aiter_lite.ops import module_sample
 from aiter_lite.target import Target
 
-SLOW_ARCHS = [pytest.param(arch, marks=pytest.mark.slow) for arch in ("sm_80", "sm_86", "sm_89", "sm_100", "sm_120")]
 ROUTINGS = [
     Routing(torch.bfloat16, 8, 2, "softmax", True),
     Routing(torch.float16, 60, 4, "softmax", num_shared=1),
@@ -26,19 +23,10 @@ ROUTINGS = [
     Routing(torch.bfloat16, 384, 6, "sqrtsoftplus", True, num_shared=1, capped=True, hashed=True, dialect="route"),
     Routing(torch.float16, 4100, 9, "softmax", True, torch.float32, 2, 2050, 7, dialect="sglang"),
 ]
-SAMPLINGS = [Sampling(*pair) for pair in itertools.product(["topk", "sample", "mask_logits"], DTYPES)]
-# Each takes seconds, so the quick tier meets each operator and dtype once.
-QUICK_SAMPLING_BUILDS = [
+SAMPLING_BUILDS = [
     ("sm_75", Sampling("topk", torch.float16)),
     ("sm_80", Sampling("mask_logits", torch.bfloat16)),
     ("sm_90", Sampling("sample", torch.float32)),
-]
-MORE_SAMPLING_BUILDS = [
-    *itertools.product(["sm_90"], SAMPLINGS),
-    *zip(itertools.cycle(["sm_75", "sm_80", "sm_100", "sm_120"]), SAMPLINGS),
-]
-SAMPLING_BUILDS = QUICK_SAMPLING_BUILDS + [
-    pytest.param(*build, marks=pytest.mark.slow) for build in MORE_SAMPLING_BUILDS if build not in QUICK_SAMPLING_BUILDS
 ]
 
 
@@ -52,7 +40,7 @@ def check_build(module, arch, most_bytes):
 
 
 @needs_cupy
-@pytest.mark.parametrize("arch", ["sm_75", "sm_90", *SLOW_ARCHS])
+@pytest.mark.parametrize("arch", ["sm_75", "sm_90"])
 @pytest.mark.parametrize("routing", ROUTINGS, ids=lambda routing: f"e{routing.num_experts}-k{routing.k}")
 def test_a_small_module_that_links_no_runtime(arch, routing):
     check_build(routing, arch, 100_000)
@@ -67,7 +55,7 @@ def test_a_vocabulary_module_that_links_no_runtime(arch, sampling):
 
 
 @needs_cupy
-@pytest.mark.parametrize("arch", ["sm_75", "sm_90", *SLOW_ARCHS])
+@pytest.mark.parametrize("arch", ["sm_75", "sm_90"])
 def test_small_align_modules_that_link_no_runtime(arch):
     for aligning in [*(Aligning("moe_align", None, n) for n in (8, 896)), *(Aligning("moe_sum", t) for t in DTYPES)]:
         check_build(aligning, arch, 100_000)

@@ -51,8 +51,7 @@ def distinct_kernels():
 @pytest.mark.parametrize(("row", "experts", "k"), distinct_kernels(), ids=lambda part: getattr(part, "symbol", None))
 def test_each_kernel_on_a_few_rows(monkeypatch, device, dtype, row, experts, k):
     """Small enough for compute-sanitizer's racecheck."""
-    target = loading.target_of(device)
-    if row.backend != target.backend or row.wave not in (None, target.wave_size):
+    if not row.serves(loading.target_of(device)):
         pytest.skip("a kernel of another target")
     monkeypatch.setattr(capability, "variants", lambda *shape: [replace(row, most_rows=None)])
     monkeypatch.setattr(module_topk, "_loaded", {})

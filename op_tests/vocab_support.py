@@ -1,11 +1,12 @@
 """What the tests of the vocabulary operators share."""
 
 import torch
-from support import INF, hard_logits, randn
 
 import aiter_lite
 from aiter_lite import capability
+from aiter_lite.bench.hard_inputs import hard_rows  # noqa: F401
 from aiter_lite.ops import module_sample
+from aiter_lite.reference_random import philox, uniforms  # noqa: F401
 from aiter_lite.reference_sampling import Distribution, check_topk
 
 POISON_BYTE = 0x5A
@@ -29,34 +30,6 @@ FILTERS = [
 PATHS = [{"top_k": 40, "top_p": 0.9}, {"top_k": 700}, {"top_p": 0.9}, {"top_k": 2000, "min_p": 0.1}]
 # Row counts that meet each way of sharing a row among a GPU's blocks.
 BATCH_SIZES = [row.most_rows or 999 for row in capability.table()["module_sample"] if row.backend == "cuda"]
-
-
-def hard_rows(vocab, dtype, device="cpu", seed=0):
-    """One or two rows of every kind that troubles a selection, and those that overflow a fast path."""
-    plain = randn(vocab, seed=seed)
-    index = torch.arange(vocab)
-    kinds = [
-        torch.zeros(vocab),
-        torch.full((vocab,), -INF),
-        torch.full((vocab,), torch.nan),
-        torch.full((vocab,), INF),
-        plain.sort().values,
-        plain.sort(descending=True).values,
-        (index % 2).float(),
-        plain.where(index % 997 == 5, -INF),
-        plain.where(index >= vocab - 3, -INF),
-        plain * 0.01,
-        plain * 2 + 25 * (index == 0),
-        plain * 2 + 25 * (index == vocab - 1),
-        torch.where(index == vocab // 2, 17.0, 0.0),
-        plain * 1e-41,
-        plain[index // 32],
-        torch.where(index == vocab // 2, 5.0, 0.0),
-        plain + 9 * (index // 32 % 128 < 10),
-        # Two huge ties, and a stray value at every scale above them: each histogram removes only a few strays.
-        torch.where(index % 2500 == 0, 2 ** (index / -1300), 1e-40 * (index // 32 % 2)),
-    ]
-    return torch.cat([torch.stack(kinds).to(dtype), hard_logits(vocab, dtype, seed=seed)[::4]]).to(device)
 
 
 def framed(*shape, dtype, device):
@@ -96,12 +69,8 @@ def sampled(logits, **options):
 def checked_sample(logits, seed=7, offset=0, raw_logprobs=False, **filters):
     """Compares the very token with the reference's, for the same random number."""
     result = sampled(logits, seed=seed, offset=offset, raw_logprobs=raw_logprobs, **filters)
-    rows = result[0].numel()
-    seeds, offsets = (torch.as_tensor(option).flatten().expand(rows).tolist() for option in (seed, offset))
-    streams = [0] * rows if torch.is_tensor(seed) else range(rows)
-    shares = [philox(*numbers) % 2**64 / 2**64 for numbers in zip(seeds, offsets, streams, strict=True)]
-    uniforms = torch.tensor(shares, dtype=torch.float64, device=logits.device)
-    Distribution(logits, **filters).check_sample(*result, uniforms=uniforms, raw_logprobs=raw_logprobs)
+    shares = uniforms(seed, offset, result[0].numel()).to(logits.device)
+    Distribution(logits, **filters).check_sample(*result, uniforms=shares, raw_logprobs=raw_logprobs)
     return result
 
 
@@ -119,17 +88,6 @@ def every_result(logits, seeds):
         results += [*aiter_lite.sample(logits, seed=seeds, raw_logprobs="min_p" in filters, **filters)]
         results.append(aiter_lite.mask_logits(logits, **filters))
     return results
-
-
-def philox(key, counter_low, counter_high):
-    """Philox4x32-10 in Python's integers. The first word of each is the lowest."""
-    word = 2**32
-    (b, a), (d, c) = divmod(counter_low, word), divmod(counter_high, word)
-    for step in range(10):
-        first, second = divmod(a * 0xD2511F53, word), divmod(c * 0xCD9E8D57, word)
-        keys = (key + step * 0x9E3779B9) % word, (key // word + step * 0xBB67AE85) % word
-        a, b, c, d = second[0] ^ b ^ keys[0], second[1], first[0] ^ d ^ keys[1], first[1]
-    return a + b * word + c * word**2 + d * word**3
 
 
 def assert_identical(got, expected):

@@ -87,11 +87,11 @@ def _build(shapes: list[Shape], target: Target) -> dict[Shape, prebuild.Outcome]
     """Builds, in parallel, the modules that a call would not find. With AITER_LITE_NO_JIT, that call reports them."""
     specs = {shape: shape.spec(target) for shape in dict.fromkeys(shapes)}
     names = {shape: entry_name(spec) for shape, spec in specs.items()}
-    outcomes = {name: prebuild._look_up(name, specs[shape], settings.search_path()) for shape, name in names.items()}
+    outcomes = {name: prebuild.look_up(name, specs[shape], settings.search_path()) for shape, name in names.items()}
     missing: dict[str, jit.Spec] = {name: each.spec for name, each in outcomes.items() if not each.entry}
     if missing and not settings.is_frozen():
         jobs = min(len(os.sched_getaffinity(0)), prebuild.MOST_DEFAULT_JOBS)
-        outcomes |= zip(missing, prebuild._build_all(missing, settings.cache_folder(), jobs), strict=True)
+        outcomes |= zip(missing, prebuild.build_all(missing, settings.cache_folder(), jobs), strict=True)
     return {shape: outcomes[name] for shape, name in names.items()}
 
 

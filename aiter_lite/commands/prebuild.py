@@ -56,24 +56,24 @@ def run(flags: argparse.Namespace) -> int:
     specs = selection.chosen(flags)
     if flags.check:
         folders = [flags.cache] if flags.cache else settings.search_path()
-        outcomes = [_look_up(name, spec, folders) for name, spec in specs.items()]
+        outcomes = [look_up(name, spec, folders) for name, spec in specs.items()]
     else:
         folders = [flags.cache or settings.cache_folder()]
-        outcomes = _build_all(specs, folders[0], flags.jobs)
+        outcomes = build_all(specs, folders[0], flags.jobs)
     for error in dict.fromkeys(outcome.error for outcome in outcomes if outcome.error):
         output.complain(flags, error)
     _report(flags, outcomes, folders, time.perf_counter() - started)
     return int(any(outcome.entry is None for outcome in outcomes))
 
 
-def _look_up(name: str, spec: jit.Spec, folders: list[Path]) -> Outcome:
+def look_up(name: str, spec: jit.Spec, folders: list[Path]) -> Outcome:
     entry = jit.find(name, folders)
     return Outcome(spec, "cached" if entry else "missing", entry)
 
 
 def _build(name: str, spec: jit.Spec, cache: Path) -> Outcome:
     started = time.perf_counter()
-    if (found := _look_up(name, spec, [cache])).entry:
+    if (found := look_up(name, spec, [cache])).entry:
         return found
     try:
         return Outcome(spec, "built", Entry(jit.build(spec, cache).parent), time.perf_counter() - started)
@@ -81,7 +81,7 @@ def _build(name: str, spec: jit.Spec, cache: Path) -> Outcome:
         return Outcome(spec, "failed", error=str(error))
 
 
-def _build_all(specs: dict[str, jit.Spec], cache: Path, jobs: int) -> list[Outcome]:
+def build_all(specs: dict[str, jit.Spec], cache: Path, jobs: int) -> list[Outcome]:
     console = Console(stderr=True, markup=False, highlight=False, soft_wrap=True)
     columns = (progress.BarColumn(), progress.MofNCompleteColumn(), progress.TimeElapsedColumn())
     bar = progress.Progress("Building", *columns, console=console, transient=True, disable=not console.is_terminal)

@@ -178,6 +178,9 @@ INLINE void pin(T*& global) {
   __builtin_assume(__isGlobal(global));
 }
 
+template <class... Values>
+INLINE void hold_in_each_lane(Values&...) {}  // see hip_device.h
+
 // Makes the compiler read memory again, rather than keep earlier loads in registers.
 INLINE void forget_loads() { asm volatile("" ::: "memory"); }
 

@@ -61,6 +61,12 @@ INLINE void load_vector_if(bool condition, u32 (&words)[4], const char* address)
   if (condition) load_vector(words, address);
 }
 
+// For values that all lanes share, where the scalar registers would not hold all that follows from them.
+template <class... Values>
+INLINE void hold_in_each_lane(Values&... values) {
+  ([](auto& value) { asm("" : "+v"(value)); }(values), ...);
+}
+
 INLINE void forget_loads() { asm volatile("" ::: "memory"); }
 
 // A kernel starts once its predecessor has ended, so there is no wait to work ahead of.

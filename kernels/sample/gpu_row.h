@@ -76,6 +76,7 @@ struct Row {
     vectors = u32(columns - head) / PER_VECTOR;
     chunk_shift = ceil_log2(LEAST_CHUNK);
     while (vectors > MOST_CHUNKS << chunk_shift) chunk_shift++;
+    hold_in_each_lane(step, columns, head, vectors, chunk_shift);
   }
 
   INLINE Key lowest_key() const { return token_key(value_key_in(LOWEST_KEY), columns - 1); }
@@ -110,9 +111,10 @@ struct Row {
 };
 
 // Tokens for a crew to go through: the whole row, or its loose values and the listed chunks.
-template <class Row>
+// A thread takes VALUES at a time.
+template <class Row, int VALUES = 16>
 struct Tokens {
-  static constexpr int PER_VECTOR = Row::PER_VECTOR, LOADS = 16 / PER_VECTOR, TILE = LOADS * wave::SIZE;
+  static constexpr int PER_VECTOR = Row::PER_VECTOR, LOADS = VALUES / PER_VECTOR, TILE = LOADS * wave::SIZE;
   using Handful = ::Handful<LOADS, PER_VECTOR>;
   Row row;
   bool listed = false;

@@ -77,22 +77,23 @@ NO_INLINE void total_up(Crew crew, u64* running, int heavy_pairs) {
   add_up(sums, SLOTS, running);
 }
 
-// What is added up: tokens, or their masses.
-struct Measure {
-  bool by_mass;
+// What is added up: tokens, or their masses. COPIES is of each bin.
+struct Count {
+  static constexpr bool BY_MASS = false;
+  static constexpr int COPIES = 2;  // the hardware merges increments of one cell
+  INLINE u64 most_tokens(const Bracket& bracket) const { return bracket.inside; }
+};
+
+struct Mass {
+  static constexpr bool BY_MASS = true;
+  static constexpr int COPIES = 12;  // masses are narrowed only where many logits crowd together
   Scale scale;
 
-  static INLINE Measure count() { return {false, {0, 1}}; }
-
-  // The hardware merges increments of one cell. Masses are narrowed only where many logits crowd together.
-  INLINE int copies() const { return by_mass ? 12 : 2; }
-  INLINE int bins() const { return CELLS / copies(); }
-
+  INLINE u64 of(Key key) const { return mass_of(scale.exponent(value_in(key))); }
   INLINE u64 most_tokens(const Bracket& bracket) const {
-    if (!by_mass) return bracket.inside;
     const u64 keys = (bracket.range.width() >> INDEX_SHIFT) + 1;
     // The margins cover the rounding of masses, which may be out of order in their last bits.
-    const float lightest = 0.999f * mass_of(scale.exponent(value_in(bracket.range.low))) - 1;
+    const float lightest = 0.999f * of(bracket.range.low) - 1;
     return lightest > 0 ? min(keys, u64(bracket.inside * reciprocal(lightest)) + 1) : keys;
   }
 };
@@ -143,42 +144,43 @@ INLINE Array<u32, 2> maxima(Crew crew, u32 first, u32 second) {
 
 // Narrows the bracket around the target until at most `room` tokens are in it. If the tokens fall short of the
 // target, its range stays as it is, and its measures become 0. Masses are narrowed within one coarse bin.
-template <class Tokens>
+template <class Tokens, class Measure>
 NO_INLINE Bracket narrow(Tokens tokens, Measure measure, Bracket bracket, u64 target, int room) {
   using Handful = typename Tokens::Handful;
-  const bool heavy = measure.by_mass && mass_of(measure.scale.exponent(value_in(bracket.range.high))) > 3u << 30;
+  constexpr u32 BINS = CELLS / Measure::COPIES;
+  bool heavy = false;
+  if constexpr (Measure::BY_MASS) heavy = measure.of(bracket.range.high) > 3u << 30;
   const float best_mass = heavy ? BEST_MASS / HEAVY_UNIT : BEST_MASS;
-  const u32 bins = measure.bins();
 
   for (bool backward = true; measure.most_tokens(bracket) > room; backward = !backward) {
     const Ruler ruler = {bracket.range, tokens.row.columns};
-    int shift = larger(0, bit_length(ruler.length) - bit_length(bins));
-    shift += ruler.length >> shift >= bins;
-    const Histogram histogram(measure.copies());
+    int shift = larger(0, bit_length(ruler.length) - bit_length(BINS));
+    shift += ruler.length >> shift >= BINS;
+    const Histogram histogram(Measure::COPIES);
     u32 nearest = ~0u, farthest = 0;
     tokens.for_each(backward, [&](const Handful& handful) {
       const Array<u32, Handful::SIZE> distances = ruler.distances(handful);
       const auto inside = [&](int i) { return distances[i] <= ruler.length; };
       Array<int, Handful::SIZE> cells;
       UNROLL for (int i = 0; i < handful.SIZE; i++) {
-        cells[i] = histogram.cell(min(distances[i] >> shift, bins - 1));
+        cells[i] = histogram.cell(min(distances[i] >> shift, BINS - 1));
         nearest = min(nearest, distances[i]);
         if (inside(i)) farthest = max(farthest, distances[i]);
       }
-      if (!measure.by_mass) {
+      if constexpr (Measure::BY_MASS) {
+        Array<u32, Handful::SIZE> masses;
+        UNROLL for (int i = 0; i < handful.SIZE; i++)
+          masses[i] = exponential(measure.scale.exponent(handful.x[i])) * (inside(i) ? best_mass : 0);
+        histogram.add(cells, masses);
+      } else {
         UNROLL for (int i = 0; i < handful.SIZE; i++) histogram.increment_if(inside(i), shared.cells.low[cells[i]]);
-        return;
       }
-      Array<u32, Handful::SIZE> masses;
-      UNROLL for (int i = 0; i < handful.SIZE; i++)
-        masses[i] = exponential(measure.scale.exponent(handful.x[i])) * (inside(i) ? best_mass : 0);
-      histogram.add(cells, masses);
     });
     const Array<u32, 2> seen = maxima(tokens.crew, ~nearest, farthest);
     total_up(tokens.crew, shared.list.running, heavy ? SLOTS : 0);
     if (bracket.above + shared.list.running[SLOTS - 1] < target) return {bracket.range, 0, 0};
 
-    const u32 bin = locate(shared.list.running, measure.copies(), bins - 1, target, bracket), start = bin << shift;
+    const u32 bin = locate(shared.list.running, Measure::COPIES, BINS - 1, target, bracket), start = bin << shift;
     // A range that ties crowd shrinks to their value at once, rather than a few bits a pass.
     bracket.range = ruler.between(max(start, ~seen[0]), min(start + ((1u << shift) - 1), seen[1]));
   }
@@ -186,7 +188,8 @@ NO_INLINE Bracket narrow(Tokens tokens, Measure measure, Bracket bracket, u64 ta
 }
 
 // A bracket around the range's `count`-th best key, of at most `room` keys. The best `count` reach its low end.
-template <class Tokens>
-INLINE Bracket bracket_rank(const Tokens& tokens, Range range, int count, int room) {
-  return narrow(tokens, Measure::count(), {range, 0, ~0ull}, count, room);
+template <class Row>
+INLINE Bracket bracket_rank(const Tokens<Row>& tokens, Range range, int count, int room) {
+  using Fewer = Tokens<Row, at_most(16, 3 * Row::PER_VECTOR)>;  // a fourth vector a thread would spill on sm_120
+  return narrow(Fewer{tokens.row, tokens.listed, tokens.chunks, tokens.crew}, Count(), {range, 0, ~0ull}, count, room);
 }

@@ -99,7 +99,7 @@ INLINE void find_coarse_brackets(Scale scale, Key floor, u64 first_mass, u64 sec
     if (wave::lane() == 0 && !high_end) {
       measures.range = {larger(floor, end), highest_with(scale.peak)};
       bracket.range.low = measures.range.low, bracket.above = measures.above, bracket.inside = measures.inside;
-      shared.most_tokens[second] = min(Measure{true, scale}.most_tokens(measures), SLOTS + 1ull);
+      shared.most_tokens[second] = min(Mass{scale}.most_tokens(measures), SLOTS + 1ull);
     }
   }
   __syncthreads();
@@ -110,9 +110,11 @@ INLINE void find_coarse_brackets(Scale scale, Key floor, u64 first_mass, u64 sec
 template <class Row>
 NO_INLINE int list_around(Row row, Scale scale, Key floor, u64 mass, u64 likely) {
   find_coarse_brackets(scale, floor, mass, likely);
-  Bracket bracket = shared.brackets[0], spare = shared.brackets[1];
-  if (shared.most_tokens[0] > SLOTS) bracket = narrow(Tokens<Row>{row}, {true, scale}, bracket, mass, SLOTS);
-  if (!likely || shared.most_tokens[0] + shared.most_tokens[1] > SLOTS) spare = {NO_KEYS};
+  Bracket bracket = shared.brackets[0];
+  // With the masses, 16 values a thread would spill.
+  if (shared.most_tokens[0] > SLOTS) bracket = narrow(Tokens<Row, 8>{row}, Mass{scale}, bracket, mass, SLOTS);
+  const bool takes_spare = likely && shared.most_tokens[0] + shared.most_tokens[1] <= SLOTS;
+  const Bracket spare = takes_spare ? shared.brackets[1] : Bracket{NO_KEYS};
   const int count = gather_sorted(row, bracket.range, spare.range);
   if (threadIdx.x == 0) shared.brackets[0] = bracket, shared.brackets[1] = spare;
   return weigh_list(count, scale).count;

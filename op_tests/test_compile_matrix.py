@@ -1,0 +1,121 @@
+"""Every kernel of the capability table compiles for every GPU, and the tuned ones keep their values in registers."""
+
+import itertools
+import re
+import tomllib
+from dataclasses import replace
+
+import pytest
+import torch
+from launcher_support import needs_clang
+from support import DTYPES, needs_cupy
+
+from aiter_lite import BuildError, capability, jit
+from aiter_lite.dispatch import Aligning, Routing, Sampling
+from aiter_lite.jit.cuda import Cuda
+from aiter_lite.jit.hip import Hip
+from aiter_lite.target import AMD_ARCHS, target_named
+
+MATRIX = ["sm_75", "sm_80", "sm_89", "sm_90", "sm_100", "sm_120", "gfx90a", "gfx942", "gfx950", "gfx1100", "gfx1201"]
+LISTED = list(itertools.chain(*tomllib.loads(capability.FILE.read_text(encoding="utf-8"))["targets"].values()))
+GPUS = [arch for arch in LISTED if arch.startswith(("sm_", "gfx"))]
+
+
+def each_of(archs):
+    marked = [pytest.param(arch, marks=needs_clang if arch in AMD_ARCHS else needs_cupy) for arch in archs]
+    return pytest.mark.parametrize("target", marked, indirect=True)
+
+
+@pytest.fixture
+def target(request):
+    return target_named(request.param)
+
+
+class StrictCuda(Cuda):
+    def device_flags(self, arch):
+        return [*super().device_flags(arch), "-Xptxas=--warn-on-spills,--warn-on-local-memory-usage,--warning-as-error"]
+
+
+class HipAsText(Hip):
+    def device_flags(self, arch):
+        return [*super().device_flags(arch), "-S"]
+
+
+def overflows(source, target, folder):
+    """Compiles the source, and lists what it takes besides registers and shared memory."""
+    if target.backend == "cuda":
+        (folder / "device.cu").write_text(source, encoding="utf-8")
+        try:
+            StrictCuda().compile_device(target.arch, folder)
+        except BuildError as error:
+            if found := re.findall("(?:Registers are spilled|Local memory used).*", str(error)):
+                return found
+            raise
+        return []
+    (folder / "device.hip").write_text(source, encoding="utf-8")
+    HipAsText().compile_device(target.arch, folder)
+    text = (folder / "device.hsaco").read_text(encoding="utf-8")
+    assert set(re.findall(r"\.wavefront_size: +(\d+)", text)) == {str(target.wave_size)}
+    uses = re.findall(r"\.(private_segment_fixed_size|[sv]gpr_spill_count): +(\d+)", text)
+    assert len(uses) == 3 * source.count('extern "C" __global__')
+    return [use for use in uses if int(use[1])]
+
+
+def hardest_routing(row):
+    """The largest shape that the row takes, with the widest keys and the most steps."""
+    experts, k = (row.experts or [0, 4224])[1], (row.k or [0, 4100])[1]
+    if row.dtypes and "computed" not in row.dtypes:
+        routing = Routing(getattr(torch, row.dtypes[0]), experts, k, "softmax")
+    else:
+        routing = Routing(torch.float32, experts, k, "softmax", True, torch.float32, hashed=bool(row.hashed))
+    groups = min(row.groups[1], 64) if row.groups else 1
+    return routing._replace(num_groups=groups, topk_groups=max(groups - 1, 1))
+
+
+@pytest.mark.slow
+@each_of(MATRIX)
+def test_each_router(target, tmp_path, monkeypatch):
+    rows = [row for row in capability.table()["route"] if row.serves(target)]
+    rows = {(row.symbol, row.threads, hardest_routing(row)): row for row in rows}
+    for (*_, routing), row in rows.items():
+        # On sm_90 this also gives the kernel's copy for strided rows. Elsewhere one kernel takes every layout.
+        monkeypatch.setattr(capability, "variants", lambda *_, row=row: [replace(row, most_rows=None)])
+        assert not overflows(routing.spec(target).render("device"), target, tmp_path), (row, routing)
+
+
+@pytest.mark.slow
+@each_of(MATRIX)
+def test_align_and_sum(target, tmp_path):
+    for shape in [*(Aligning("moe_align", None, n) for n in (8, 896)), *(Aligning("moe_sum", t) for t in DTYPES)]:
+        assert not overflows(shape.spec(target).render("device"), target, tmp_path), shape
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+@pytest.mark.parametrize("operator", ["topk", "sample", "mask_logits"])
+@each_of(MATRIX)
+def test_each_vocabulary_operator(target, operator, dtype, tmp_path):
+    assert not overflows(Sampling(operator, dtype).spec(target).render("device"), target, tmp_path)
+
+
+@each_of(["sm_90", "gfx942"])
+def test_a_list_that_leaves_the_registers_is_found(target, tmp_path):
+    source = Routing(torch.float32, 1024, 64, "softmax").spec(target).render("device")
+    assert not overflows(source, target, tmp_path)
+    planted = source.replace("pick<FIRST, at_most(LANES, K - FIRST)>(ranked, lane)", "ranked[(FIRST + lane) % K]")
+    assert overflows(planted, target, tmp_path)
+
+
+@pytest.mark.slow
+@each_of(GPUS)
+def test_each_listed_gpu_gets_a_module_of_its_own_code(target):
+    library = jit.build(Routing(torch.bfloat16, 64, 4, "softmax").spec(target)).read_bytes()
+    binary = library[library.index(b"\x7fELF", 1) :]
+    if target.backend == "cuda":
+        assert int(target.arch.removeprefix("sm_")) in binary[48:50]  # the ELF flags
+    else:
+        assert f"amdgcn-amd-amdhsa--{target.arch}".encode() in binary
+
+
+def test_every_amd_arch_is_listed():
+    assert {*MATRIX, *AMD_ARCHS} <= set(GPUS)

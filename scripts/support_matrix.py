@@ -1,0 +1,34 @@
+"""Prints the table of docs/targets.md, from the capability table."""
+
+import tomllib
+
+from aiter_lite import capability
+from aiter_lite.target import AMD_ARCHS, Target
+
+EVIDENCE = {"hardware": "**run on hardware**", "emulated": "emulated", "compiled": "only compiled"}
+COLUMNS = ["Archs", "Tested", "Routers (lanes to a row)", "Blocks to a row of logits", "Overlapped launch"]
+
+
+def cells(arch: str) -> tuple[str, ...]:
+    target = Target("hip" if arch in AMD_ARCHS else "cuda" if arch.startswith("sm_") else "cpu", arch)
+    rows = {module: [row for row in rows if row.serves(target)] for module, rows in capability.table().items()}
+    routers = []
+    for kernel in dict.fromkeys(row.kernel for row in rows["route"]):
+        lanes = sorted({row.lanes for row in rows["route"] if row.kernel == kernel and row.lanes})
+        routers.append(f"{kernel} ({', '.join(map(str, lanes))})" if lanes else kernel)
+    blocks = max(row.cluster for row in rows["module_sample"]) if target.has_clusters else 1
+    on_gpu = ("1" if blocks == 1 else f"1 to {blocks}", "yes" if target.has_pdl else "no")
+    return ", ".join(sorted(routers)), *(("", "") if target.backend == "cpu" else on_gpu)
+
+
+def matrix() -> str:
+    alike: dict[tuple[str, ...], list[str]] = {}
+    for evidence, archs in tomllib.loads(capability.FILE.read_text(encoding="utf-8"))["targets"].items():
+        for arch in archs:
+            alike.setdefault((EVIDENCE[evidence], *cells(arch)), []).append(arch)
+    lines = [COLUMNS, ["---"] * len(COLUMNS), *([", ".join(archs), *rest] for rest, archs in alike.items())]
+    return "\n".join(f"| {' | '.join(line)} |" for line in lines)
+
+
+if __name__ == "__main__":
+    print(matrix())
