@@ -33,7 +33,8 @@ def target(request):
 
 class StrictCuda(Cuda):
     def device_flags(self, arch):
-        return [*super().device_flags(arch), "-Xptxas=--warn-on-spills,--warn-on-local-memory-usage,--warning-as-error"]
+        strict = ["--warn-on-spills", "--warn-on-local-memory-usage", "--warning-as-error"]
+        return [*super().device_flags(arch), *(f"--ptxas-options={option}" for option in strict)]
 
 
 class HipAsText(Hip):

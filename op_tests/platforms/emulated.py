@@ -2,6 +2,7 @@
 
 import ctypes
 import functools
+import os
 import platform
 import re
 import shutil
@@ -86,7 +87,7 @@ def start_machine():
     )
 
 
-def load(shape, target, sanitized=False, edit=str):
+def load(shape, target, sanitized, edit):
     """The shape's module, with the target's rows of the capability table. `edit` may plant a bug in the kernels."""
     spec, backend = shape.spec(target), f"common/{target.backend}"
     device = spec.instantiate("device").replace(f"{backend}_device.h", "common/hip_device.h")
@@ -119,7 +120,16 @@ def run_if_small(run, *arguments):
         pytest.skip(str(error))
 
 
-def missing():
+def sanitizer_environment():
+    """What a process needs from its start to load sanitized modules. Torch's tensors then get red zones too."""
+    names = ("libasan.so", "libubsan.so", "libstdc++.so")
+    paths = [host.run(["g++", f"-print-file-name={name}"], None).strip() for name in names]
+    return {"LD_PRELOAD": " ".join(paths), "ASAN_OPTIONS": "detect_leaks=0:detect_stack_use_after_return=0"}
+
+
+def missing(sanitized=False):
+    if sanitized and "libasan" not in os.environ.get("LD_PRELOAD", ""):
+        return "libasan in LD_PRELOAD: see test_emulator.py"
     return None if shutil.which("g++") and platform.machine() == "x86_64" else "g++ 12 or later, on x86-64"
 
 
@@ -137,8 +147,8 @@ class Emulated(Platform):
         monkeypatch.setattr(capability, "table", lambda: table)
 
 
-def emulated(name, target, **options):
-    return Emulated(name, target, functools.partial(load, target=target, **options), missing)
+def emulated(name, target, sanitized=False, edit=str):
+    return Emulated(name, target, lambda shape: load(shape, target, sanitized, edit), lambda: missing(sanitized))
 
 
 TARGETS = {"wave64": Target("hip", "gfx942"), "wave32": Target("hip", "gfx1100"), "clusters": Target("cuda", "sm_90")}

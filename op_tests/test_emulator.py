@@ -1,0 +1,128 @@
+"""Every GPU kernel runs on the emulator, and the emulator catches the faults that it is there for."""
+
+import platforms
+import pytest
+import torch
+from platforms import emulated
+from support import ROOT, checked, hard_logits, randint, randn, refuses, start_python
+from vocab_support import checked_sample, checked_topk, hard_rows
+
+from aiter_lite import moe_align, reference_align
+
+pytestmark = pytest.mark.skipif(bool(emulated.missing()), reason=f"needs {emulated.missing()}")
+
+
+def align():
+    for ids in (randint(0, 4, 50, 6), randint(0, 4, 1400, 6)):  # the second takes a cluster
+        assert all(map(torch.equal, moe_align(ids, 4, 16), reference_align.moe_align(ids, 4, 16)))
+
+
+def gate():
+    checked(hard_logits(64, torch.float32), 6, score="sigmoid", bias=randn(64), num_groups=8, topk_groups=3)
+
+
+def router():
+    checked(hard_logits(100, torch.float32), 6, renormalize=True)
+
+
+def general():
+    checked(randn(2, 80), 3, num_groups=40, topk_groups=3, bias=randn(80))
+
+
+def vocabulary():
+    logits = hard_rows(9001, torch.float32)[4:12]
+    checked_topk(logits, 20)
+    checked_topk(logits, 1100)
+
+
+def sampling():
+    logits = hard_rows(9001, torch.bfloat16)[::4]
+    checked_sample(logits, top_k=100, top_p=0.9)
+    checked_sample(logits, top_p=0.9)
+
+
+def plant(monkeypatch, name, right, wrong, sanitized=False):
+    def edit(source):
+        assert right in source, "the kernel has changed, and this bug must be planted anew"
+        return source.replace(right, wrong)
+
+    emulated.emulated("planted", emulated.TARGETS[name], sanitized, edit).take_over(monkeypatch)
+
+
+def gives_a_wrong_result():
+    return pytest.raises(AssertionError, check=lambda error: "planted anew" not in str(error))
+
+
+@pytest.mark.parametrize("case", [align, gate, router, general, vocabulary, sampling])
+@pytest.mark.parametrize("name", emulated.TARGETS)
+def test_the_kernels_as_they_are(monkeypatch, name, case):
+    platforms.ALL[name].take_over(monkeypatch)
+    case()
+
+
+@pytest.mark.parametrize(
+    ("case", "right", "wrong"),
+    [
+        (align, "wave::Mask(1) << wave::lane()", "1u << wave::lane()"),
+        (gate, ">> (threadIdx.x % SIZE & -LANES)", ">> (threadIdx.x % 32 & -LANES)"),
+    ],
+    ids=["a mask of 32 bits", "a lane counted modulo 32"],
+)
+def test_a_wave_size_bug_passes_with_32_lanes_and_is_caught_with_64(monkeypatch, case, right, wrong):
+    plant(monkeypatch, "wave32", right, wrong)
+    case()
+    plant(monkeypatch, "wave64", right, wrong)
+    with gives_a_wrong_result():
+        case()
+
+
+@pytest.mark.parametrize(
+    ("name", "case", "right", "wrong"),
+    [
+        ("wave64", router, "FLIP_2 = 0x4e", "FLIP_2 = 0xe4"),
+        ("wave32", general, "0x76543210, 0xfedcba98", "0x76543210, 0x76543210"),
+        ("wave64", router, "__builtin_fmaxf(__builtin_canonicalizef(a),", "__builtin_fmaxf(a,"),
+        ("wave32", align, "wave::lane());\n      wave::sync();", "wave::lane());"),
+        ("wave64", general, "wave_result;\n  __syncthreads();", "wave_result;"),
+        ("wave64", general, "kept[word] = 0;", ";"),
+    ],
+    ids=["a DPP control", "a row permutation", "a signalling NaN", "a wave's barrier", "a block's", "no initialising"],
+)
+def test_a_wrong_instruction_or_a_missing_step_is_caught(monkeypatch, name, case, right, wrong):
+    plant(monkeypatch, name, right, wrong)
+    with gives_a_wrong_result():
+        case()
+
+
+@pytest.mark.parametrize(
+    ("name", "case", "right", "wrong", "rule"),
+    [
+        ("wave64", router, "if (__builtin_expect(wave::any(doubt), false))", "if (doubt)", "make a call together"),
+        ("clusters", align, "if (cluster::size() > 1) cluster::await_others();", "", "block that has ended"),
+    ],
+    ids=["lanes that diverge", "a block that leaves early"],
+)
+def test_a_broken_rule_is_named(monkeypatch, name, case, right, wrong, rule):
+    plant(monkeypatch, name, right, wrong)
+    with refuses(RuntimeError, rule):
+        case()
+
+
+def start_sanitized(*arguments):
+    return start_python(*arguments, cwd=ROOT / "op_tests", **emulated.sanitizer_environment())
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("case", "right", "wrong", "report"),
+    [
+        (align, "min(first + i * step, end - 1)", "first + i * step", "heap-buffer-overflow"),
+        (general, "bin < BINS; bin += THREADS", "bin <= BINS; bin += THREADS", "global-buffer-overflow"),
+    ],
+    ids=["a read past a tensor", "a write past shared memory"],
+)
+def test_address_sanitizer_catches_an_overrun(case, right, wrong, report):
+    script = f"import pytest, test_emulator as t; t.plant(pytest.MonkeyPatch(), 'wave64', {right!r}, {wrong!r}, True)"
+    process = start_sanitized("-c", f"{script}; t.{case.__name__}()")
+    assert f"AddressSanitizer: {report}" in process.communicate(timeout=300)[1]
+    assert process.returncode
