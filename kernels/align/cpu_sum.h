@@ -39,7 +39,7 @@ class Piece {
   static INLINE Floats load(const char* address) {
     Stored stored;
     __builtin_memcpy(&stored, address, sizeof stored);
-    return decode<DTYPE>(__builtin_convertvector(stored, Words), 0);
+    return decode<DTYPE>(widen(stored), 0);
   }
 };
 

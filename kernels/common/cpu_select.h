@@ -39,7 +39,7 @@ INLINE void select_by_network(const Ints* keys, Ints* ids) {
     NO_UNROLL for (int half = 0; half < 2; half++) {
       const auto best = running_largest<E, K, Doubles>([&](int column) {
         const HalfInts key = reinterpret_cast<const HalfInts*>(keys + column)[half];
-        return __builtin_convertvector(key, Doubles) - column * ID_UNIT;
+        return widen(key) - column * ID_UNIT;
       });
       for (int rank = 0; rank < K; rank++) {
         const HalfInts low_bits = __builtin_convertvector((Longs)(ALIGNER - best[rank]), HalfInts);

@@ -19,6 +19,23 @@ using Shorts = u16 __attribute__((vector_size(2 * WIDTH)));
 using Doubles = double __attribute__((vector_size(4 * WIDTH)));
 using HalfInts = int __attribute__((vector_size(2 * WIDTH)));
 
+#ifdef __aarch64__  // GCC would convert a lane at a time
+INLINE Words widen(Shorts x) {
+  Words wide;
+  asm("uxtl %0.4s, %1.4h" : "=w"(wide) : "w"(x));
+  return wide;
+}
+INLINE Doubles widen(HalfInts x) {
+  Doubles wide;
+  asm("sxtl %0.2d, %1.2s; scvtf %0.2d, %0.2d" : "=w"(wide) : "w"(x));
+  return wide;
+}
+#else
+INLINE Words widen(Shorts x) { return __builtin_convertvector(x, Words); }
+INLINE Doubles widen(HalfInts x) { return __builtin_convertvector(x, Doubles); }
+#endif
+INLINE Words widen(Words x) { return x; }
+
 INLINE int bits_of(float x) { return __builtin_bit_cast(int, x); }
 INLINE float float_from(int bits) { return __builtin_bit_cast(float, bits); }
 INLINE double double_from(u64 bits) { return __builtin_bit_cast(double, bits); }
@@ -36,6 +53,8 @@ INLINE Floats reciprocal(Floats x) { return 1.0f / x; }
 INLINE Floats square_root(Floats x) {
 #ifdef __AVX__  // the compilers would take a lane at a time, to set errno
   asm("vsqrtps %1, %0" : "=v"(x) : "v"(x));
+#elif defined(__aarch64__)
+  asm("fsqrt %0.4s, %1.4s" : "=w"(x) : "w"(x));
 #else
   for (int lane = 0; lane < WIDTH; lane++) x[lane] = __builtin_sqrtf(x[lane]);
 #endif
@@ -56,6 +75,15 @@ INLINE Floats larger(Floats a, Floats b) {
 }
 INLINE Floats smaller(Floats a, Floats b) {
   asm("vminps %2, %1, %0" : "=v"(a) : "v"(a), "v"(b));
+  return a;
+}
+#elif defined(__aarch64__)  // not for Floats, where an input's signalling NaN would pass through
+INLINE Doubles larger(Doubles a, Doubles b) {
+  asm("fmaxnm %0.2d, %1.2d, %2.2d" : "=w"(a) : "w"(a), "w"(b));
+  return a;
+}
+INLINE Doubles smaller(Doubles a, Doubles b) {
+  asm("fminnm %0.2d, %1.2d, %2.2d" : "=w"(a) : "w"(a), "w"(b));
   return a;
 }
 #endif

@@ -30,7 +30,7 @@ struct Row {
     } else {
       Shorts shorts;
       __builtin_memcpy(&shorts, data + first * SIZE, sizeof shorts);
-      words = __builtin_convertvector(shorts, Words);
+      words = widen(shorts);
     }
     return decode<DTYPE>(words, 0);
   }
