@@ -20,11 +20,18 @@ X86_LEVELS = {
     "x86-64-v3": {"abm", "avx", "avx2", "bmi1", "bmi2", "f16c", "fma", "movbe", "xsave"},
     "x86-64-v4": {"avx512bw", "avx512cd", "avx512dq", "avx512f", "avx512vl"},
 }
+# The kind of machine that runs each CPU arch, as platform.machine() names it.
+CPU_MACHINES = dict.fromkeys(["x86-64", *X86_LEVELS], "x86_64") | {"armv8-a": "aarch64"}
 
 
 class Target(NamedTuple):
     backend: str  # "cuda", "hip" or "cpu"
     arch: str  # such as "sm_90", "gfx942" or "x86-64-v3"
+
+    @property
+    def machine(self) -> str:
+        """The kind of host that loads the module. A GPU's is built for the kind that builds it."""
+        return CPU_MACHINES.get(self.arch) or platform.machine()
 
     @property
     def wave_size(self) -> int:
@@ -58,9 +65,8 @@ def cpu_archs() -> tuple[str, ...]:
 
 
 def target_named(arch: object) -> Target:
-    """Any GPU, or any level of this machine's kind of CPU. There is no cross compiler."""
-    levels = ["armv8-a"] if platform.machine() == "aarch64" else ["x86-64", *X86_LEVELS]
-    if isinstance(arch, str) and arch in levels:
+    """Any GPU or CPU that modules can be built for, whether or not this machine has it."""
+    if isinstance(arch, str) and arch in CPU_MACHINES:
         return Target("cpu", arch)
     if isinstance(arch, str) and re.fullmatch("sm_[1-9][0-9]{1,2}", arch) and int(arch[3:]) >= OLDEST_CUDA_ARCH:
         return Target("cuda", arch)
@@ -68,7 +74,7 @@ def target_named(arch: object) -> Target:
         return Target("hip", arch)
     raise ValueError(
         f"arch must be a GPU's from sm_{OLDEST_CUDA_ARCH} on, such as sm_90 (with no letter after it), "
-        f"or {', '.join(AMD_ARCHS)}, or on this {platform.machine()} machine {', '.join(levels)}; got {arch!r}"
+        f"or {', '.join(AMD_ARCHS)}, or a CPU's: {', '.join(CPU_MACHINES)}; got {arch!r}"
     )
 
 

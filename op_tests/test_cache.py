@@ -4,6 +4,7 @@ import gzip
 import json
 import logging
 import os
+import platform
 import re
 import shutil
 import stat
@@ -29,7 +30,8 @@ from cache_support import (
 from support import ROOT, checked, hard_logits, output_of, randn, start_python
 
 from aiter_lite import BuildError, jit, route, settings
-from aiter_lite.target import Target
+from aiter_lite.jit.cache import entry_name
+from aiter_lite.target import Target, target_named
 
 
 def test_importing_writes_nothing_and_starts_no_cuda(tmp_path):
@@ -103,6 +105,15 @@ def test_only_a_header_in_use_changes_the_key(cache, tmp_path, monkeypatch):
             file.write("// edited\n")
         os.utime(kernels / header, ns=(before.st_atime_ns, before.st_mtime_ns))
         assert (jit.build(SPEC) != first) == rebuilds
+
+
+@pytest.mark.parametrize(("arch", "count"), [("sm_90", 2), ("gfx942", 2), ("armv8-a", 1), ("x86-64-v3", 1)])
+def test_only_a_gpu_modules_name_depends_on_the_machine_that_builds_it(monkeypatch, arch, count):
+    names = set()
+    for machine in ("x86_64", "aarch64"):
+        monkeypatch.setattr(platform, "machine", lambda machine=machine: machine)
+        names.add(entry_name(ROUTING.spec(target_named(arch))))
+    assert len(names) == count
 
 
 @pytest.mark.parametrize(

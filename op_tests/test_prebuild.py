@@ -3,7 +3,9 @@
 import contextlib
 import logging
 import os
+import platform
 import pty
+import shutil
 import signal
 import subprocess
 import sys
@@ -45,6 +47,35 @@ def test_archs_of_both_kinds_with_no_gpu(cache):
         (arch, "built") for arch in ("sm_90", CPU.arch, "sm_75")
     ]
     assert len(entries(cache)) == 3
+
+
+@pytest.mark.parametrize(
+    ("arch", "machine", "builder", "elf_machine"),
+    [("armv8-a", "aarch64", "x86_64", 183), ("x86-64", "x86_64", "aarch64", 62)],
+)
+def test_another_kind_of_machine_finds_what_was_built_for_it(cache, monkeypatch, arch, machine, builder, elf_machine):
+    if not shutil.which(f"{machine}-linux-gnu-g++"):
+        pytest.skip(f"needs {machine}-linux-gnu-g++")
+    monkeypatch.setattr(platform, "machine", lambda: builder)
+    monkeypatch.setenv("CXX", "none")
+    words = f"prebuild --op moe_align --num-experts 8 --arch {arch}"
+    assert command(words).code == 0
+    (module,) = command("list --json").json["modules"]
+    assert (module["status"], module["compilers"].split()[0]) == ("ok", f"{machine}-linux-gnu-g++")
+    assert (entries(cache)[0] / "module_align.so").read_bytes()[18] == elf_machine
+    monkeypatch.setattr(platform, "machine", lambda: machine)
+    assert command(f"{words} --check").code == 0
+
+
+@pytest.mark.parametrize(
+    ("arch", "builder", "package"),
+    [("armv8-a", "x86_64", "g++-aarch64-linux-gnu"), ("x86-64-v3", "aarch64", "g++-x86-64-linux-gnu")],
+)
+def test_a_missing_cross_compiler_names_its_package(cache, tmp_path, monkeypatch, arch, builder, package):
+    monkeypatch.setattr(platform, "machine", lambda: builder)
+    monkeypatch.setenv("PATH", str(tmp_path))
+    done = command(f"prebuild --op moe_sum --dtype fp32 --arch {arch}")
+    assert (done.code, f"apt install {package})" in done.err, entries(cache)) == (1, True, [])
 
 
 def test_the_default_arch_is_this_machines():
@@ -105,6 +136,8 @@ def test_all_models_share_their_samplers():
         (f"{ROUTER} --cache {__file__}", "is not a folder"),
         (f"{ROUTER} --op biased_grouped_topk --bias none", "--bias cannot be none"),
         *((f"{ROUTER} --arch='{arch}'", f"got {arch!r}") for arch in ("sm_70", "sm_90a", "native", "../x", "")),
+        (f"{ROUTER} --arch gfx906", "gfx90a, gfx942, "),
+        (f"{ROUTER} --arch aarch64", "x86-64-v4, armv8-a; got 'aarch64'"),
     ],
 )
 def test_bad_flags_build_nothing(cache, flags, cause):

@@ -65,7 +65,7 @@ def _sources(spec: Spec) -> dict[str, str]:
 
 def _name(spec: Spec, sources: dict[str, str]) -> str:
     flags = BACKENDS[spec.target.backend].flags(spec.target.arch)
-    recipe = [FORMAT, sources, flags, spec.target, platform.machine(), platform.libc_ver()[0]]
+    recipe = [FORMAT, sources, flags, spec.target, spec.target.machine, platform.libc_ver()[0]]
     return f"{spec.module}-{spec.label}-{spec.target.arch}-{sha256(json.dumps(recipe).encode())[:KEY_DIGITS]}"
 
 

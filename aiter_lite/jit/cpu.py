@@ -7,6 +7,7 @@ from typing import ClassVar
 import torch
 
 from aiter_lite.jit import host
+from aiter_lite.target import CPU_MACHINES
 
 
 class Cpu:
@@ -17,8 +18,8 @@ class Cpu:
         return [*host.FLAGS, "-O2", f"-march={arch}", "-ffp-contract=fast", "-fno-strict-aliasing", *host.LINK_FLAGS]
 
     def compile(self, arch: str, output: Path) -> str:
-        host.build(["cpu.cpp", *self.flags(arch)], output)
-        return host.version()
+        host.build(["cpu.cpp", *self.flags(arch)], output, CPU_MACHINES[arch])
+        return host.version(CPU_MACHINES[arch])
 
     def bind(self, run: Callable[..., None]) -> Callable[..., None]:
         return lambda *arguments: run(*arguments, torch.get_num_threads())

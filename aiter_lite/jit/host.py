@@ -1,5 +1,6 @@
 """The host's C++ compiler, which builds a CPU module and the launcher of a GPU one."""
 
+import platform
 import shlex
 import subprocess
 from pathlib import Path
@@ -18,14 +19,23 @@ _ADVICE = (
 )
 
 
-def version() -> str:
-    return run([*settings.host_compiler(), "--version"], None).partition("\n")[0]
+def version(machine: str | None = None) -> str:
+    return _run_for(machine, ["--version"], None).partition("\n")[0]
 
 
-def build(arguments: list[str], output: Path) -> None:
-    """The arguments name files beside `output`."""
+def build(arguments: list[str], output: Path, machine: str | None = None) -> None:
+    """The arguments name files beside `output`. `machine` is the kind that will load it, if not this one's."""
     includes = [f"-I{folder}" for folder in ffi.include_folders()]
-    run([*settings.host_compiler(), *includes, *arguments, "-o", output.name], output.parent)
+    _run_for(machine, [*includes, *arguments, "-o", output.name], output.parent)
+
+
+def _run_for(machine: str | None, arguments: list[str], folder: Path | None) -> str:
+    if machine in (None, platform.machine()):
+        return run([*settings.host_compiler(), *arguments], folder)
+    # Not CXX, since one command may build for both kinds of machine.
+    package = f"g++-{machine}-linux-gnu".replace("_", "-")
+    advice = f"Install it (apt install {package}), or build on an {machine} machine. CXX does not replace it."
+    return run([f"{machine}-linux-gnu-g++", *arguments], folder, advice)
 
 
 def run(command: list[str], folder: Path | None, advice: str = _ADVICE) -> str:
