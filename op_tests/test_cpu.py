@@ -1,13 +1,28 @@
+import re
 import shutil
 from concurrent.futures import ThreadPoolExecutor
 
+import platforms
 import pytest
 import torch
-from support import DTYPES, assert_same_bits, checked, hard_logits, output_of, randn, random_bits, routed, start_python
+from support import (
+    DTYPES,
+    assert_same_bits,
+    checked,
+    hard_logits,
+    output_of,
+    randn,
+    random_bits,
+    refuses,
+    routed,
+    start_python,
+)
 from vocab_support import FILTERS, assert_identical, checked_mask, checked_sample, checked_topk, hard_rows
 
-from aiter_lite import moe_sum, reference_align, target
-from aiter_lite.ops import module_align, module_sample, module_topk
+from aiter_lite import jit, moe_sum, reference_align
+from aiter_lite.dispatch import Aligning, Routing, Sampling
+from aiter_lite.jit import host
+from aiter_lite.target import CPU_MACHINES, Target, cpu_archs
 
 
 def check_every_path():
@@ -33,30 +48,57 @@ def check_vocabulary_paths(dtypes):
         checked_mask(to_mask, **filters)
 
 
-@pytest.mark.parametrize("arch", target.cpu_archs()[:-1])
-def test_older_levels(monkeypatch, arch):
-    monkeypatch.setattr(target, "cpu_archs", lambda: (arch,))
-    monkeypatch.setattr(module_topk, "_loaded", {})
-    monkeypatch.setattr(module_align, "_loaded", {})
+@pytest.fixture(params=[arch for arch in CPU_MACHINES if arch != cpu_archs()[-1]])
+def other_cpu(request, monkeypatch):
+    chosen = platforms.ALL[request.param]
+    if missing := chosen.missing():
+        pytest.skip(f"needs {missing}")
+    chosen.take_over(monkeypatch)
+
+
+@pytest.mark.usefixtures("other_cpu")
+def test_other_cpus():
     check_every_path()
 
 
+@pytest.mark.usefixtures("other_cpu")
 @pytest.mark.parametrize("turn", [0, *(pytest.param(turn, marks=pytest.mark.slow) for turn in (1, 2))])
-@pytest.mark.parametrize("arch", target.cpu_archs()[:-1])
-def test_the_vocabulary_operators_on_older_levels(monkeypatch, arch, turn):
-    monkeypatch.setattr(target, "cpu_archs", lambda: (arch,))
-    monkeypatch.setattr(module_sample, "_loaded", {})
+def test_the_vocabulary_operators_on_other_cpus(turn):
     check_vocabulary_paths(DTYPES[turn:] + DTYPES[:turn])
+
+
+@pytest.mark.usefixtures("other_cpu")
+@pytest.mark.parametrize("other_cpu", ["armv8-a"], indirect=True)
+def test_arm_modules_see_the_callers_aliasing_and_alignment():
+    slots = randn(4, 1, 8, dtype=torch.float16)
+    with refuses(ValueError, "must have memory of its own"):
+        moe_sum(slots, slots[:, 0])
+    odd = torch.frombuffer(bytearray(65), dtype=torch.float16, offset=1).view(4, 8)
+    with refuses(ValueError, "must start at a multiple of its item size"):
+        moe_sum(slots, odd)
+
+
+@pytest.mark.skipif(not shutil.which("aarch64-linux-gnu-g++"), reason="needs g++-aarch64-linux-gnu")
+@pytest.mark.parametrize(
+    ("shape", "instructions"),
+    [
+        (Routing(torch.float32, 100, 6, "softmax"), "scvtf fmaxnm fminnm fmla trn1"),
+        (Routing(torch.float16, 96, 5, "sqrtsoftplus"), "smax smin fsqrt"),
+        (Aligning("moe_sum", torch.bfloat16), "uxtl fadd xtn"),
+        (Sampling("sample", torch.float16), "uxtl fcmgt fmla fcvtzs"),
+    ],
+)
+def test_arm_modules_use_neon(shape, instructions):
+    """GCC turns some portable vector code into a lane at a time, which no result would show."""
+    listing = host.run(["aarch64-linux-gnu-objdump", "-d", jit.build(shape.spec(Target("cpu", "armv8-a")))], None)
+    assert set(instructions.split()) <= set(re.findall(r"(\w+)\tv\d+\.(?:4s|2d|4h),", listing))
 
 
 @pytest.mark.slow
 @pytest.mark.skipif(not shutil.which("clang++"), reason="needs clang++")
-def test_clang(monkeypatch, tmp_path):
+@pytest.mark.usefixtures("cache")
+def test_clang(monkeypatch):
     monkeypatch.setenv("CXX", "clang++")
-    monkeypatch.setenv("AITER_LITE_CACHE", str(tmp_path))
-    monkeypatch.setattr(module_topk, "_loaded", {})
-    monkeypatch.setattr(module_align, "_loaded", {})
-    monkeypatch.setattr(module_sample, "_loaded", {})
     check_every_path()
     check_vocabulary_paths(DTYPES)
 
