@@ -1,10 +1,12 @@
 import re
 import shutil
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 
 import platforms
 import pytest
 import torch
+from platforms import qemu
 from support import (
     DTYPES,
     assert_same_bits,
@@ -99,6 +101,17 @@ def test_arm_modules_use_neon(shape, instructions):
 @pytest.mark.usefixtures("cache")
 def test_clang(monkeypatch):
     monkeypatch.setenv("CXX", "clang++")
+    check_every_path()
+    check_vocabulary_paths(DTYPES)
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(qemu.missing() or not shutil.which("clang++-22"), reason="needs qemu, Arm's g++ and clang-22")
+@pytest.mark.usefixtures("cache")
+def test_clang_on_arm(monkeypatch):
+    replace(platforms.ALL["armv8-a"], loaded={}).take_over(monkeypatch)
+    monkeypatch.setattr("platform.machine", lambda: "aarch64")  # where CXX builds Arm's modules
+    monkeypatch.setenv("CXX", "clang++-22 --target=aarch64-linux-gnu")
     check_every_path()
     check_vocabulary_paths(DTYPES)
 

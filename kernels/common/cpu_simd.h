@@ -77,7 +77,14 @@ INLINE Floats smaller(Floats a, Floats b) {
   asm("vminps %2, %1, %0" : "=v"(a) : "v"(a), "v"(b));
   return a;
 }
-#elif defined(__aarch64__)  // not for Floats, where an input's signalling NaN would pass through
+#elif defined(__aarch64__)
+// Against a constant, clang would use fmaxnm, which gives NaN for an input's signalling NaN.
+INLINE Floats larger(Floats a, Floats b) {
+  Floats picked;
+  asm("fcmgt %0.4s, %1.4s, %2.4s; bsl %0.16b, %1.16b, %2.16b" : "=&w"(picked) : "w"(a), "w"(b));
+  return picked;
+}
+// These are never NaN. The compilers cannot know that, and would compare and blend.
 INLINE Doubles larger(Doubles a, Doubles b) {
   asm("fmaxnm %0.2d, %1.2d, %2.2d" : "=w"(a) : "w"(a), "w"(b));
   return a;
