@@ -6,7 +6,6 @@ from dataclasses import replace
 import platforms
 import pytest
 import torch
-from platforms import qemu
 from support import (
     DTYPES,
     assert_same_bits,
@@ -52,10 +51,7 @@ def check_vocabulary_paths(dtypes):
 
 @pytest.fixture(params=[arch for arch in CPU_MACHINES if arch != cpu_archs()[-1]])
 def other_cpu(request, monkeypatch):
-    chosen = platforms.ALL[request.param]
-    if missing := chosen.missing():
-        pytest.skip(f"needs {missing}")
-    chosen.take_over(monkeypatch)
+    platforms.ALL[request.param].take_over(monkeypatch)
 
 
 @pytest.mark.usefixtures("other_cpu")
@@ -106,7 +102,7 @@ def test_clang(monkeypatch):
 
 
 @pytest.mark.slow
-@pytest.mark.skipif(qemu.missing() or not shutil.which("clang++-22"), reason="needs qemu, Arm's g++ and clang-22")
+@pytest.mark.skipif(not shutil.which("clang++-22"), reason="needs clang-22")
 @pytest.mark.usefixtures("cache")
 def test_clang_on_arm(monkeypatch):
     replace(platforms.ALL["armv8-a"], loaded={}).take_over(monkeypatch)
