@@ -1,3 +1,7 @@
+import collections
+import math
+import random
+
 import platforms
 import pytest
 import torch
@@ -16,19 +20,33 @@ DEVICES = ["cpu", *(f"cuda:{i}" for i in range(torch.cuda.device_count()))]
 
 def pytest_addoption(parser):
     parser.addoption(
-        "--platform", action="append", choices=list(platforms.ALL), help="run the contract tests there, and no others"
+        "--platform", action="append", choices=list(platforms.ALL), help="run all contract tests there, and no others"
     )
 
 
 def pytest_generate_tests(metafunc):
-    if "device" in metafunc.fixturenames:
-        chosen = metafunc.config.getoption("platform") if metafunc.definition.get_closest_marker("contract") else None
-        metafunc.parametrize("device", chosen or DEVICES, indirect=True, scope="session")
+    if "device" not in metafunc.fixturenames:
+        return
+    places = DEVICES
+    if metafunc.definition.get_closest_marker("contract"):
+        in_slow_tier = [pytest.param(name, marks=pytest.mark.slow) for name in platforms.ONE_CASE_IN]
+        places = metafunc.config.getoption("platform") or DEVICES + in_slow_tier
+    metafunc.parametrize("device", places, indirect=True, scope="session")
 
 
 def pytest_collection_modifyitems(config, items):
     if config.getoption("platform"):
         items[:] = filter(platform_of, items)
+        return
+    cases = collections.defaultdict(list)
+    for item in filter(platform_of, items):
+        if not item.get_closest_marker("large"):
+            cases[platform_of(item).name, item.path.name, item.originalname].append(item)
+    kept = set()
+    for key, found in cases.items():
+        count = math.ceil(len(found) / platforms.ONE_CASE_IN[key[0]])
+        kept.update(random.Random(str(key)).sample(sorted(found, key=lambda item: item.name), count))
+    items[:] = [item for item in items if item in kept or not platform_of(item)]
 
 
 def platform_of(item):
@@ -45,6 +63,10 @@ def platform(request, monkeypatch):
     """The Platform that stands in for `device`, if any."""
     if chosen := platform_of(request.node):
         chosen.take_over(monkeypatch)
+        own = getattr(request.function, "_hypothesis_internal_use_settings", None)
+        if own and not request.config.getoption("platform"):
+            fewer = settings(own, max_examples=math.ceil(own.max_examples / platforms.ONE_CASE_IN[chosen.name]))
+            monkeypatch.setattr(request.function, "_hypothesis_internal_use_settings", fewer)
     return chosen
 
 

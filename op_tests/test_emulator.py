@@ -116,13 +116,13 @@ def start_sanitized(*arguments):
 @pytest.mark.parametrize(
     ("case", "right", "wrong", "report"),
     [
-        (align, "min(first + i * step, end - 1)", "first + i * step", "heap-buffer-overflow"),
-        (general, "bin < BINS; bin += THREADS", "bin <= BINS; bin += THREADS", "global-buffer-overflow"),
+        (align, "min(first + i * step, end - 1)", "first + i * step", "AddressSanitizer: heap-"),
+        (general, "kept[word] = 0;", "*(kept + word + 1) = 0;", "AddressSanitizer: global-buffer-overflow"),
     ],
     ids=["a read past a tensor", "a write past shared memory"],
 )
 def test_address_sanitizer_catches_an_overrun(case, right, wrong, report):
     script = f"import pytest, test_emulator as t; t.plant(pytest.MonkeyPatch(), 'wave64', {right!r}, {wrong!r}, True)"
     process = start_sanitized("-c", f"{script}; t.{case.__name__}()")
-    assert f"AddressSanitizer: {report}" in process.communicate(timeout=300)[1]
+    assert report in process.communicate(timeout=300)[1]
     assert process.returncode

@@ -107,6 +107,7 @@ def test_the_draw_depends_only_on_the_tokens_kept(device, filters):
     ],
     ids=str,
 )
+@pytest.mark.large
 @pytest.mark.parametrize("randomness", ["one seed", "seeds", "offsets", "generator"])
 def test_draws_follow_the_distribution(device, filters, randomness):
     draws, row = 20000, randn(1200, device=device)

@@ -19,6 +19,7 @@ from aiter_lite import mask_logits, sample, top_k_sampling, topk
 pytestmark = pytest.mark.contract
 
 
+@pytest.mark.large
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
 def test_any_batch_size(device, dtype):
     logits = hard_rows(70001 if backend_of(device) != "cpu" else 4001, dtype, device).repeat(2, 1)
@@ -34,6 +35,7 @@ def test_any_batch_size(device, dtype):
         assert_identical(map(torch.cat, zip(*parts, strict=True)), expected)
 
 
+@pytest.mark.large
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
 @pytest.mark.parametrize("size", [BATCH_SIZES[0], BATCH_SIZES[-1]])
 def test_any_alignment_and_strides(device, dtype, size):
@@ -51,6 +53,14 @@ def test_any_alignment_and_strides(device, dtype, size):
                 assert_identical([in_place], [mask_logits(logits, **filters)])
             assert (wide == 1e4).sum() - (view == 1e4).sum() == wide.numel() - view.numel()
         assert_identical(every_result(logits.T.contiguous().T, seeds.repeat_interleave(3)[::3]), expected)
+
+
+@pytest.mark.parametrize("columns", [slice(3, 9004), slice(0, None, 2)], ids=["unaligned", "strided"])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+def test_a_few_rows_that_are_not_packed(device, dtype, columns):
+    view, seeds = hard_rows(9010, dtype, device)[4:22:6, columns], torch.arange(3, device=device)
+    assert_identical(every_result(view, seeds), every_result(view.clone(), seeds))
+    checked_sample(view, top_p=0.9)
 
 
 def test_leading_dimensions(device):

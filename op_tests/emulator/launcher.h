@@ -15,7 +15,7 @@ struct Kernel {
 };
 
 inline bool start(Kernel& kernel, Launch launch) {
-  if (u64(launch.blocks) * launch.threads > 1 << 20) return fail("OverflowError", "too large a grid to emulate");
+  if (u64(launch.blocks) * launch.threads > 1 << 20) return fail("RuntimeError", "too large a grid to emulate");
   const Entry* entry = ENTRIES;
   while (__builtin_strcmp(entry->name, kernel.name)) entry++;
   if (launch.threads > entry->most_threads) return fail("RuntimeError", "a block exceeds its kernel's launch bounds");

@@ -32,7 +32,11 @@ KERNEL_FLAGS = [
     "-fno-strict-aliasing",
     "-fwrapv",
 ]
-SANITIZERS = ["-fsanitize=address,shift-exponent,alignment,float-cast-overflow", "-fno-sanitize-recover=all", "-g"]
+SANITIZERS = [
+    "-fsanitize=address,shift-exponent,alignment,bounds,float-cast-overflow",
+    "-fno-sanitize-recover=all",
+    "-g",
+]
 
 
 class Emulator:
@@ -96,15 +100,11 @@ def load(shape, target, sanitized, edit):
         for threads, name in KERNEL.findall(device)
     ]
     headers = ["amdgcn.h", "cluster.h"] if target.has_clusters else ["amdgcn.h"]
-    lines = [
-        *(f'#include "{FOLDER}/{name}"' for name in headers),
-        device,
-        "constexpr Entry ENTRIES[] = {",
-        *entries,
-        "};",
-    ]
+    includes = "".join(f'#include "{FOLDER}/{name}"\n' for name in headers)
+    # AddressSanitizer guards a template's static variables, the shared ones, only if they have internal linkage.
+    unit = f"namespace {{\n{includes}{device}}}\nconstexpr Entry ENTRIES[] = {{{''.join(entries)}}};"
     sources = {
-        "device": edit(pasted("\n".join(lines), ["common/gpu_lone_block.h"] * target.has_clusters)),
+        "device": edit(pasted(unit, ["common/gpu_lone_block.h"] * target.has_clusters)),
         "launcher": pasted(spec.instantiate("launcher").replace(f"{backend}_launcher.h", f"{FOLDER}/launcher.h")),
     }
     arch = f"wave{target.wave_size}{'-sanitized' * sanitized}"
@@ -116,8 +116,10 @@ def load(shape, target, sanitized, edit):
 def run_if_small(run, *arguments):
     try:
         run(*arguments)
-    except OverflowError as error:
-        pytest.skip(str(error))
+    except RuntimeError as error:
+        if "too large" in str(error):
+            pytest.skip(str(error))
+        raise
 
 
 def sanitizer_environment():
