@@ -1,4 +1,4 @@
-"""JIT-compiled selection operators for LLM inference, on CUDA and CPU."""
+"""JIT-compiled selection operators for LLM inference, on NVIDIA and AMD GPUs and on CPUs."""
 
 from aiter_lite import startup
 

@@ -93,10 +93,10 @@ def test_arm_modules_use_neon(shape, instructions):
 
 
 @pytest.mark.slow
-@pytest.mark.skipif(not shutil.which("clang++"), reason="needs clang++")
+@pytest.mark.skipif(not shutil.which("clang++-22"), reason="needs clang-22")
 @pytest.mark.usefixtures("cache")
 def test_clang(monkeypatch):
-    monkeypatch.setenv("CXX", "clang++")
+    monkeypatch.setenv("CXX", "clang++-22")
     check_every_path()
     check_vocabulary_paths(DTYPES)
 

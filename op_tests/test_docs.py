@@ -1,5 +1,6 @@
 import os
 import re
+import runpy
 import shlex
 import subprocess
 import sys
@@ -32,3 +33,8 @@ def test_the_deploying_commands_run(cache, tmp_path):
     done = subprocess.run(["bash", "-ec", script], cwd=tmp_path, env=environment, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
     assert "--op topk --dtype fp16\n" in done.stdout
+
+
+def test_the_support_matrix_is_the_capability_tables():
+    matrix = runpy.run_path(ROOT / "scripts/support_matrix.py")["matrix"]()
+    assert f"\n\n{matrix}\n\n" in (ROOT / "docs/targets.md").read_text(encoding="utf-8")

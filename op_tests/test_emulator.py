@@ -1,10 +1,12 @@
 """Every GPU kernel runs on the emulator, and the emulator catches the faults that it is there for."""
 
+import re
+
 import platforms
 import pytest
 import torch
 from platforms import emulated
-from support import ROOT, checked, hard_logits, randint, randn, refuses, start_python
+from support import ROOT, checked, hard_logits, output_of, randint, randn, refuses, start_python
 from vocab_support import checked_sample, checked_topk, hard_rows
 
 from aiter_lite import moe_align, reference_align
@@ -126,3 +128,12 @@ def test_address_sanitizer_catches_an_overrun(case, right, wrong, report):
     process = start_sanitized("-c", f"{script}; t.{case.__name__}()")
     assert report in process.communicate(timeout=300)[1]
     assert process.returncode
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("name", "dtype"), [("wave64", "float32"), ("wave32", "bfloat16"), ("clusters", "bfloat16")])
+def test_each_kernel_under_address_sanitizer(name, dtype):
+    files = ["test_route.py", "test_moe_align.py", "test_moe_sum.py", "test_sample_layouts.py"]
+    chosen = f"(a_few_rows and (torch.{dtype} or not torch)) or not_trusted or skipped_slots"
+    output = output_of(start_sanitized("-m", "pytest", "-v", f"--platform={name}-sanitized", "-k", chosen, *files))
+    assert set(re.findall(r"(test_\w+\.py)::.* PASSED", output)) == set(files)

@@ -13,7 +13,7 @@ from aiter_lite.target import target_named
 
 SUMMARY = "List the modules in the prebuilt folders and the cache."
 EPILOG = """A module is ok, damaged (its checksum fails), or stale (it is for other sources, as of another
-version, or for another kind of host). Exits with 1 if one is damaged or a folder cannot be read."""
+version, or for another kind of GPU host or C library). Exits with 1 if one is damaged or a folder cannot be read."""
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
