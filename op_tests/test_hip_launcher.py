@@ -2,6 +2,7 @@
 
 import shlex
 import shutil
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -17,6 +18,7 @@ from launcher_support import (
 
 from aiter_lite import settings
 from aiter_lite.dispatch import Aligning, Routing, Sampling
+from aiter_lite.jit.hip import Hip
 from aiter_lite.target import Target
 
 pytestmark = needs_clang
@@ -61,6 +63,16 @@ def test_a_call_runs_on_its_tensors_device_and_restores_the_threads(launch):
     for call, launched, after in zip(calls, lines[::2], lines[1::2], strict=True):
         assert launched.endswith(f"device={call['device']} stream={70 + call['device']}")
         assert after == f"after: current={call['current'] or 0} last_error=0"
+
+
+def test_each_call_is_given_torchs_current_stream_of_its_first_tensors_device(monkeypatch):
+    streams, calls, tensor = {0: 70, 1: 71}, [], SimpleNamespace(get_device=lambda: 1)
+    monkeypatch.setattr(torch._C, "_cuda_getCurrentRawStream", streams.get, raising=False)
+    run = Hip().bind(lambda *arguments: calls.append(arguments))
+    run(tensor, None, 4)
+    streams[1] = 2**47
+    run(tensor)
+    assert calls == [(tensor, None, 4, 71), (tensor, 2**47)]
 
 
 def test_racing_threads_load_a_module_once_for_each_device(launch):

@@ -4,8 +4,8 @@ import os
 from collections.abc import Callable
 from pathlib import Path
 
-# Without this switch the import starts the CUDA driver, which a forked child then cannot use. It only skips patches
-# for versions of torch older than ours.
+# Without this switch the import starts the CUDA driver, which a forked child then cannot use. It skips patches for
+# versions of torch older than ours and, in some releases, one for ROCm's current stream, which Hip.bind passes itself.
 _SWITCH = "TVM_FFI_DISABLE_TORCH_C_DLPACK"
 _chosen = os.environ.get(_SWITCH)
 os.environ[_SWITCH] = "1"

@@ -5,8 +5,11 @@ import importlib.util
 import os
 import re
 import shutil
+from collections.abc import Callable
 from pathlib import Path
 from typing import ClassVar
+
+import torch
 
 from aiter_lite import settings
 from aiter_lite.errors import BuildError
@@ -37,6 +40,10 @@ class Hip(Gpu):
         clang = find_clang(arch)
         host.run([clang, *self.device_flags(arch), "device.hip", "-o", "device.hsaco"], folder, _ADVICE)
         return _version(clang)
+
+    def bind(self, run: Callable[..., None]) -> Callable[..., None]:
+        """Adds the stream of the first tensor's device. The one that tvm-ffi finds has been wrong under ROCm."""
+        return lambda first, *rest: run(first, *rest, torch._C._cuda_getCurrentRawStream(first.get_device()))
 
 
 def version(archs: list[str]) -> str:

@@ -50,6 +50,8 @@ inline const Runtime& runtime() {
   return instance;
 }
 
+inline thread_local void* stream;  // of the call that is under way
+
 struct Kernel {
   const char* name;
   void* functions[MOST_DEVICES] = {};  // a module, and so its functions, belongs to the device that loaded it
@@ -73,7 +75,6 @@ struct Kernel {
     const auto function = [&] { return __atomic_load_n(&functions[launch.ordinal], __ATOMIC_ACQUIRE); };
     if (!function() && !load(launch.ordinal)) return false;
     const Runtime& hip = runtime();
-    void* stream = TVMFFIEnvGetStream(DEVICE_TYPE, launch.ordinal);
     return hip.run(hip.launch, function(), launch.blocks, 1u, 1u, launch.threads, 1u, 1u, 0u, stream,
                    &launch.parameter, nullptr);
   }
@@ -96,3 +97,12 @@ struct Kernel {
 inline bool start(Kernel& kernel, Launch launch) { return kernel.launch(launch); }
 
 }  // namespace gpu
+
+// The last argument is torch's current stream (see Hip.bind). The module's own entry point gets the others.
+static int run_on_stream(const TVMFFIAny* args, int count);
+EXPORT(run) {
+  gpu::stream = reinterpret_cast<void*>(args[count - 1].v_int64);
+  return run_on_stream(args, count - 1);
+}
+#undef EXPORT
+#define EXPORT(name) static int name##_on_stream(const TVMFFIAny* args, int count)

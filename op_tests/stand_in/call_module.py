@@ -65,9 +65,11 @@ ARGUMENTS = {
 def call(device, current=None, tokens=5, **more):
     if current is not None:
         driver.select_ordinal(current)
+    # A HIP module is given its stream, and must ignore tvm-ffi's.
+    ambient, given = (99, [70 + device]) if device_type == "rocm" else (70 + device, [])
     try:
-        with tvm_ffi.use_raw_stream(tvm_ffi.device(device_type, device), 70 + device):
-            run(*ARGUMENTS[module.rpartition("/")[2]](device, tokens, **more))
+        with tvm_ffi.use_raw_stream(tvm_ffi.device(device_type, device), ambient):
+            run(*ARGUMENTS[module.rpartition("/")[2]](device, tokens, **more), *given)
     except (RuntimeError, ValueError) as error:
         print(f"{type(error).__name__}: {error}", flush=True)
     driver.print_state()
