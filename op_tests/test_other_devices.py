@@ -10,14 +10,25 @@ from distributed_support import Ranks, split
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from platforms.other_device import OTHER_DEVICE
-from support import DTYPES, hard_logits, is_untouched, poisoned, randint, randn, token_expert_indices
-from vocab_support import FILTERS, checked_sample, hard_rows, philox
+from support import (
+    DTYPES,
+    hard_logits,
+    is_untouched,
+    output_of,
+    poisoned,
+    randint,
+    randn,
+    start_python,
+    token_expert_indices,
+)
+from vocab_support import FILTERS, checked_sample, hard_rows
 
 import aiter_lite
 from aiter_lite import reference, reference_align, target
 from aiter_lite.compat import sglang, vllm
 from aiter_lite.fallback import philox as fallback_philox
 from aiter_lite.integrations import vllm_patching
+from aiter_lite.reference_random import philox, uniforms
 from aiter_lite.reference_sampling import Distribution, check_topk
 
 LOGITS, BIAS = hard_logits(64, torch.bfloat16), small_bias(64, "cpu")
@@ -126,9 +137,8 @@ def test_the_vocabulary_operators(on_npu, dtype):
     Distribution(logits, top_k=rows).check_mask(masked)
 
     filters["temperature"] = rows % 4 / 2
-    uniforms = torch.tensor([philox(seed, 3, 0) % 2**64 / 2**64 for seed in rows.tolist()], dtype=torch.float64)
     drawn = on_npu(aiter_lite.sample, logits, seed=rows, offset=3, raw_logprobs=True, **filters)
-    Distribution(logits, **filters).check_sample(*drawn, uniforms=uniforms, raw_logprobs=True)
+    Distribution(logits, **filters).check_sample(*drawn, uniforms=uniforms(rows, 3, len(rows)), raw_logprobs=True)
     probabilities, tokens = on_npu(aiter_lite.top_k_sampling, logits, 5)
     Distribution(logits, top_k=5).check_sample(tokens, probabilities.double().log())
 
@@ -149,6 +159,35 @@ def test_a_bad_output_is_refused_before_any_is_written(on_npu):
     with pytest.raises(ValueError, match=r"topk_indices must have shape \[\d+, 2\], a row for each row of gating"):
         on_npu(aiter_lite.topk_sigmoid, weights, ids[:1].clone(), LOGITS)
     assert is_untouched(weights)
+
+
+def test_torchs_lazy_device_gives_the_cpus_values():
+    """In a process of its own, since that backend cannot be stopped."""
+    script = """
+import torch, torch._lazy.ts_backend
+import aiter_lite as ops
+from aiter_lite.bench.hard_inputs import randint, randn
+
+def results(device):
+    logits, ids, slots = randn(5, 60, device=device), randint(-1, 9, 5, 3, device=device), randn(5, 3, 7, device=device)
+    ops.moe_sum(slots, sums := torch.full((5, 7), torch.nan, device=device), ids, torch.arange(8, device=device))
+    return {
+        "route": ops.route(logits, 3, renormalize=True),
+        "grouped": ops.route(logits, 3, score="sigmoid", bias=logits[0], num_groups=4, topk_groups=2),
+        "moe_align": ops.moe_align(ids, 8, 4),
+        "moe_sum": sums,
+        "topk": ops.topk(logits, 4),
+        "mask_logits": ops.mask_logits(logits, top_k=9, top_p=0.8),
+        "sample": ops.sample(logits, top_p=0.8, seed=3),
+        "top_k_sampling": ops.top_k_sampling(logits, 1),
+    }
+
+torch._lazy.ts_backend.init()
+lazy = results("lazy")
+torch.testing.assert_close(lazy, results("cpu"), rtol=1e-5, atol=1e-7, check_device=False)
+print(lazy["route"][0].device.type)
+"""
+    assert output_of(start_python("-c", script)) == "lazy\n"
 
 
 @pytest.mark.parametrize("device_type", ["xpu", "mps", "privateuseone"])

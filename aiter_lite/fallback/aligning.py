@@ -68,8 +68,8 @@ def moe_sum(input: Tensor, output: Tensor, ids: Tensor | None, expert_map: Tenso
         _check_map(call, num_experts)
         input = input.masked_fill(_experts(ids, expert_map, num_experts).view(*call.leading, slots, 1) < 0, 0.0)
     total = input.new_zeros(*call.leading, columns, dtype=torch.float32)
-    for slot in input.unbind(-2):
-        total += slot
+    for slot in range(slots):  # `unbind` fails on torch's lazy device
+        total += input[..., slot, :]
     write((output, total))
 
 

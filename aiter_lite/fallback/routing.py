@@ -104,7 +104,8 @@ def _sum(terms: Tensor) -> Tensor:
     while (count := terms.shape[-1]) > 1:
         if count % 2:
             terms = torch.constant_pad_nd(terms, (0, 1))
-        terms = torch.add(*terms.chunk(2, -1))
+        half = terms.shape[-1] // 2  # `chunk` fails on torch's lazy device
+        terms = terms[..., :half] + terms[..., half:]
     return terms
 
 
