@@ -1,5 +1,6 @@
 """`aiter-lite bench` under a pretended ROCm build of torch, beside a pretended CUDA one."""
 
+import argparse
 import contextlib
 import json
 from types import SimpleNamespace
@@ -9,7 +10,7 @@ import torch
 
 import aiter_lite
 from aiter_lite import cli
-from aiter_lite.bench import measure, report, sum_case, timing
+from aiter_lite.bench import check, command, measure, report, sum_case, timing
 from aiter_lite.bench.align_case import AlignCase
 
 GPU = torch.device("cuda")
@@ -27,31 +28,25 @@ def pretend(monkeypatch, amd, arch="gfx942:sramecc+:xnack-"):
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: (9, 4 if amd else 0))
 
 
-def reports(monkeypatch):
-    monkeypatch.setattr(torch, "ones", lambda size, device: torch.zeros(size))
-    monkeypatch.setattr(timing, "device_us", lambda call, inputs: 3.0 * call(inputs[0]).numel())
-    facts = json.loads(report.as_json([RESULT], GPU))
-    return report.as_text([RESULT], GPU), facts
+def reports():
+    return report.as_text([RESULT], GPU), json.loads(report.as_json([RESULT], GPU))
 
 
-def test_amds_report_names_rocm_the_cards_size_the_floor_and_the_missing_peer(monkeypatch):
+def test_amds_report_names_rocm_and_the_cards_size(monkeypatch):
     pretend(monkeypatch, amd=True)
-    text, facts = reports(monkeypatch)
+    text, facts = reports()
     assert text.splitlines()[0] == (
         f"A card, 38 multiprocessors, 24 GiB (gfx942:sramecc+:xnack-); torch {torch.__version__}; "
         f"ROCm 7.2.0, HIP 7.2.1; aiter_lite {aiter_lite.__version__}"
     )
-    assert "A kernel of one element takes 3.00 us" in text
-    assert "AMD's aiter is not among the peers" in text
-    assert (facts["arch"], facts["rocm"], facts["floor_us"]) == ("gfx942", "7.2.0, HIP 7.2.1", 3.0)
+    assert (facts["arch"], facts["rocm"]) == ("gfx942", "7.2.0, HIP 7.2.1")
     assert "rocm" not in report.environment(torch.device("cpu"))
 
 
 def test_nvidias_report_has_none_of_that(monkeypatch):
     pretend(monkeypatch, amd=False)
-    text, facts = reports(monkeypatch)
+    text, facts = reports()
     assert text.splitlines()[0] == f"A card (sm_90); torch {torch.__version__}; aiter_lite {aiter_lite.__version__}"
-    assert text.endswith(" ok")
     assert list(facts) == ["device", "arch", "torch", "aiter_lite", "results"]
 
 
@@ -83,6 +78,20 @@ def test_moe_sums_inputs_outgrow_amds_larger_cache(monkeypatch, amd, sets):
     monkeypatch.setattr(torch, "Generator", lambda device: SimpleNamespace(manual_seed=lambda seed: None))
     monkeypatch.setattr(torch, "randn", lambda shape, **_: shape)
     assert len(sum_case.SumCase(torch.bfloat16, 8, 7168, 1024).inputs(GPU)) == sets
+
+
+@pytest.mark.parametrize("configure", [command.configure_bench, check.configure])
+@pytest.mark.parametrize(("archs", "chosen"), [(["gfx1036", "gfx1100"], "cuda:1"), (["gfx1100", "gfx1036"], "cuda")])
+def test_the_default_is_the_first_gpu_with_kernels(monkeypatch, configure, archs, chosen):
+    pretend(monkeypatch, amd=True)
+    cards = [SimpleNamespace(gcnArchName=arch) for arch in archs]
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 2)
+    monkeypatch.setattr(torch.cuda, "get_device_properties", lambda device: cards[device.index or 0])
+    configure(parser := argparse.ArgumentParser())
+    assert parser.parse_args([]).device == torch.device(chosen)
+    with pytest.raises(SystemExit, match="2"):
+        parser.parse_args(["--device", f"cuda:{archs.index('gfx1036')}"])
 
 
 @pytest.mark.parametrize("command", ["bench", "check"])

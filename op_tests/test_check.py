@@ -3,8 +3,10 @@
 import contextlib
 import json
 import os
+import pickle
 import signal
 import time
+from argparse import Namespace
 from dataclasses import dataclass
 
 import pytest
@@ -15,6 +17,7 @@ from support import DTYPES, needs_gpu, output_of, start_python
 
 from aiter_lite import BuildError, capability, cli, jit
 from aiter_lite.bench import check, check_align, check_routing, check_vocab, timing, trial_process
+from aiter_lite.bench.align_case import AlignCase
 from aiter_lite.bench.trial import Trial
 from aiter_lite.capability import Row
 from aiter_lite.dispatch import Aligning, Routing, dtype_name
@@ -224,10 +227,14 @@ def test_a_timing_that_fails_is_reported(monkeypatch, capsys):
     assert (errors, facts["passed"]) == ([None, "while timing aiter_lite, RuntimeError: no such kernel"], False)
 
 
-def test_many_errors_stay_short_and_show_every_operator():
-    results = [{"op": "route", "case": f"route {number}", "error": f"{number} " * 999} for number in range(50)]
-    texts = check._errors([*results, {"op": "sample", "case": "sample 1", "error": "wrong"}])
-    assert texts[1] == "FAILED sample 1\n  wrong"
+def test_only_the_chosen_operators_are_timed_though_others_share_their_module(capsys):
+    facts = checked(capsys, "--op", "top_k_sampling", "--device", "cpu")
+    assert (facts["passed"], facts["timings"]) == (True, [])
+
+
+def test_many_errors_stay_short():
+    texts = check._errors([{"case": f"route {number}", "error": f"{number} " * 999} for number in range(51)])
+    assert [text.splitlines()[0] for text in texts[:-1]] == [f"FAILED route {number}" for number in range(12)]
     assert texts[-1] == "39 more errors: --json lists every case in full."
     assert len("".join(texts)) < 8000
 
@@ -393,17 +400,43 @@ def fatal(experts, how):
 
 def test_a_crash_is_blamed_on_its_case_and_other_modules_go_on(device):
     trials = [fatal(8, "die"), fatal(8, "die"), Trial(ALIGN)]
-    assert list(trial_process.failures(trials, device)) == [
+    assert list(trial_process.answers(Trial.failure, trials, device)) == [
         f"the process died: {signal.strsignal(signal.SIGKILL)}",
         "not run: an earlier case of its module took its process along",
         None,
     ]
 
 
+class FatalToTime(AlignCase):
+    def inputs(self, device):
+        os.kill(os.getpid(), signal.SIGKILL)
+
+
+def test_a_crash_in_a_timing_leaves_the_report_on_a_pretended_gpu(monkeypatch, capsys):
+    answers = trial_process.answers
+    monkeypatch.setattr(trial_process, "answers", lambda work, jobs, device: answers(work, jobs, CPU))
+    monkeypatch.setattr(check, "is_supported", lambda device: True)
+    monkeypatch.setattr(check, "target_of", lambda device: target_of(CPU))
+    monkeypatch.setattr(check.report, "is_supported", lambda device: False)
+    monkeypatch.setattr(check, "trials", lambda target, device: [Trial(ALIGN)])
+    monkeypatch.setattr(check, "_timed_cases", lambda: [AlignCase(256, 8, 64, 1), FatalToTime(256, 8, 64, 2)])
+    assert check.run(Namespace(device=GPU, op=None, no_timing=False, json=False)) == 1
+    *_, times, error, verdict = capsys.readouterr().out.split("\n\n")
+    assert len(times.splitlines()) == 3
+    assert error.endswith(f"num_tokens=2\n  the process died: {signal.strsignal(signal.SIGKILL)}")
+    assert verdict.startswith("FAILED: 1 of 2 timings failed, and 1 of 1 checks passed")
+
+
+def test_the_timed_cases_can_be_sent_to_a_process():
+    cases = check._timed_cases()
+    assert [case.module for case in pickle.loads(pickle.dumps(cases))] == [case.module for case in cases]
+
+
 @pytest.mark.slow
 def test_a_spoilt_context_and_a_hang_each_cost_a_process(monkeypatch):
     monkeypatch.setattr(trial_process, "MOST_LOST", 2)
-    failures = trial_process.failures([fatal(8, "spoil"), Trial(ALIGN), fatal(9, "hang"), Trial(ALIGN)], CPU)
+    trials = [fatal(8, "spoil"), Trial(ALIGN), fatal(9, "hang"), Trial(ALIGN)]
+    failures = trial_process.answers(Trial.failure, trials, CPU)
     assert [next(failures), next(failures)] == ["RuntimeError: illegal address", None]
     monkeypatch.setattr(trial_process, "HUNG_SECONDS", 1.0)
     assert list(failures) == ["it did not end within 1 s", "not run: 2 processes were lost"]

@@ -36,6 +36,7 @@ def rocm(monkeypatch):
         monkeypatch.setattr(torch.version, name, value)
     monkeypatch.setattr(torch.cuda, "device_count", lambda: len(names))
     monkeypatch.setattr(torch.cuda, "get_device_name", lambda device: "AMD card")
+    monkeypatch.setattr(torch._C, "_cuda_getCurrentRawStream", lambda index: 0, raising=False)
     monkeypatch.setattr(torch.cuda, "get_device_properties", lambda gpu: SimpleNamespace(gcnArchName=names[gpu.index]))
     monkeypatch.setitem(sys.modules, "cupy_backends.cuda.libs", None)
     return names
@@ -189,6 +190,14 @@ def test_a_model_is_prebuilt_with_no_gpu_and_no_cupy(cache):
     script = f"{NO_CUPY}from aiter_lite import cli; sys.exit(cli.main({words.split()}))"
     assert json.loads(output_of(start_python("-c", script)))["built"] == len(entries(cache)) > 3
     assert jit.build(Aligning("moe_align", None, 256).spec(Target("hip", "gfx942"))).parent in entries(cache)
+
+
+def test_without_an_arch_gpus_with_no_kernels_are_skipped_unless_all_are_such(rocm, cache):
+    rocm[:] = ["gfx1036", "gfx1100"]
+    assert [each["arch"] for each in command(f"explain --json {SUM_FLAGS}").json["modules"]] == ["gfx1100"]
+    rocm.pop()
+    refused = command(f"prebuild {SUM_FLAGS}")
+    assert (refused.code, "got gfx1036" in refused.err) == (2, True)
 
 
 def test_info_on_rocm(rocm, install, monkeypatch):

@@ -1,22 +1,22 @@
 """`aiter-lite check`."""
 
 import argparse
-import os
 import platform
 import textwrap
 import time
-from collections.abc import Iterator
+from collections.abc import Callable
 from typing import Any
 
 import torch
 
-from aiter_lite import jit, models, settings
+from aiter_lite import models, settings
 from aiter_lite.bench import check_align, check_routing, check_vocab, measure, report, timing, trial_process
 from aiter_lite.bench.align_case import AlignCase
 from aiter_lite.bench.flags import add_device, add_op, any_device
 from aiter_lite.bench.routing_cases import RoutingCase
 from aiter_lite.bench.sum_case import SumCase
 from aiter_lite.bench.trial import Case, Trial
+from aiter_lite.bench.trial_process import Answer, Job
 from aiter_lite.bench.vocab_cases import VocabCase
 from aiter_lite.bench.vocab_contenders import Request
 from aiter_lite.commands import output, prebuild
@@ -29,7 +29,7 @@ EPILOG = """examples:
   aiter-lite check
   aiter-lite check --device cuda:1 --no-timing --json
 
-Exits with 1 if a case or a build fails (the others still run), and with 2 on bad arguments."""
+Exits with 1 if a case, a build or a timing fails (the others still run), and with 2 on bad arguments."""
 
 OPERATORS = [*dict(check_routing.ENTRY_POINTS), "moe_align", "moe_sum", *check_vocab.PATHS, "top_k_sampling"]
 SHOWN_ERRORS, SHOWN_CHARACTERS = 12, 600  # in the text; the JSON has all
@@ -45,17 +45,22 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def run(flags: argparse.Namespace) -> int:
-    started, device = time.perf_counter(), flags.device
+    started, device, ops = time.perf_counter(), flags.device, flags.op or OPERATORS
     # Another kind of device runs plain torch. It gets the CPU's cases, and has no module to build or time.
     has_kernels = is_supported(device)
     target = target_of(device if has_kernels else torch.device("cpu"))
-    chosen = [trial for trial in trials(target, device) if trial.case.op in (flags.op or OPERATORS)]
-    modules = _build([trial.case.module for trial in chosen], target) if has_kernels else {}
-    results = list(_results(chosen, modules, device))
+    chosen = [trial for trial in trials(target, device) if trial.case.op in ops]
+    modules = _build([trial.module for trial in chosen], target) if has_kernels else {}
+    errors = {shape: f"BuildError: {each.error}" for shape, each in modules.items() if each.error}
+    failures = iter(_answers("checking", Trial.failure, [each for each in chosen if each.module not in errors], device))
+    results = [
+        {"op": each.case.op, "case": str(each), "error": errors.get(each.module) or next(failures)} for each in chosen
+    ]
     # A module that failed a check may hang or crash, and its time would mean nothing.
-    failed = {trial.case.module for trial, result in zip(chosen, results, strict=True) if result["error"]}
+    failed = {trial.module for trial, result in zip(chosen, results, strict=True) if result["error"]}
     sound = set() if flags.no_timing else modules.keys() - failed
-    timings = [_time(case, device) for case in _timed_cases() if case.module in sound]
+    timed = [case for case in _timed_cases() if case.module in sound and case.built_for()["op"] in ops]
+    timings = list(map(_timing, timed, _answers("timing", _time, timed, device)))
     passed = not any(each["error"] for each in results + timings)
     facts: Facts = report.environment(device) | {
         "python": platform.python_version(),
@@ -63,7 +68,6 @@ def run(flags: argparse.Namespace) -> int:
         "compilers": sorted({each.entry.facts()["compilers"] for each in modules.values() if each.entry}),
         "checks": results,
         "timings": timings,
-        **(report.floor(device) if timings and not timings[-1]["error"] else {}),
         "passed": passed,
         "seconds": round(time.perf_counter() - started, 1),
     }
@@ -88,24 +92,23 @@ def _build(shapes: list[Shape], target: Target) -> dict[Shape, prebuild.Outcome]
     specs = {shape: shape.spec(target) for shape in dict.fromkeys(shapes)}
     names = {shape: entry_name(spec) for shape, spec in specs.items()}
     outcomes = {name: prebuild.look_up(name, specs[shape], settings.search_path()) for shape, name in names.items()}
-    missing: dict[str, jit.Spec] = {name: each.spec for name, each in outcomes.items() if not each.entry}
+    missing = {name: each.spec for name, each in outcomes.items() if not each.entry}
     if missing and not settings.is_frozen():
-        jobs = min(len(os.sched_getaffinity(0)), prebuild.MOST_DEFAULT_JOBS)
-        outcomes |= zip(missing, prebuild.build_all(missing, settings.cache_folder(), jobs), strict=True)
+        built = prebuild.build_all(missing, settings.cache_folder(), prebuild.default_jobs())
+        outcomes |= zip(missing, built, strict=True)
     return {shape: outcomes[name] for shape, name in names.items()}
 
 
-def _results(chosen: list[Trial], modules: dict[Shape, prebuild.Outcome], device: torch.device) -> Iterator[Facts]:
-    unbuilt = {shape: f"BuildError: {each.error}" for shape, each in modules.items() if each.error}
-    built = [trial for trial in chosen if trial.case.module not in unbuilt]
+def _answers(
+    doing: str, work: Callable[[Job, torch.device], Answer], jobs: list[Job], device: torch.device
+) -> list[Answer | str]:
+    found: list[Answer | str] = []
     on_gpu = device.type == "cuda"
-    failures = trial_process.failures(built, device) if on_gpu else (trial.failure(device) for trial in built)
-    for number, trial in enumerate(chosen, start=1):
-        report.show_progress(f"checking {number} of {len(chosen)}: {trial.case.op}")
-        error = unbuilt.get(trial.case.module) or next(failures)
-        yield {"op": trial.case.op, "case": str(trial), "error": error}
-    failures.close()
+    for answer in trial_process.answers(work, jobs, device) if on_gpu else (work(job, device) for job in jobs):
+        found.append(answer)
+        report.show_progress(f"{doing}: {len(found)} of {len(jobs)} done")
     report.show_progress("")
+    return found
 
 
 def _timed_cases() -> list[measure.Case]:
@@ -120,17 +123,22 @@ def _timed_cases() -> list[measure.Case]:
     ]
 
 
-def _time(case: measure.Case, device: torch.device) -> Facts:
-    values = case.built_for() | case.called_with()
-    shown = ("dtype", "num_experts", "num_groups", "hidden_size", "vocab", "topk", "top_p", "num_tokens", "batch")
-    name = " ".join([str(values["op"]), *(f"{key}={values[key]}" for key in shown if values.get(key))])
-    times, error, step = {}, None, "its inputs"
+def _time(case: measure.Case, device: torch.device) -> dict[str, float] | str:
+    times, step = {}, "its inputs"
     try:
         inputs = case.inputs(device)
         for step, call in case.calls(device).items():
             times[step] = timing.device_us(call, inputs)
-    except RuntimeError as failure:  # out of memory, or a call that this runtime cannot capture
-        error = f"while timing {step}, {type(failure).__name__}: {failure}"
+    except Exception as failure:  # such as no memory, or a call that this runtime cannot capture
+        return f"while timing {step}, {type(failure).__name__}: {failure}"
+    return times
+
+
+def _timing(case: measure.Case, answer: dict[str, float] | str) -> Facts:
+    values = case.built_for() | case.called_with()
+    shown = ("dtype", "num_experts", "num_groups", "hidden_size", "vocab", "topk", "top_p", "num_tokens", "batch")
+    name = " ".join([str(values["op"]), *(f"{key}={values[key]}" for key in shown if values.get(key))])
+    times, error = ({}, answer) if isinstance(answer, str) else (answer, None)
     return {"case": name, "device_us": times, "error": error}
 
 
@@ -144,11 +152,12 @@ def _as_text(facts: Facts) -> str:
         output.table(counts, left=True),
     ]
     if rows := [_time_cells(each) for each in timings if not each["error"]]:
-        parts.append(f"Device time, us a call\n{output.table(rows, left=True)}{report.floor_note(facts)}")
+        parts.append(f"Device time, us a call\n{output.table(rows, left=True)}")
     parts += _errors(checks + timings)
-    passes = sum(not each["error"] for each in checks)
-    verdict = f"{'PASSED' if facts['passed'] else 'FAILED'}: {passes} of {len(checks)} checks passed"
-    return "\n\n".join([*parts, f"{verdict}, in {facts['seconds']:.0f} s."])
+    tally = f"{sum(not each['error'] for each in checks)} of {len(checks)} checks passed"
+    if len(rows) < len(timings):
+        tally = f"{len(timings) - len(rows)} of {len(timings)} timings failed, and {tally}"
+    return "\n\n".join([*parts, f"{'PASSED' if facts['passed'] else 'FAILED'}: {tally}, in {facts['seconds']:.0f} s."])
 
 
 def _time_cells(timed: Facts) -> output.Cells:
@@ -162,16 +171,13 @@ def _time_cells(timed: Facts) -> output.Cells:
 
 
 def _errors(results: list[Facts]) -> list[str]:
-    """Cases with the same error are told once. Each operator's first error goes before any operator's second."""
+    """Cases with the same error are told once."""
     groups: dict[str, list[Facts]] = {}
     for result in results:
         if result["error"]:
             groups.setdefault(result["error"], []).append(result)
-    ops = [cases[0].get("op") for cases in groups.values()]
-    turns = {error: ops[:place].count(ops[place]) for place, error in enumerate(groups)}
     texts = []
-    for error in sorted(groups, key=turns.__getitem__)[:SHOWN_ERRORS]:
-        first, *others = groups[error]
+    for error, (first, *others) in list(groups.items())[:SHOWN_ERRORS]:
         more = f" (and {output.counted(len(others), 'other case')})" if others else ""
         cut = error[:SHOWN_CHARACTERS].rstrip() + (" ..." if len(error) > SHOWN_CHARACTERS else "")
         texts.append(f"FAILED {first['case']}{more}\n{textwrap.indent(cut, '  ')}")

@@ -8,7 +8,7 @@ import torch
 
 from aiter_lite.commands import parsing
 from aiter_lite.commands.parsing import comma_list, count
-from aiter_lite.target import target_of
+from aiter_lite.target import is_supported, target_of
 
 _AMD_NAMES = ("hip", "rocm")  # that an owner may try
 
@@ -31,7 +31,7 @@ def add_device(parser: argparse.ArgumentParser, parse: Callable[[str], torch.dev
         "--device",
         type=parse,
         default="cuda" if torch.cuda.is_available() else "cpu",
-        help="cpu, or cuda or cuda:N for a GPU of NVIDIA or AMD (default: %(default)s)",
+        help="cpu, cuda:N for a GPU of NVIDIA or AMD, or cuda for the first that has kernels (default: %(default)s)",
     )
 
 
@@ -110,6 +110,8 @@ def _device(text: str) -> torch.device:
         device = torch.device(text)
         if device.type == "cuda" and (device.index or 0) >= torch.cuda.device_count():
             raise ValueError(f"torch sees {torch.cuda.device_count()} GPUs, so there is no {text}")
+        if text == "cuda" and not is_supported(device):
+            device = parsing.usable_gpus()[0]
         target_of(device, "it")
     except (RuntimeError, ValueError) as error:
         raise argparse.ArgumentTypeError(str(error)) from error

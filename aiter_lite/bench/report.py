@@ -52,27 +52,13 @@ def header(facts: Mapping[str, str]) -> str:
     return f"{facts['device']} ({arch}); torch {facts['torch']}{rocm}; aiter_lite {facts['aiter_lite']}"
 
 
-def floor(device: torch.device) -> dict[str, float]:
-    """On AMD, what a graph spends on a kernel that does next to nothing. No figure of ours tells its owner that."""
-    if not timing.is_amd(device):
-        return {}
-    return {"floor_us": timing.device_us(torch.Tensor.neg_, [torch.ones(1, device=device)])}
-
-
-def floor_note(facts: Mapping[str, float]) -> str:
-    if "floor_us" not in facts:
-        return ""
-    return f"\nA kernel of one element takes {facts['floor_us']:.2f} us. A time near that measures the launch."
-
-
 def show_progress(text: str) -> None:
     if sys.stderr.isatty():
         print(f"\033[K{text}", end="\r", file=sys.stderr, flush=True)
 
 
 def as_json(results: Sequence[Result], device: torch.device) -> str:
-    records = [_record(result) for result in results]
-    return json.dumps({**environment(device), **floor(device), "results": records}, indent=2)
+    return json.dumps({**environment(device), "results": [_record(result) for result in results]}, indent=2)
 
 
 def as_text(results: Sequence[Result], device: torch.device) -> str:
@@ -84,7 +70,6 @@ def as_text(results: Sequence[Result], device: torch.device) -> str:
         "Cold build": _build_cells,
     }
     parts = [header(environment(device))]
-    below_times = _summary(results) + floor_note(floor(device))
     for title, cells_of in sections.items():
         rows = [
             _shape(result, run_time=cells_of is not _build_cells) | cells
@@ -92,10 +77,8 @@ def as_text(results: Sequence[Result], device: torch.device) -> str:
             if (cells := cells_of(result))
         ]
         if rows:
-            parts.append(f"{title}\n{table(rows)}{below_times if cells_of is _device_cells else ''}")
+            parts.append(f"{title}\n{table(rows)}{_summary(results) if cells_of is _device_cells else ''}")
     notes = [f"{name} was not run: {reason}" for result in results for name, reason in result.peers_not_run.items()]
-    if timing.is_amd(device) and any(map(_over_best_peer, results)):
-        notes.append("AMD's aiter is not among the peers, though engines may use it on this GPU.")
     notes += [
         f"MISMATCH in {' '.join(_shape(result).values())}: {result.mismatch}" for result in results if result.mismatch
     ]

@@ -47,8 +47,12 @@ class Trial(NamedTuple):
     case: Case
     mode: Literal["eager", "stream", "graph"] = "eager"
 
+    @property
+    def module(self) -> Shape:
+        return self.case.module
+
     def __str__(self) -> str:
-        values = self.case.module.options() | self.case.called_with() | {"mode": self.mode}
+        values = self.module.options() | self.case.called_with() | {"mode": self.mode}
         return " ".join([self.case.op, *(f"{name}={value}" for name, value in values.items() if name != "op")])
 
     def failure(self, device: torch.device) -> str | None:

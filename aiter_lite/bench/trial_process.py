@@ -1,38 +1,45 @@
-"""Runs trials in another process, since a GPU's fault aborts the process, spoils its context or hangs it."""
+"""Runs trials and timings in another process, since a GPU's fault aborts a process, spoils its context or hangs it."""
 
 import contextlib
 import multiprocessing
 import signal
-from collections.abc import Generator, Iterable
+from collections.abc import Callable, Generator, Iterable
 from multiprocessing.connection import Connection
+from typing import Any, TypeVar
 
 import torch
 
+from aiter_lite.bench.measure import Case
 from aiter_lite.bench.trial import Trial
 from aiter_lite.dispatch import Shape
 
-HUNG_SECONDS = 120.0  # for one trial, with the start of torch and the GPU
+HUNG_SECONDS = 120.0  # for one job, with the start of torch and the GPU
 MOST_LOST = 8  # a process takes seconds to start, and a GPU that loses so many has shown enough
 
+Job = TypeVar("Job", Trial, Case)
+Answer = TypeVar("Answer")
 
-def failures(trials: Iterable[Trial], device: torch.device) -> Generator[str | None, None, None]:
-    """Each trial's `failure`. After one that takes its process along, a new process goes on with the other modules."""
+
+def answers(
+    work: Callable[[Job, torch.device], Answer | str], jobs: Iterable[Job], device: torch.device
+) -> Generator[Answer | str, None, None]:
+    """A string is a failure. After one that takes its process along, a new process goes on with the other modules."""
     lost: set[Shape] = set()
     worker = None
     try:
-        for trial in trials:
-            if trial.case.module in lost:
+        for job in jobs:
+            if job.module in lost:
                 yield "not run: an earlier case of its module took its process along"
             elif len(lost) == MOST_LOST:
                 yield f"not run: {MOST_LOST} processes were lost"
             else:
                 worker = worker or _Worker(device)
-                failure, alive = worker.run(trial)
+                answer, alive = worker.run(work, job)
                 if not alive:
-                    lost.add(trial.case.module)
+                    lost.add(job.module)
                     worker.stop()
                     worker = None
-                yield failure
+                yield answer
     finally:
         if worker:
             worker.stop()
@@ -46,13 +53,13 @@ class _Worker:
         self.process.start()
         far_end.close()  # so that the process's death ends the pipe
 
-    def run(self, trial: Trial) -> tuple[str | None, bool]:
-        """The trial's failure, and whether the process can go on."""
+    def run(self, work: object, job: object) -> tuple[Any, bool]:
+        """The answer, and whether the process can go on."""
         try:
-            self.pipe.send(trial)
+            self.pipe.send((work, job))
             if not self.pipe.poll(HUNG_SECONDS):
                 return f"it did not end within {HUNG_SECONDS:g} s", False
-            answer: tuple[str | None, bool] = self.pipe.recv()
+            answer: tuple[Any, bool] = self.pipe.recv()
         except (EOFError, ConnectionError):
             self.process.join(HUNG_SECONDS)
             code = self.process.exitcode or 0
@@ -69,8 +76,9 @@ def _serve(pipe: Connection, device: torch.device) -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent answers it
     with contextlib.suppress(EOFError, ConnectionError):  # the parent is gone
         while True:
-            failure = pipe.recv().failure(device)
-            pipe.send((failure, failure is None or _still_works(device)))
+            work, job = pipe.recv()
+            answer = work(job, device)
+            pipe.send((answer, not isinstance(answer, str) or _still_works(device)))
 
 
 def _still_works(device: torch.device) -> bool:

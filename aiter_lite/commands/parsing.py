@@ -10,6 +10,7 @@ import torch
 
 from aiter_lite import models
 from aiter_lite.dispatch import DTYPES, dtype_name
+from aiter_lite.target import is_supported
 
 T = TypeVar("T")
 
@@ -74,3 +75,9 @@ def model_list(text: str) -> list[models.Model]:
     if unknown := [name for name in chosen if name not in (*models.table(), "all")]:
         raise argparse.ArgumentTypeError(f"expected {model_names()}, got {unknown[0]!r}")
     return [models.table()[name] for name in (models.table() if "all" in chosen else chosen)]
+
+
+def usable_gpus() -> list[torch.device]:
+    """Those with kernels, which an integrated one may lack. If none has any, all, so that `target_of` says why."""
+    gpus = [torch.device("cuda", index) for index in range(torch.cuda.device_count())]
+    return list(filter(is_supported, gpus)) or gpus

@@ -38,12 +38,16 @@ class Outcome:
     error: str | None = None
 
 
+def default_jobs() -> int:
+    return min(len(os.sched_getaffinity(0)), MOST_DEFAULT_JOBS)
+
+
 def configure(parser: argparse.ArgumentParser) -> None:
     selection.add_flags(parser)
     parser.add_argument(
         "--cache", type=parsing.folder, metavar="DIR", help="the folder to fill (default: as AITER_LITE_CACHE)"
     )
-    jobs = min(len(os.sched_getaffinity(0)), MOST_DEFAULT_JOBS)
+    jobs = default_jobs()
     parser.add_argument(
         "-j", "--jobs", type=parsing.single_count, default=jobs, metavar="N", help=f"at once (default: {jobs})"
     )

@@ -141,7 +141,7 @@ def _recorded(file: Path, targets: list[Target] | None) -> Iterator[tuple[Shape,
 
 
 def _own_targets() -> list[Target]:
-    devices = [torch.device("cuda", index) for index in range(torch.cuda.device_count())] or [torch.device("cpu")]
+    devices = parsing.usable_gpus() or [torch.device("cpu")]
     return list(dict.fromkeys(target_of(device, "without --arch, this command") for device in devices))
 
 
