@@ -1,4 +1,5 @@
 import collections
+import functools
 import math
 import random
 
@@ -36,17 +37,24 @@ def pytest_generate_tests(metafunc):
 
 def pytest_collection_modifyitems(config, items):
     if config.getoption("platform"):
-        items[:] = filter(platform_of, items)
+        kept = set(filter(platform_of, items))
+    elif any("::" in argument for argument in config.args):
         return
-    cases = collections.defaultdict(list)
-    for item in filter(platform_of, items):
-        if not item.get_closest_marker("large"):
+    else:
+        kept = {item for item in items if not platform_of(item)} | share_of(filter(platform_of, items))
+    config.hook.pytest_deselected(items=[item for item in items if item not in kept])
+    items[:] = [item for item in items if item in kept]
+
+
+def share_of(items):
+    """At least one case of each test on each platform."""
+    cases, kept = collections.defaultdict(list), set()
+    for item in sorted(items, key=lambda item: item.name):
+        if not (platform_of(item).emulated and item.get_closest_marker("large")):
             cases[platform_of(item).name, item.path.name, item.originalname].append(item)
-    kept = set()
     for key, found in cases.items():
-        count = math.ceil(len(found) / platforms.ONE_CASE_IN[key[0]])
-        kept.update(random.Random(str(key)).sample(sorted(found, key=lambda item: item.name), count))
-    items[:] = [item for item in items if item in kept or not platform_of(item)]
+        kept.update(random.Random(str(key)).sample(found, math.ceil(len(found) / platforms.ONE_CASE_IN[key[0]])))
+    return kept
 
 
 def platform_of(item):
@@ -59,15 +67,16 @@ def device(request):
 
 
 @pytest.fixture(autouse=True)
-def platform(request, monkeypatch):
-    """The Platform that stands in for `device`, if any."""
-    if chosen := platform_of(request.node):
-        chosen.take_over(monkeypatch)
-        own = getattr(request.function, "_hypothesis_internal_use_settings", None)
-        if own and not request.config.getoption("platform"):
-            fewer = settings(own, max_examples=math.ceil(own.max_examples / platforms.ONE_CASE_IN[chosen.name]))
-            monkeypatch.setattr(request.function, "_hypothesis_internal_use_settings", fewer)
-    return chosen
+def on_its_platform(request, monkeypatch):
+    if not (platform := platform_of(request.node)):
+        return
+    platform.take_over(monkeypatch)
+    request.addfinalizer(functools.partial(torch.set_num_threads, torch.get_num_threads()))  # noqa: PT021
+    torch.set_num_threads(1)  # spinning for another worker's core would double the time
+    own = getattr(request.function, "_hypothesis_internal_use_settings", None)
+    if own and not request.config.getoption("platform"):
+        fewer = settings(own, max_examples=math.ceil(own.max_examples / platforms.ONE_CASE_IN[platform.name]))
+        monkeypatch.setattr(request.function, "_hypothesis_internal_use_settings", fewer)
 
 
 @pytest.fixture

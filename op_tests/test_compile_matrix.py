@@ -57,20 +57,20 @@ def overflows(source, target, folder):
     HipAsText().compile_device(target.arch, folder)
     text = (folder / "device.hsaco").read_text(encoding="utf-8")
     assert set(re.findall(r"\.wavefront_size: +(\d+)", text)) == {str(target.wave_size)}
+    assert not re.search(r"v_\w*rev\w*_dpp", text), "LLVM has folded DPP into these with the operands swapped"
     uses = re.findall(r"\.(private_segment_fixed_size|[sv]gpr_spill_count): +(\d+)", text)
     assert len(uses) == 3 * source.count('extern "C" __global__')
     return [use for use in uses if int(use[1])]
 
 
 def hardest_routing(row):
-    """The largest shape that the row takes, with the widest keys and the most steps."""
+    """The largest shape that the row takes, with the widest keys, the most steps, and lanes that are not full."""
     experts, k = (row.experts or [0, 4224])[1], (row.k or [0, 4100])[1]
-    if row.dtypes and "computed" not in row.dtypes:
-        routing = Routing(getattr(torch, row.dtypes[0]), experts, k, "softmax")
-    else:
-        routing = Routing(torch.float32, experts, k, "softmax", True, torch.float32, hashed=bool(row.hashed))
     groups = min(row.groups[1], 64) if row.groups else 1
-    return routing._replace(num_groups=groups, topk_groups=max(groups - 1, 1))
+    if row.dtypes and "computed" not in row.dtypes:
+        return Routing(getattr(torch, row.dtypes[0]), experts - 1, k, "softmax")
+    routing = Routing(torch.float32, experts - groups, k, "softmax", True, torch.float32, capped=True)
+    return routing._replace(hashed=bool(row.hashed), num_groups=groups, topk_groups=max(groups - 1, 1))
 
 
 @pytest.mark.slow

@@ -101,8 +101,10 @@ def test_a_wrong_instruction_or_a_missing_step_is_caught(monkeypatch, name, case
     [
         ("wave64", router, "if (__builtin_expect(wave::any(doubt), false))", "if (doubt)", "make a call together"),
         ("clusters", align, "if (cluster::size() > 1) cluster::await_others();", "", "block that has ended"),
+        ("wave64", general, '__builtin_amdgcn_fence(__ATOMIC_RELEASE, "workgroup");', "", "lacks its fence"),
+        ("wave32", gate, '__builtin_amdgcn_fence(__ATOMIC_ACQUIRE, "wavefront");', "", "lacks its fence"),
     ],
-    ids=["lanes that diverge", "a block that leaves early"],
+    ids=["lanes that diverge", "a block that leaves early", "no release", "no acquire"],
 )
 def test_a_broken_rule_is_named(monkeypatch, name, case, right, wrong, rule):
     plant(monkeypatch, name, right, wrong)

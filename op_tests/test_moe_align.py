@@ -47,6 +47,7 @@ def test_the_map_comes_first(device):
     )
 
 
+@pytest.mark.large
 def test_every_run_gives_the_same_order(device):
     topk_ids = random_ids(4097, 16, experts=128, device=device).int()
     expected = checked(topk_ids, 128, 64)

@@ -27,6 +27,7 @@ def test_an_example(device):
 
 
 @pytest.mark.parametrize(("batch", "vocab", "ks"), MOJO_SHAPES)
+@pytest.mark.large
 def test_mojo_opsets_table(device, batch, vocab, ks):
     logits = randn(batch, vocab, device=device)
     expected = logits.topk(max(ks))
@@ -56,6 +57,7 @@ def test_large_vocabularies(device, dtype, vocab):
 
 
 @pytest.mark.slow
+@pytest.mark.large
 def test_the_longest_row(device):
     x = torch.full((2, 2**24), -INF, device=device)
     x[0, -1], x[0, 5] = 2, 1
@@ -64,6 +66,7 @@ def test_the_longest_row(device):
     assert aiter_lite.sample(x[0].fill_(1), top_p=0.5)[1].item() == pytest.approx(-23 * 0.69314718)
 
 
+@pytest.mark.large
 def test_k_may_be_the_whole_row(device):
     checked_topk(hard_rows(5003, torch.float32, device), 5003)
     checked_topk(randn(2, 151936, device=device), 151936)

@@ -82,6 +82,7 @@ class Selection {
     Array<int, ROUNDS> ranked;
     UNROLL for (int rank = 0; rank < ROUNDS; rank++) {
       ranked[rank] = wave::team_max<LANES>(queue.head());
+      if constexpr (ROUNDS > 32) hold_in_each_lane(ranked[rank]);
       queue.pop_if(queue.head() == ranked[rank]);
       if (rank == RELEASE_RANK) release_next_kernel_if(ranked[rank] != LOWEST_INT);  // true, but not known sooner
     }

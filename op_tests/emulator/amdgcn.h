@@ -18,11 +18,16 @@
 #define __builtin_amdgcn_workgroup_id_x() emulator_place.block
 #define __builtin_amdgcn_workgroup_size_x() emulator_place.threads
 #define __builtin_amdgcn_grid_size_x() (emulator_place.blocks * emulator_place.threads)
-#define __builtin_amdgcn_fence(order, scope) asm volatile("" ::: "memory")
-#define __builtin_amdgcn_wave_barrier() emulator_meet(0)
-#define __builtin_amdgcn_s_barrier() emulator_barrier(BLOCK)
-// Lanes may come here alone, so it cannot wait for the first. It is given only the wave's number.
-#define __builtin_amdgcn_readfirstlane(word) int(word)
+#define __builtin_amdgcn_fence(order, scope) \
+  emulator_fence(__builtin_strcmp(scope, "workgroup") ? WAVE : BLOCK, order == __ATOMIC_RELEASE)
+#define __builtin_amdgcn_wave_barrier() emulator_bare_barrier(WAVE)
+#define __builtin_amdgcn_s_barrier() emulator_bare_barrier(BLOCK)
+
+// Lanes may come here alone, so it cannot wait for the first.
+inline int __builtin_amdgcn_readfirstlane(u32 word) {
+  if (word != emulator_place.thread / WAVE_SIZE) emulator_fault("readfirstlane is emulated for the wave's number alone");
+  return word;
+}
 
 inline int own_lane() { return emulator_place.thread % WAVE_SIZE; }
 

@@ -43,6 +43,7 @@ const char* fault;
 unsigned waves, rank;
 Wave* wave;
 unsigned turn;  // how many of its lanes have run since the wave last met
+int released, unacquired;  // the Scopes of the running lane's fences, or -1
 
 unsigned in_order(unsigned i, unsigned count, unsigned number) { return number % 2 ? count - 1 - i : i; }
 unsigned lane() { return emulator_place.thread & (grid.wave_size - 1); }
@@ -63,6 +64,8 @@ void gather(Complete complete) {
   static uintptr_t path_of_first;
   if (turn == 0) path_of_first = path;
   if (path != path_of_first) emulator_fault("the lanes of a wave did not make a call together");
+  if (unacquired >= 0) emulator_fault("a barrier lacks its fence");
+  released = -1;
   void** own = &wave->stacks[turn];
   switch_stacks(own, turn + 1 < grid.wave_size ? take_turn(turn + 1) : complete() ? take_turn(0) : scheduler);
 }
@@ -149,7 +152,7 @@ const char* emulator_run(const Grid* launched) {
   if (grid.blocks % grid.cluster || grid.cluster > MOST_BLOCKS) return "a grid must be whole clusters, of 8 blocks at most";
   if (grid.shared_end - grid.shared > MOST_SHARED) return "a block has 64 KB of shared memory";
   emulator_place = {0, 0, grid.threads, grid.blocks, grid.cluster};
-  fault = nullptr;
+  fault = nullptr, released = unacquired = -1;
   for (unsigned number = 0; number < grid.blocks / grid.cluster && !fault; number++) run_cluster(number);
   return fault;
 }
@@ -169,6 +172,18 @@ unsigned long long emulator_ballot(bool condition) {
 
 void emulator_barrier(Scope scope, bool arrives, bool waits) {
   gather([=] { return wave->arrivals[scope] += arrives, wave->awaited = waits ? scope : -1, !waits; });
+}
+
+void emulator_fence(Scope scope, bool releases) {
+  if (releases) released = scope;
+  else if (unacquired == scope) unacquired = -1;
+}
+
+void emulator_bare_barrier(Scope scope) {
+  if (released != scope) emulator_fault("a barrier lacks its fence");
+  if (scope == WAVE) emulator_meet(0);
+  else emulator_barrier(scope);
+  unacquired = scope;
 }
 
 void* emulator_in_block(unsigned block, const void* own) {

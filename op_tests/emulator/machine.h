@@ -24,8 +24,12 @@ const int* emulator_meet(int word);
 unsigned long long emulator_ballot(bool condition);
 
 // A barrier, or either half of one. Whole waves reach it. Waves that have ended count as arrived.
-enum Scope { BLOCK, CLUSTER };
+enum Scope { BLOCK, CLUSTER, WAVE };
 void emulator_barrier(Scope scope, bool arrives = true, bool waits = true);
+
+// AMD's barriers order no memory themselves. Each must lie between a release and an acquire of its scope.
+void emulator_fence(Scope scope, bool releases);
+void emulator_bare_barrier(Scope scope);
 
 // The same variable in another block of the cluster.
 void* emulator_in_block(unsigned rank, const void* own);

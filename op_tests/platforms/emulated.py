@@ -63,7 +63,8 @@ class Emulator:
 
     def compile(self, arch, output):
         includes = [f"-I{folder}" for folder in ffi.include_folders()]
-        host.run(["g++", *includes, *self.sources, *self.flags(arch), "-o", output.name], output.parent)
+        compiler = ["env", "-u", "LD_PRELOAD", "g++"]  # or the sanitizer would slow the compiler too
+        host.run([*compiler, *includes, *self.sources, *self.flags(arch), "-o", output.name], output.parent)
         return "g++"
 
     def bind(self, run):
@@ -150,7 +151,9 @@ class Emulated(Platform):
 
 
 def emulated(name, target, sanitized=False, edit=str):
-    return Emulated(name, target, lambda shape: load(shape, target, sanitized, edit), lambda: missing(sanitized))
+    return Emulated(
+        name, target, lambda shape: load(shape, target, sanitized, edit), lambda: missing(sanitized), emulated=True
+    )
 
 
 TARGETS = {"wave64": Target("hip", "gfx942"), "wave32": Target("hip", "gfx1100"), "clusters": Target("cuda", "sm_90")}
