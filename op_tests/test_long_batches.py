@@ -1,4 +1,4 @@
-"""A call is cut into batches of 2^22 rows, so that a GPU's grid stays within HIP's limit. Results must not show it."""
+"""Except on CUDA, a call is cut into batches of 2^22 rows, for HIP's limit on a grid. Results must not show it."""
 
 import torch
 from support import is_untouched, poisoned, randint, randn

@@ -18,8 +18,7 @@ struct Line {
 };
 
 class LeadingDims {
-  static constexpr i64 MOST_ROWS = 1 << 22;  // in a line: at 512 threads each, they are gpu::MOST_THREADS
-  static constexpr int MOST_DIMS = 64;       // of size 2 or more: no tensor has 2^64 rows
+  static constexpr int MOST_DIMS = 64;  // of size 2 or more: no tensor has 2^64 rows
   template <int N>
   struct Dim {
     i64 size, strides[N + 1];  // the last stride is that of the row number
@@ -59,9 +58,11 @@ class LeadingDims {
     for (int d = 1; d < count; d++)
       if (dims[d].size > dims[longest].size) longest = d;
     const Dim<N>& along = dims[longest];
+    // Kernels count rows in 32 bits. HIP counts threads so too, and a row has up to 512. The CPU cuts as HIP does.
+    const i64 most_rows = input.view->device.device_type == kDLCUDA ? 1 << 30 : 1 << 22;
 
     for (i64 number = 0; number < rows / along.size; number++) {
-      for (i64 start = 0; start < along.size; start += MOST_ROWS) {
+      for (i64 start = 0; start < along.size; start += most_rows) {
         i64 offsets[N + 1] = {}, rest = number;
         for (int d = 0; d < count; d++) {
           const i64 index = d == longest ? start : rest % dims[d].size;
@@ -69,7 +70,7 @@ class LeadingDims {
           for (int o = 0; o <= N; o++) offsets[o] += index * dims[d].strides[o];
         }
         const i64 left = along.size - start;
-        Line<N> line = {{}, left < MOST_ROWS ? left : MOST_ROWS, offsets[N], along.strides[N]};
+        Line<N> line = {{}, left < most_rows ? left : most_rows, offsets[N], along.strides[N]};
         for (int o = 0; o < N; o++) line.operands[o] = {operands[o].tensor->data() + offsets[o], along.strides[o]};
         if (!run(line)) return false;
       }
