@@ -83,7 +83,7 @@ def test_a_wave_size_bug_passes_with_32_lanes_and_is_caught_with_64(monkeypatch,
     [
         ("wave64", router, "FLIP_2 = 0x4e", "FLIP_2 = 0xe4"),
         ("wave32", general, "0x76543210, 0xfedcba98", "0x76543210, 0x76543210"),
-        ("wave64", router, "__builtin_fmaxf(__builtin_canonicalizef(a),", "__builtin_fmaxf(a,"),
+        ("wave64", router, "__builtin_fmaxf(quiet(a),", "__builtin_fmaxf(a,"),
         ("wave32", align, "wave::lane());\n      wave::sync();", "wave::lane());"),
         ("wave64", general, "wave_result;\n  __syncthreads();", "wave_result;"),
         ("wave64", general, "kept[word] = 0;", ";"),

@@ -4,7 +4,9 @@
 
 namespace portable {
 
-INLINE u16 to_bfloat16(u32 bits, bool is_number) { return is_number ? (bits + 0x7fff + (bits >> 16 & 1)) >> 16 : 0x7fff; }
+INLINE u16 to_bfloat16(u32 bits, bool is_number) {
+  return is_number ? (bits + 0x7fff + (bits >> 16 & 1)) >> 16 : 0x7fff;
+}
 
 template <Dtype DTYPE>
 INLINE u32 canonical_pair(u32 pair) {

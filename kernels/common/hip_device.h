@@ -12,9 +12,10 @@ INLINE double double_from(u64 bits) { return __builtin_bit_cast(double, bits); }
 INLINE float splat(float x) { return x; }
 INLINE int larger(int a, int b) { return max(a, b); }
 INLINE i64 larger(i64 a, i64 b) { return max(a, b); }
-// The instruction passes over a quiet NaN, but returns a signalling one. Canonicalising is dropped where it is idle.
-INLINE float larger(float a, float b) { return __builtin_fmaxf(__builtin_canonicalizef(a), __builtin_canonicalizef(b)); }
-INLINE float smaller(float a, float b) { return __builtin_fminf(__builtin_canonicalizef(a), __builtin_canonicalizef(b)); }
+// A maximum passes over a quiet NaN, but returns a signalling one. The compiler drops this where there can be none.
+INLINE float quiet(float x) { return __builtin_canonicalizef(x); }
+INLINE float larger(float a, float b) { return __builtin_fmaxf(quiet(a), quiet(b)); }
+INLINE float smaller(float a, float b) { return __builtin_fminf(quiet(a), quiet(b)); }
 INLINE float multiply_add(float a, float b, float c) { return __builtin_fmaf(a, b, c); }
 INLINE int lowest_set_bit(u32 bits) { return bits ? __builtin_ctz(bits) : -1; }
 INLINE int lowest_set_bit(u64 bits) { return bits ? __builtin_ctzll(bits) : -1; }

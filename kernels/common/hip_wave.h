@@ -1,4 +1,4 @@
-// AMD's cross-lane instructions. cuda_wave.h says what these functions do, and gpu_wave.h has the rules for calling them.
+// AMD's cross-lane instructions. cuda_wave.h says what they do, and gpu_wave.h has the rules for calling them.
 // Instinct cards (gfx9) run waves of 64 lanes, and Radeons waves of 32. Either is made of rows of 16.
 #pragma once
 #include "common/base.h"
@@ -31,11 +31,11 @@ INLINE void sync() {
 // Permutations within a row (DPP), named by the bits of the lane number that they flip. They fold into the next
 // instruction, where a trip through the crossbar of shared memory takes tens of cycles.
 enum Flip {
-  FLIP_1 = 0xb1,    // quad_perm:[1,0,3,2]
-  FLIP_2 = 0x4e,    // quad_perm:[2,3,0,1]
-  FLIP_3 = 0x1b,    // quad_perm:[3,2,1,0]
-  FLIP_7 = 0x141,   // row_half_mirror
-  FLIP_8 = 0x128,   // row_ror:8
+  FLIP_1 = 0xb1,   // quad_perm:[1,0,3,2]
+  FLIP_2 = 0x4e,   // quad_perm:[2,3,0,1]
+  FLIP_3 = 0x1b,   // quad_perm:[3,2,1,0]
+  FLIP_7 = 0x141,  // row_half_mirror
+  FLIP_8 = 0x128,  // row_ror:8
 };
 
 template <int FLIP>
@@ -81,7 +81,8 @@ INLINE int reduce(int value, Combine combine) {
   if constexpr (LANES > 8) value = combine(value, flipped<FLIP_8>(value));
   if constexpr (LANES < SIZE) return LANES > 16 ? combine(value, exchange_word(value, 16)) : value;
   int whole = __builtin_amdgcn_readlane(value, 0);
-  UNROLL for (int first = 16; first < SIZE; first += 16) whole = combine(whole, __builtin_amdgcn_readlane(value, first));
+  UNROLL for (int first = 16; first < SIZE; first += 16)
+    whole = combine(whole, __builtin_amdgcn_readlane(value, first));
   return whole;
 }
 

@@ -25,7 +25,7 @@
 
 // Lanes may come here alone, so it cannot wait for the first.
 inline int __builtin_amdgcn_readfirstlane(u32 word) {
-  if (word != emulator_place.thread / WAVE_SIZE) emulator_fault("readfirstlane is emulated for the wave's number alone");
+  if (word != emulator_place.thread / WAVE_SIZE) emulator_fault("readfirstlane takes only the wave's number here");
   return word;
 }
 

@@ -77,8 +77,9 @@ void run_thread() {
 
 // As if run_thread were about to be called, with no frame above it.
 void* new_stack(unsigned thread) {
-  static char* memory = static_cast<char*>(mmap(nullptr, MOST_BLOCKS * MOST_THREADS * STACK_BYTES, PROT_READ | PROT_WRITE,
-                                                MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0));
+  static char* memory = static_cast<char*>(mmap(nullptr, MOST_BLOCKS * MOST_THREADS * STACK_BYTES,
+                                                PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE,
+                                                -1, 0));
   void** stack = reinterpret_cast<void**>(memory + (thread + 1) * STACK_BYTES) - 8;
   stack[5] = stack[7] = nullptr, stack[6] = reinterpret_cast<void*>(run_thread);
   return stack;
@@ -148,8 +149,8 @@ const char* emulator_run(const Grid* launched) {
   const std::lock_guard lock(one_gpu);
   grid = *launched;
   waves = grid.threads / grid.wave_size;
-  if (grid.threads % grid.wave_size || grid.threads > MOST_THREADS) return "a block must be whole waves, 1024 threads at most";
-  if (grid.blocks % grid.cluster || grid.cluster > MOST_BLOCKS) return "a grid must be whole clusters, of 8 blocks at most";
+  if (grid.threads % grid.wave_size || grid.threads > MOST_THREADS) return "a block is whole waves, up to 1024 threads";
+  if (grid.blocks % grid.cluster || grid.cluster > MOST_BLOCKS) return "a grid is whole clusters, of up to 8 blocks";
   if (grid.shared_end - grid.shared > MOST_SHARED) return "a block has 64 KB of shared memory";
   emulator_place = {0, 0, grid.threads, grid.blocks, grid.cluster};
   fault = nullptr, released = unacquired = -1;
