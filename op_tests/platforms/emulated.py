@@ -40,7 +40,7 @@ SANITIZERS = [
 
 
 class Emulator:
-    """A backend. Its archs are lists of flags."""
+    """A backend. Its archs name sets of flags."""
 
     sources: ClassVar = {"device.cpp": "device", "launcher.cpp": "launcher"}
     intermediates: ClassVar = []
@@ -130,10 +130,12 @@ def sanitizer_environment():
     return {"LD_PRELOAD": " ".join(paths), "ASAN_OPTIONS": "detect_leaks=0:detect_stack_use_after_return=0"}
 
 
+@functools.cache
 def missing(sanitized=False):
     if sanitized and "libasan" not in os.environ.get("LD_PRELOAD", ""):
         return "libasan in LD_PRELOAD: see test_emulator.py"
-    return None if shutil.which("g++") and platform.machine() == "x86_64" else "g++ 12 or later, on x86-64"
+    version = int(host.run(["g++", "-dumpversion"], None).partition(".")[0]) if shutil.which("g++") else 0
+    return None if version >= 12 and platform.machine() == "x86_64" else "g++ 12 or later, on x86-64"  # for _Float16
 
 
 def with_low_thresholds(table):
