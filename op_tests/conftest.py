@@ -50,7 +50,7 @@ def share_of(items):
     """At least one case of each test on each platform."""
     cases, kept = collections.defaultdict(list), set()
     for item in sorted(items, key=lambda item: item.name):
-        if not (platform_of(item).emulated and item.get_closest_marker("large")):
+        if not (platform_of(item).slow and item.get_closest_marker("large")):
             cases[platform_of(item).name, item.path.name, item.originalname].append(item)
     for key, found in cases.items():
         kept.update(random.Random(str(key)).sample(found, math.ceil(len(found) / platforms.ONE_CASE_IN[key[0]])))

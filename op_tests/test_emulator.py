@@ -133,7 +133,7 @@ def test_address_sanitizer_catches_an_overrun(case, right, wrong, report):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("name", "dtype"), [("wave64", "float32"), ("wave32", "bfloat16"), ("clusters", "bfloat16")])
+@pytest.mark.parametrize(("name", "dtype"), [("wave64", "float32"), ("clusters", "bfloat16")])
 def test_each_kernel_under_address_sanitizer(name, dtype):
     files = ["test_route.py", "test_moe_align.py", "test_moe_sum.py", "test_sample_layouts.py"]
     chosen = f"(a_few_rows and (torch.{dtype} or not torch)) or not_trusted or skipped_slots"

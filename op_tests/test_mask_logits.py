@@ -16,7 +16,7 @@ def kept(logits, **filters):
 
 
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
-@pytest.mark.parametrize("vocab", [1, 5, 1000, 33001])
+@pytest.mark.parametrize("vocab", [1, 5, 1000, pytest.param(33001, marks=pytest.mark.large)])
 def test_hard_rows(device, dtype, vocab):
     logits = hard_rows(vocab, dtype, device)
     for filters in FILTERS:

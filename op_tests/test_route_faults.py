@@ -61,7 +61,10 @@ def test_dropped_groups_are_not_masked_with_zero(device):
     assert ids.tolist() == [[0, 1]]
 
 
-@pytest.mark.parametrize(("tokens", "experts", "k"), [(70000, 384, 8), (50, 160, 8), (50, 1, 1), (0, 128, 8)])
+@pytest.mark.parametrize(
+    ("tokens", "experts", "k"),
+    [pytest.param(70000, 384, 8, marks=pytest.mark.large), (50, 160, 8), (50, 1, 1), (0, 128, 8)],
+)
 def test_unusual_sizes(device, tokens, experts, k):
     weights, ids = checked(randn(tokens, experts, dtype=torch.bfloat16, device=device), k)
     assert weights.shape == ids.shape == (tokens, k)

@@ -20,7 +20,7 @@ def test_the_tests_philox_gives_the_published_answers():
 
 
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
-@pytest.mark.parametrize("vocab", [1, 5, 1000, 33001])
+@pytest.mark.parametrize("vocab", [1, 5, 1000, pytest.param(33001, marks=pytest.mark.large)])
 def test_hard_rows(device, dtype, vocab):
     logits = hard_rows(vocab, dtype, device)
     for number, filters in enumerate(FILTERS):
@@ -107,7 +107,6 @@ def test_the_draw_depends_only_on_the_tokens_kept(device, filters):
     ],
     ids=str,
 )
-@pytest.mark.large
 @pytest.mark.parametrize("randomness", ["one seed", "seeds", "offsets", "generator"])
 def test_draws_follow_the_distribution(device, filters, randomness):
     draws, row = 20000, randn(1200, device=device)

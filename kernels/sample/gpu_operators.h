@@ -11,8 +11,10 @@ struct Job {
   const Crew crew = Crew::whole_cluster();
   const u32 number = cluster::index();
   const Row row{batch, number};
+  char *ranked_ids = batch.ids[number], *ranked_values = batch.values[number];  // topk's results
 
-  INLINE void run() const {
+  INLINE void run() {
+    if constexpr (OPERATOR == Operator::topk) hold_in_each_lane(ranked_ids, ranked_values);
     prepare_survey();
     cluster::publish_own_writes();  // the survey awaits the others, once its loads are under way
     await_previous_kernel(row.data);
@@ -43,8 +45,8 @@ struct Job {
       const int index = index_in(shared.list.keys[i]);
       const float x = value_in(shared.list.keys[i]);
       const bool lost_bits = x == 0 || x < -LARGEST_FLOAT;  // a key has neither the sign of zero nor the bits of NaN
-      reinterpret_cast<i64*>(batch.ids[number])[first_rank + i] = index;
-      store_bits<DTYPE>(batch.values[number] + (first_rank + i) * Row::SIZE,
+      reinterpret_cast<i64*>(ranked_ids)[first_rank + i] = index;
+      store_bits<DTYPE>(ranked_values + (first_rank + i) * Row::SIZE,
                         lost_bits ? row.bits_at(index) : encode<DTYPE>(x * row.sign));
     }
   }

@@ -16,7 +16,7 @@ class Platform:
     load: Callable  # from a shape to a module
     missing: Callable[[], str | None] = lambda: None  # what this machine lacks for it
     device: str = "cpu"  # of the tensors
-    emulated: bool = False  # and so slow
+    slow: bool = False  # so that the tests marked `large` run only on request
     loaded: dict = field(default_factory=dict)
 
     def take_over(self, monkeypatch):

@@ -11,7 +11,7 @@ from platforms.base import Platform
 def platform_for(arch):
     target = Target("cpu", arch)
     if arch == "armv8-a" and platform.machine() != target.machine:
-        return Platform(arch, target, lambda shape: qemu.load(shape.spec(target)), qemu.missing, emulated=True)
+        return Platform(arch, target, lambda shape: qemu.load(shape.spec(target)), qemu.missing, slow=True)
     missing = None if arch in cpu_archs() else f"a CPU that runs {arch}"
     return Platform(arch, target, lambda shape: jit.load(shape.spec(target)), lambda: missing)
 

@@ -154,7 +154,7 @@ class Emulated(Platform):
 
 def emulated(name, target, sanitized=False, edit=str):
     return Emulated(
-        name, target, lambda shape: load(shape, target, sanitized, edit), lambda: missing(sanitized), emulated=True
+        name, target, lambda shape: load(shape, target, sanitized, edit), lambda: missing(sanitized), slow=True
     )
 
 
