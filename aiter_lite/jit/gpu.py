@@ -8,6 +8,8 @@ from pathlib import Path
 from aiter_lite.jit import host
 
 _LAUNCHER_FLAGS = [*host.FLAGS, "-O1"]
+# RELRO pads each file to a page, to guard a few pointers beside a table of them that stays writable.
+_LINK_FLAGS = [*host.LINK_FLAGS, "-Wl,-z,norelro"]
 
 
 class Gpu(abc.ABC):
@@ -19,7 +21,7 @@ class Gpu(abc.ABC):
         """Builds the binary that the launcher embeds from the source in the folder. Returns the compiler's version."""
 
     def flags(self, arch: str) -> list[str]:
-        return [*self.device_flags(arch), *_LAUNCHER_FLAGS, *host.LINK_FLAGS]
+        return [*self.device_flags(arch), *_LAUNCHER_FLAGS, *_LINK_FLAGS]
 
     def compile(self, arch: str, output: Path) -> str:
         # The launcher embeds the binary only when it is assembled, so the two compilers can run side by side.
@@ -31,7 +33,7 @@ class Gpu(abc.ABC):
             launcher = pool.submit(host.build, arguments, output.with_name("launcher.s"))
             device_version = self.compile_device(arch, output.parent)
         launcher.result()
-        host.build(["launcher.s", *host.LINK_FLAGS], output)
+        host.build(["launcher.s", *_LINK_FLAGS], output)
         return f"{device_version}; {host_version}"
 
     def bind(self, run: Callable[..., None]) -> Callable[..., None]:
