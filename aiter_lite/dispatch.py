@@ -39,7 +39,7 @@ class Routing(NamedTuple):
     @property
     def module(self) -> str:
         plain = self.score in ("softmax", "sigmoid") and not (self.num_groups > 1 or self.capped or self.hashed)
-        return "module_topk" if plain and not (self._shared_ids or self._bias_on_logits) else "module_gate"
+        return "module_topk" if plain and not (self.shared_ids or self.bias_on_logits) else "module_gate"
 
     def without_idle_groups(self) -> "Routing":
         """Groups need no code if all are kept, or if a table makes the picks."""
@@ -59,9 +59,9 @@ class Routing(NamedTuple):
             "dtype": dtype,
             "bias": dtype_name(self.bias),
             "shared_logits": 0 if sglang else self.num_shared,
-            "shared_ids": self._shared_ids,
-            "bias_on_logits": self._bias_on_logits,
-            "groups_by_pair": 1 < self.num_groups < self.num_experts and (sglang or self.bias is not None),
+            "shared_ids": self.shared_ids,
+            "bias_on_logits": self.bias_on_logits,
+            "groups_by_pair": self.groups_by_pair,
             "variants": self._with_any_layout(target),
             "kernel_name": "topk_{symbol}",
         }
@@ -104,12 +104,16 @@ class Routing(NamedTuple):
         return [replace(first, any_layout=True), *rows]
 
     @property
-    def _shared_ids(self) -> int:
+    def shared_ids(self) -> int:
         return 0 if self.dialect == "aiter" else self.num_shared
 
     @property
-    def _bias_on_logits(self) -> bool:
+    def bias_on_logits(self) -> bool:
         return self.dialect == "sglang" and self.score == "softmax" and self.bias is not None
+
+    @property
+    def groups_by_pair(self) -> bool:
+        return 1 < self.num_groups < self.num_experts and (self.dialect == "sglang" or self.bias is not None)
 
 
 class Aligning(NamedTuple):

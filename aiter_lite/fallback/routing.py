@@ -57,7 +57,7 @@ def route(
     if shared := shape.num_shared:
         own = x.new_full((rows, shared), shared_weight) if shape.dialect == "sglang" else _sigmoid(x[:, experts:])
         picked = torch.cat([picked, own], 1)
-        if shape.dialect != "aiter":
+        if shape.shared_ids:
             picks = torch.cat([picks, torch.arange(experts, experts + shared, device=device).expand(rows, -1)], 1)
 
     tokens = torch.arange(rows, device=device)[:, None]
@@ -73,7 +73,7 @@ def route(
 
 def _scores_and_merits(shape: Routing, x: Tensor, bias: Tensor | None) -> tuple[Tensor, Tensor]:
     """An expert's merit is what it is ranked by."""
-    if bias is not None and shape.dialect == "sglang" and shape.score == "softmax":
+    if bias is not None and shape.bias_on_logits:
         x, bias = x + bias.float(), None
     scores = _SCORES[shape.score](x)
     return scores, without_nan(x if bias is None else scores + bias.float())
@@ -83,8 +83,7 @@ def _best(shape: Routing, merits: Tensor) -> Tensor:
     keys = keys_of(merits)
     if shape.num_groups > 1:
         merits, keys = (each.unflatten(1, (shape.num_groups, -1)) for each in (merits, keys))
-        by_pair = keys.shape[2] > 1 and (shape.bias is not None or shape.dialect == "sglang")
-        group_keys = keys_of(_sum(merits.gather(2, keys.topk(2 if by_pair else 1).indices)).squeeze(2))
+        group_keys = keys_of(_sum(merits.gather(2, keys.topk(2 if shape.groups_by_pair else 1).indices)).squeeze(2))
         dropped = group_keys < group_keys.topk(shape.topk_groups).values[:, -1:]
         keys = keys.masked_fill(dropped[:, :, None], BELOW_ANY_KEY).flatten(1)
     return keys.topk(shape.k).indices
@@ -143,7 +142,7 @@ def _check(call: Call, shape: Routing) -> None:
     call.check_dtype("weights", torch.float32)
     call.check_output_rows("weights", k + shape.num_shared)
     call.check_dtype("ids", *ID_DTYPES)
-    call.check_output_rows("ids", k if shape.dialect == "aiter" else k + shape.num_shared)
+    call.check_output_rows("ids", k + shape.shared_ids)
     if "sources" in given:
         call.check_dtype("sources", torch.int32)
         call.check_output_rows("sources", k)
