@@ -3,11 +3,26 @@
 import functools
 import tomllib
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from aiter_lite import settings
 from aiter_lite.target import Target
 
 FILE = settings.CONFIGS / "capabilities.toml"
+
+
+class Query(NamedTuple):
+    """All that the table knows of a shape."""
+
+    module: str  # the list of rows
+    dtype: str
+    num_experts: int = 1
+    k: int = 1
+    groups: int = 1
+    hashed: bool = False
+
+    def variants(self, target: Target) -> list["Row"]:
+        return variants(self.module, target, *self[1:])
 
 
 @dataclass(frozen=True)

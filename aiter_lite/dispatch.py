@@ -8,6 +8,8 @@ import torch
 from aiter_lite import capability, jit
 from aiter_lite.target import Target
 
+Rows = list[capability.Row]  # by ascending `most_rows`. A shape's `spec` takes the table's, unless it is given others
+
 LARGEST_K_BUILT_TWICE = 24
 DTYPES = {"fp32": torch.float32, "fp16": torch.float16, "bf16": torch.bfloat16}
 SHORT_NAMES = {dtype: short for short, dtype in DTYPES.items()}
@@ -46,27 +48,35 @@ class Routing(NamedTuple):
         idle = self.hashed or self.topk_groups == self.num_groups
         return self._replace(num_groups=1, topk_groups=1) if idle else self
 
-    def variants(self, target: Target) -> list[capability.Row]:
+    def query(self) -> capability.Query:
         computed = self.bias is not None or self.capped or self.score == "identity"
         # Lanes are shared out among a power of two of groups.
         width = self.num_experts // self.num_groups << (self.num_groups - 1).bit_length()
         keys = "computed" if computed else dtype_name(self.dtype)
-        return capability.variants("route", target, keys, width, self.k, self.num_groups, self.hashed)
+        return capability.Query("route", keys, width, self.k, self.num_groups, self.hashed)
 
-    def spec(self, target: Target) -> jit.Spec:
-        sglang, dtype = self.dialect == "sglang", dtype_name(self.dtype)
-        constants = self._asdict() | {
-            "dtype": dtype,
+    def variants(self, target: Target) -> Rows:
+        return self.query().variants(target)
+
+    @property
+    def label(self) -> str:
+        return f"{self.score}-{dtype_name(self.dtype)}-e{self.num_experts}-k{self.k}"
+
+    def spec(self, target: Target, rows: Rows | None = None) -> jit.Spec:
+        variants = self._with_any_layout(target, rows or self.variants(target))
+        constants = self.constants() | {"variants": variants, "kernel_name": "topk_{symbol}"}
+        return jit.Spec(self.module, target, self.label, constants, self.options())
+
+    def constants(self) -> dict[str, object]:
+        """For templates/module_topk/op.j2."""
+        return self._asdict() | {
+            "dtype": dtype_name(self.dtype),
             "bias": dtype_name(self.bias),
-            "shared_logits": 0 if sglang else self.num_shared,
+            "shared_logits": 0 if self.dialect == "sglang" else self.num_shared,
             "shared_ids": self.shared_ids,
             "bias_on_logits": self.bias_on_logits,
             "groups_by_pair": self.groups_by_pair,
-            "variants": self._with_any_layout(target),
-            "kernel_name": "topk_{symbol}",
         }
-        label = f"{self.score}-{dtype}-e{self.num_experts}-k{self.k}"
-        return jit.Spec(self.module, target, label, constants, self.options())
 
     def options(self) -> dict[str, object]:
         """What shapes.parse turns back into this module. Manifests hold these names, and leave out these defaults."""
@@ -90,12 +100,11 @@ class Routing(NamedTuple):
             "renormalize": self.renormalize,
         } | {name: value for name, value in optional.items() if value}
 
-    def _with_any_layout(self, target: Target) -> list[capability.Row]:
+    def _with_any_layout(self, target: Target, rows: Rows) -> Rows:
         """The table's rows, behind a copy of the first that takes any layout.
 
         A second kernel for packed rows saves some 0.04 us on Hopper. Elsewhere, or if large, one serves both.
         """
-        rows = self.variants(target)
         first = rows[0]
         if not first.lanes:
             return [first, *rows]
@@ -123,9 +132,11 @@ class Aligning(NamedTuple):
     dtype: torch.dtype | None = None  # of the sum
     num_experts: int = 1  # only chooses among the table's rows
 
-    def spec(self, target: Target) -> jit.Spec:
-        dtype = dtype_name(self.dtype)
-        variants = capability.variants(self.operator, target, dtype, self.num_experts)
+    def query(self) -> capability.Query:
+        return capability.Query(self.operator, dtype_name(self.dtype), self.num_experts)
+
+    def spec(self, target: Target, rows: Rows | None = None) -> jit.Spec:
+        dtype, variants = dtype_name(self.dtype), rows or self.query().variants(target)
         constants = {"operator": self.operator, "dtype": dtype, "variants": variants, "kernel_name": "moe_{symbol}"}
         label = f"{self.operator}-{dtype}".removesuffix("-none")
         return jit.Spec("module_align", target, label, constants, self.options())
@@ -142,9 +153,11 @@ class Sampling(NamedTuple):
     operator: str  # "topk", "sample" or "mask_logits"
     dtype: torch.dtype
 
-    def spec(self, target: Target) -> jit.Spec:
-        dtype = dtype_name(self.dtype)
-        variants = capability.variants("module_sample", target, dtype)
+    def query(self) -> capability.Query:
+        return capability.Query("module_sample", dtype_name(self.dtype))
+
+    def spec(self, target: Target, rows: Rows | None = None) -> jit.Spec:
+        dtype, variants = dtype_name(self.dtype), rows or self.query().variants(target)
         kernel_name = f"vocab_{self.operator}"
         constants = {"operator": self.operator, "dtype": dtype, "variants": variants, "kernel_name": kernel_name}
         return jit.Spec("module_sample", target, f"{self.operator}-{dtype}", constants, self.options())
