@@ -6,6 +6,7 @@ with startup.collector_paused():
     from aiter_lite import compat, distributed
     from aiter_lite.errors import BuildError
     from aiter_lite.ops.aiter_names import biased_grouped_topk, grouped_topk, topk_gating, topk_sigmoid, topk_softmax
+    from aiter_lite.ops.fused import gate, route_and_align
     from aiter_lite.ops.module_align import moe_align, moe_sum
     from aiter_lite.ops.routing import Router, route
     from aiter_lite.ops.sampling import mask_logits, sample, top_k_sampling, topk
@@ -17,11 +18,13 @@ __all__ = [
     "biased_grouped_topk",
     "compat",
     "distributed",
+    "gate",
     "grouped_topk",
     "mask_logits",
     "moe_align",
     "moe_sum",
     "route",
+    "route_and_align",
     "sample",
     "top_k_sampling",
     "topk",

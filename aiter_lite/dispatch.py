@@ -166,4 +166,60 @@ class Sampling(NamedTuple):
         return {"op": self.operator, "dtype": SHORT_NAMES[self.dtype]}
 
 
-Shape = Routing | Aligning | Sampling
+class Fusing(NamedTuple):
+    """All that a module_fused is specialised for. The hidden size and the block size are run-time values."""
+
+    operator: str  # "gate" or "route_and_align"
+    routing: Routing
+    hidden: torch.dtype | None = None  # the dtypes that the gate multiplies
+    weight: torch.dtype | None = None
+
+    def query(self) -> capability.Query:
+        router, shared = self.routing.query(), self.routing.num_shared
+        dtype = "mixed" if self.hidden != self.weight else dtype_name(self.hidden) if self.hidden else router.dtype
+        sizes = (router.num_experts + shared, router.k + shared)
+        return capability.Query(self.operator, dtype, *sizes, router.groups, router.hashed)
+
+    def variants(self, target: Target) -> Rows:
+        """The rows of one launch, if there are any."""
+        rows = self.query().variants(target)
+        return [row for row in rows if row.kernel != "apart" and (row.cluster == 1 or target.has_clusters)]
+
+    def most_rows(self, target: Target) -> int:
+        """Above so many rows the operator takes its two `steps`."""
+        return max((row.most_rows or 0 for row in self.variants(target)), default=0)
+
+    def steps(self) -> list["Shape"]:
+        if self.operator == "gate":
+            return [self.routing]
+        return [self.routing, Aligning("moe_align", None, self.routing.num_experts + self.routing.num_shared)]
+
+    def spec(self, target: Target, rows: Rows | None = None) -> jit.Spec:
+        variants = rows or self.variants(target)
+        constants = self.routing.constants() | {
+            "operator": self.operator,
+            "picker": self.routing.variants(target)[0].kernel,
+            "hidden": dtype_name(self.hidden),
+            "weight": dtype_name(self.weight),
+            "variants": variants,
+            "kernel_name": self.operator + "_{symbol}",
+        }
+        return jit.Spec("module_fused", target, f"{self.operator}-{self.routing.label}", constants, self.options())
+
+    def options(self) -> dict[str, object]:
+        options = self.routing.options() | {"op": self.operator}
+        if self.hidden is None or self.weight is None:
+            return options
+        optional = {"weight_dtype": (self.weight, self.hidden), "logits_dtype": (self.routing.dtype, torch.float32)}
+        given = {name: SHORT_NAMES[dtype] for name, (dtype, default) in optional.items() if dtype != default}
+        return options | {"dtype": SHORT_NAMES[self.hidden]} | given
+
+
+Shape = Routing | Aligning | Sampling | Fusing
+
+
+def modules_of(shape: Shape, target: Target) -> list[Shape]:
+    """Those that its first call loads."""
+    if not isinstance(shape, Fusing):
+        return [shape]
+    return [*shape.steps(), shape] if shape.most_rows(target) else shape.steps()

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
-from aiter_lite.dispatch import DTYPES, Aligning, Routing, Sampling, Shape
+from aiter_lite.dispatch import DTYPES, Aligning, Fusing, Routing, Sampling, Shape
 from aiter_lite.ops import arguments, module_gate, module_topk
 from aiter_lite.ops.module_gate import MOST_EXPERTS
 
@@ -20,6 +20,7 @@ class Operator(NamedTuple):
 
 
 SIZES = ("dtype", "num_experts", "topk")
+GATE_DTYPES = ("weight_dtype", "logits_dtype")
 _GROUPS = ("num_groups", "topk_groups")
 _PLAIN = ("renormalize", "bias", "num_shared_experts")
 _GATE = (*_PLAIN, "score", *_GROUPS, "softcap", "num_valid")
@@ -31,6 +32,8 @@ OPERATORS = {
     "grouped_topk": Operator((*SIZES, *_GROUPS), ("renormalize", "score"), "softmax"),
     "biased_grouped_topk": Operator((*SIZES, *_GROUPS), ("renormalize", "bias"), "sigmoid"),
     "moe_fused_gate": Operator(SIZES, _GATE, "sigmoid", "sglang"),
+    "gate": Operator(SIZES, (*_GATE, "hash_table", *GATE_DTYPES), "softmax", "route"),
+    "route_and_align": Operator(SIZES, (*_GATE, "hash_table"), "softmax", "route"),
     "moe_align": Operator(("num_experts",)),
     "moe_sum": Operator(("dtype",)),
     "topk": Operator(("dtype",)),
@@ -49,7 +52,7 @@ def parse(options: Mapping[str, Any], spell: Callable[[str], str] = '"{}"'.forma
         raise ValueError(f"{op} needs {' and '.join(missing)}")
     if unknown := [spell(name) for name in options if name not in operator.options]:
         raise ValueError(f"{op} does not take {' or '.join(unknown)}")
-    for name in options.keys() & {"dtype", "bias"}:
+    for name in options.keys() & {"dtype", "bias", *GATE_DTYPES}:
         arguments.one_of(spell(name), options[name], DTYPES)
     if op == "moe_align":
         return Aligning(op, None, arguments.integer(spell("num_experts"), options["num_experts"], 1, MOST_EXPERTS))
@@ -57,7 +60,11 @@ def parse(options: Mapping[str, Any], spell: Callable[[str], str] = '"{}"'.forma
         return Aligning(op, DTYPES[options["dtype"]])
     if not operator.score:
         return Sampling("sample" if op == "top_k_sampling" else op, DTYPES[options["dtype"]])
-    return _routing({"bias": "fp32", **options} if op == "biased_grouped_topk" else options, operator, spell)
+    routing = _routing({"bias": "fp32", **options} if op == "biased_grouped_topk" else options, operator, spell)
+    if op == "gate":
+        weight, logits = DTYPES[options.get("weight_dtype", options["dtype"])], options.get("logits_dtype", "fp32")
+        return Fusing(op, routing._replace(dtype=DTYPES[logits]), routing.dtype, weight)
+    return Fusing(op, routing) if op == "route_and_align" else routing
 
 
 def _routing(options: Mapping[str, Any], operator: Operator, spell: Callable[[str], str]) -> Routing:

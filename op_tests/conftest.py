@@ -8,7 +8,7 @@ import pytest
 import torch
 from hypothesis import HealthCheck, settings
 
-from aiter_lite.ops import module_align, module_sample, module_topk
+from aiter_lite.ops import module_align, module_fused, module_sample, module_topk
 
 # An example may have to compile a module, so none has a deadline.
 settings.register_profile(
@@ -86,6 +86,6 @@ def cache(tmp_path, monkeypatch):
     monkeypatch.setenv("AITER_LITE_CACHE", str(folder))
     for name in ("PREBUILT", "NO_JIT", "RECORD"):
         monkeypatch.delenv(f"AITER_LITE_{name}", raising=False)
-    for module in (module_align, module_sample, module_topk):
+    for module in (module_align, module_fused, module_sample, module_topk):
         monkeypatch.setattr(module, "_loaded", {})
     return folder

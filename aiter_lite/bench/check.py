@@ -10,7 +10,16 @@ from typing import Any
 import torch
 
 from aiter_lite import models, settings
-from aiter_lite.bench import check_align, check_routing, check_vocab, measure, report, timing, trial_process
+from aiter_lite.bench import (
+    check_align,
+    check_fused,
+    check_routing,
+    check_vocab,
+    measure,
+    report,
+    timing,
+    trial_process,
+)
 from aiter_lite.bench.align_case import AlignCase
 from aiter_lite.bench.flags import add_device, add_op, any_device
 from aiter_lite.bench.routing_cases import RoutingCase
@@ -20,7 +29,7 @@ from aiter_lite.bench.trial_process import Answer, Job
 from aiter_lite.bench.vocab_cases import VocabCase
 from aiter_lite.bench.vocab_contenders import Request
 from aiter_lite.commands import output, prebuild
-from aiter_lite.dispatch import Shape
+from aiter_lite.dispatch import Shape, modules_of
 from aiter_lite.jit.cache import entry_name
 from aiter_lite.target import Target, is_supported, target_of
 
@@ -31,7 +40,8 @@ EPILOG = """examples:
 
 Exits with 1 if a case, a build or a timing fails (the others still run), and with 2 on bad arguments."""
 
-OPERATORS = [*dict(check_routing.ENTRY_POINTS), "moe_align", "moe_sum", *check_vocab.PATHS, "top_k_sampling"]
+OPERATORS = [*dict(check_routing.ENTRY_POINTS), *check_fused.OPERATORS, "moe_align", "moe_sum", *check_vocab.PATHS]
+OPERATORS += ["top_k_sampling"]
 SHOWN_ERRORS, SHOWN_CHARACTERS = 12, 600  # in the text; the JSON has all
 
 Facts = dict[str, Any]
@@ -51,7 +61,9 @@ def run(flags: argparse.Namespace) -> int:
     target = target_of(device if has_kernels else torch.device("cpu"))
     chosen = [trial for trial in trials(target, device) if trial.case.op in ops]
     modules = _build([trial.module for trial in chosen], target) if has_kernels else {}
-    errors = {shape: f"BuildError: {each.error}" for shape, each in modules.items() if each.error}
+    broken = {shape: f"BuildError: {each.error}" for shape, each in modules.items() if each.error}
+    parts = [(each.module, part) for each in chosen for part in modules_of(each.module, target)]
+    errors = {shape: broken[part] for shape, part in parts if part in broken}
     failures = iter(_answers("checking", Trial.failure, [each for each in chosen if each.module not in errors], device))
     results = [
         {"op": each.case.op, "case": str(each), "error": errors.get(each.module) or next(failures)} for each in chosen
@@ -77,7 +89,8 @@ def run(flags: argparse.Namespace) -> int:
 
 def trials(target: Target, device: torch.device) -> list[Trial]:
     """All that is checked: the target's rows of the capability table, with tensors on the device."""
-    cases: list[Case] = [*check_routing.cases(target), *check_align.cases(target), *check_vocab.cases(target)]
+    kinds = (check_routing, check_fused, check_align, check_vocab)
+    cases: list[Case] = [case for kind in kinds for case in kind.cases(target)]
     found = [Trial(case) for case in cases]
     if device.type == "cuda":
         # Each operator's first case. top_k_sampling has sample's kernel, and a generator that a graph cannot hold.
@@ -89,7 +102,7 @@ def trials(target: Target, device: torch.device) -> list[Trial]:
 
 def _build(shapes: list[Shape], target: Target) -> dict[Shape, prebuild.Outcome]:
     """Builds, in parallel, the modules that a call would not find. With AITER_LITE_NO_JIT, that call reports them."""
-    specs = {shape: shape.spec(target) for shape in dict.fromkeys(shapes)}
+    specs = {part: part.spec(target) for shape in dict.fromkeys(shapes) for part in modules_of(shape, target)}
     names = {shape: entry_name(spec) for shape, spec in specs.items()}
     outcomes = {name: prebuild.look_up(name, specs[shape], settings.search_path()) for shape, name in names.items()}
     missing = {name: each.spec for name, each in outcomes.items() if not each.entry}

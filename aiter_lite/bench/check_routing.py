@@ -73,7 +73,7 @@ class RoutingCheck:
     def call(self, inputs: Tensors, outputs: list[Tensor]) -> None:
         routing, logits, (weights, ids, *_) = self.module, inputs["logits"], outputs
         if self.op == "route":
-            aiter_lite.route(k=routing.k, out=(weights, ids), **self._keywords(inputs))
+            aiter_lite.route(k=routing.k, out=(weights, ids), **self.keywords(inputs))
         elif self.op == "sglang.topk_softmax":
             sglang.topk_softmax(weights, ids, logits, routing.renormalize, 0.0, inputs["bias"])
         else:
@@ -94,9 +94,9 @@ class RoutingCheck:
                     (got == wanted) | ~padding[:, None], "padding differs", got, got.new_full(got.shape, wanted)
                 )
             inputs["logits"], weights, ids = (values[~padding] for values in (inputs["logits"], weights, ids))
-        reference.check(weights=weights, ids=ids, **self._keywords(inputs))
+        reference.check(weights=weights, ids=ids, **self.keywords(inputs))
 
-    def _keywords(self, inputs: Tensors) -> dict[str, Any]:
+    def keywords(self, inputs: Tensors) -> dict[str, Any]:
         """Of `route`, and of its reference."""
         routing = self.module
         return {name: getattr(routing, name) for name in ("score", "renormalize", "num_groups", "topk_groups")} | {

@@ -13,14 +13,14 @@ import torch
 from aiter_lite import hf_config, jit, models, shapes
 from aiter_lite.commands import parsing
 from aiter_lite.commands.parsing import comma_list
-from aiter_lite.dispatch import DTYPES, SHORT_NAMES, Shape
+from aiter_lite.dispatch import DTYPES, SHORT_NAMES, Shape, modules_of
 from aiter_lite.jit import cache, manifest
 from aiter_lite.jit.spec import flag
 from aiter_lite.ops.module_topk import SCORES
 from aiter_lite.target import Target, target_named, target_of
 
 MOST_MODULES = 4096
-_OPTIONS = (*shapes.SIZES, *shapes.OPERATORS["route"].takes)
+_OPTIONS = (*shapes.SIZES, *shapes.OPERATORS["gate"].takes)
 
 
 def add_flags(parser: argparse.ArgumentParser) -> None:
@@ -59,6 +59,8 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
     values("--num-groups", parsing.count, "G", "equal runs of experts")
     values("--topk-groups", parsing.count, "N", "groups to pick from")
     values("--num-shared-experts", parsing.count_or_zero, "N", "also moe_fused_gate's num_fused_shared_experts")
+    values("--weight-dtype", _short_dtype, "D", "of gate's weight (default: --dtype, which is that of `hidden`)")
+    values("--logits-dtype", _short_dtype, "D", "gate's logits_dtype (default: fp32)")
     for name, what in [("softcap", "a cap"), ("hash_table", "a hash table"), ("num_valid", "a count of valid rows")]:
         add(flag(name), action="store_const", const=True, help=f"for calls with {what}")
 
@@ -80,8 +82,8 @@ def chosen(flags: argparse.Namespace) -> dict[str, jit.Spec]:
     _refuse_many(len(unique := dict.fromkeys(pairs)))
     specs: dict[str, jit.Spec] = {}
     for shape, target in unique:
-        spec = shape.spec(target)
-        specs.setdefault(cache.entry_name(spec), spec)
+        for spec in (part.spec(target) for part in modules_of(shape, target)):
+            specs.setdefault(cache.entry_name(spec), spec)
     return specs
 
 

@@ -17,10 +17,10 @@ def moe_align(
     num_experts: int,
     block_size: int,
     any_length: bool,
+    weights: Tensor | None = None,
 ) -> None:
-    call = Call(
-        ids=ids, map=expert_map, sorted=sorted_ids, block_experts=block_experts, padded_total=padded_total, kept=kept
-    )
+    outputs = {"sorted": sorted_ids, "block_experts": block_experts, "padded_total": padded_total, "kept": kept}
+    call = Call(1, ids=ids, map=expert_map, **outputs, weights=weights)
     count = ids.numel()
     blocks = (count + (min(count, num_experts) if any_length else num_experts + 1) * (block_size - 1)) // block_size
     call.check_dtype("ids", *ID_DTYPES)
@@ -30,6 +30,8 @@ def moe_align(
     _check_output(call, "padded_total", 1)
     if kept is not None:
         _check_output(call, "kept", count)
+    if weights is not None:
+        return
 
     def numbers(end: int) -> Tensor:
         return torch.arange(end, device=ids.device)

@@ -8,7 +8,7 @@ from collections.abc import Callable
 import torch
 
 from aiter_lite import jit
-from aiter_lite.dispatch import Shape
+from aiter_lite.dispatch import Fusing, Shape
 from aiter_lite.target import target_of
 
 # These get a kernel or an error, never a slower substitute. torch calls AMD's GPUs "cuda" too.
@@ -23,6 +23,10 @@ def load(shape: Shape, device: torch.device, argument: str) -> Callable[..., Non
 
     _warn_once(device.type)
     return fallback.load(shape)
+
+
+def most_fused_rows(shape: Fusing, device: torch.device) -> int:
+    return shape.most_rows(target_of(device)) if device.type in NEVER_FALL_BACK else 0
 
 
 @functools.cache

@@ -46,12 +46,7 @@ def moe_align(
         return cupy_arrays.call(moe_align, topk_ids, locals())
     num_experts, block_size, blocks = count_blocks(topk_ids, num_experts, block_size)
     if out is None:
-        device = topk_ids.device
-        out = (
-            torch.empty(blocks * block_size, dtype=torch.int32, device=device),
-            torch.empty(blocks, dtype=torch.int32, device=device),
-            torch.empty(1, dtype=torch.int32, device=device),
-        )
+        out = empty_outputs(topk_ids, blocks, block_size)
     else:
         first, second, third = arguments.parts("out", out, ("sorted_token_ids", "expert_ids", "num_tokens_post_pad"))
         out = first, second, third
@@ -89,16 +84,25 @@ def moe_sum(input: Tensor, output: Tensor, topk_ids: Tensor | None = None, exper
     _run(Aligning("moe_sum", input.dtype), _SUM_NAMES, _SUM_ROLES, tensors, num_experts)
 
 
-def count_blocks(topk_ids: Any, num_experts: Any, block_size: Any) -> tuple[int, int, int]:
+def empty_outputs(topk_ids: Tensor, blocks: int, block_size: int) -> tuple[Tensor, Tensor, Tensor]:
+    device = topk_ids.device
+    return (
+        torch.empty(blocks * block_size, dtype=torch.int32, device=device),
+        torch.empty(blocks, dtype=torch.int32, device=device),
+        torch.empty(1, dtype=torch.int32, device=device),
+    )
+
+
+def count_blocks(topk_ids: Any, num_experts: Any, block_size: Any, name: str = "topk_ids") -> tuple[int, int, int]:
     """The checked `num_experts` and `block_size`, and the number of blocks."""
-    arguments.columns("topk_ids", topk_ids)
+    arguments.columns(name, topk_ids)
     num_experts = arguments.integer("num_experts", num_experts, 1, MOST_EXPERTS)
     block_size = arguments.integer("block_size", block_size, 1, LARGEST_INT32)
     blocks = (topk_ids.numel() + (num_experts + 1) * (block_size - 1)) // block_size  # rounded up
     # A graph checks when it runs, so as to put no bound on a symbolic size.
     if not tracing.is_traced(topk_ids) and blocks * block_size > LARGEST_INT32:
         raise ValueError(
-            f"topk_ids and num_experts * (block_size - 1) of padding must fit {LARGEST_INT32} places, which int32 can "
+            f"{name} and num_experts * (block_size - 1) of padding must fit {LARGEST_INT32} places, which int32 can "
             f"number, got shape {list(topk_ids.shape)} and {num_experts} * {block_size - 1}"
         )
     return num_experts, block_size, blocks
@@ -126,18 +130,33 @@ def align(
     _run(Aligning("moe_align", None, num_experts), names, _ALIGN_ROLES, tensors, num_experts, block_size, any_length)
 
 
+def check_before_routing(
+    names: Mapping[str, str],
+    topk_ids: Tensor,
+    num_experts: int,
+    block_size: int,
+    expert_map: Tensor | None,
+    outputs: Sequence[Tensor],
+    weights: Tensor,
+) -> None:
+    """Raises what `align` would, or if it would overwrite the router's weights. Reads and writes nothing."""
+    tensors = (topk_ids, expert_map, *outputs, None)
+    aligning = Aligning("moe_align", None, num_experts)
+    _run(aligning, names, (*_ALIGN_ROLES, "weights"), tensors, num_experts, block_size, False, weights)
+
+
 def _run(
-    aligning: Aligning, names: Mapping[str, str], roles: Sequence[str], tensors: tuple[Any, ...], *numbers: int
+    aligning: Aligning, names: Mapping[str, str], roles: Sequence[str], tensors: tuple[Any, ...], *others: object
 ) -> None:
     device = tensors[0].device
     module = _loaded.get((aligning, device))
     if module is None:
         module = _loaded[aligning, device] = loading.load(aligning, device, names[roles[0]])
     try:
-        return module(*tensors, *numbers)
+        return module(*tensors, *others)
     except Exception as error:
         failure = error
-    passed = _by_role(roles, tensors)
+    passed = _by_role(roles, [*tensors, *(other for other in others if isinstance(other, Tensor))])
     arguments.same_device(names, passed)  # a meta tensor fails before it reaches the module's own checks
     raise arguments.reword(failure, names, passed)
 

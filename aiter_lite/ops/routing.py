@@ -1,11 +1,13 @@
 """`route` and `Router`."""
 
+from collections.abc import Sequence
+
 import torch
 from torch import Tensor
 
 from aiter_lite.ops import arguments, cupy_arrays, module_gate, module_topk
 
-_NAMES = {"weights": "out[0]", "ids": "out[1]", "padding": "is_padding"} | {
+NAMES = {"weights": "out[0]", "ids": "out[1]", "padding": "is_padding"} | {
     name: name
     for name in ("logits", "bias", "num_groups", "topk_groups", "num_valid", "softcap", "hash_table", "token_ids")
 }
@@ -66,7 +68,7 @@ def route(
         and shared == softcap == 0
         and num_valid is hash_table is token_ids is None
     ):
-        gate = module_gate.gate(_NAMES, "route", num_groups, topk_groups, num_valid, hash_table, token_ids, softcap)
+        gate = module_gate.gate(NAMES, "route", num_groups, topk_groups, num_valid, hash_table, token_ids, softcap)
         if type(shared) is not int or shared:
             shared = module_topk.count_shared("logits", logits, shared)
     return _route(logits, k, score, bias, renormalize, scale, is_padding, index_dtype, out, shared, gate)
@@ -88,17 +90,22 @@ def _route(
     if type(k) is not int or k < 1 or out is None:
         k = module_topk.check_k("k", k, module_topk.count_experts("logits", logits, shared))
     scale = arguments.finite("scale", scale)
+    weights, ids = outputs(logits, k + shared, index_dtype, out)
+    module_topk.run(
+        NAMES, score, logits, weights, ids, k, renormalize, None, bias, is_padding, scale, True, shared, gate
+    )
+    return weights, ids
+
+
+def outputs(rows: Tensor, width: int, index_dtype: torch.dtype, out: Sequence[Tensor] | None) -> tuple[Tensor, Tensor]:
+    """The caller's weights and ids, or new ones for each of the rows."""
     if index_dtype is not torch.int32:
         arguments.one_of("index_dtype", index_dtype, arguments.INDEX_DTYPES)
     if out is None:
-        weights, ids = module_topk.empty_outputs(logits, k + shared, index_dtype)
-    else:
-        weights, ids = out if type(out) is tuple and len(out) == 2 else arguments.parts("out", out, ("weights", "ids"))
-        if index_dtype is not torch.int32 and arguments.tensor("out[1]", ids).dtype != index_dtype:
-            raise TypeError(f"out[1] must have dtype {index_dtype}, the index_dtype, got {ids.dtype}")
-    module_topk.run(
-        _NAMES, score, logits, weights, ids, k, renormalize, None, bias, is_padding, scale, True, shared, gate
-    )
+        return module_topk.empty_outputs(rows, width, index_dtype)
+    weights, ids = out if type(out) is tuple and len(out) == 2 else arguments.parts("out", out, ("weights", "ids"))
+    if index_dtype is not torch.int32 and arguments.tensor("out[1]", ids).dtype != index_dtype:
+        raise TypeError(f"out[1] must have dtype {index_dtype}, the index_dtype, got {ids.dtype}")
     return weights, ids
 
 
@@ -140,8 +147,8 @@ class Router:
             raise ValueError(
                 f"hash_table must have shape [V, {k}], a row of k experts for each token, got {list(hash_table.shape)}"
             )
-        gate = module_gate.gate(_NAMES, "route", num_groups, topk_groups, softcap=softcap)
-        module_gate.check_groups(_NAMES, gate._replace(hash_table=hash_table), self.num_experts, self.k)
+        gate = module_gate.gate(NAMES, "route", num_groups, topk_groups, softcap=softcap)
+        module_gate.check_groups(NAMES, gate._replace(hash_table=hash_table), self.num_experts, self.k)
         self.score = score
         self.bias = bias
         self.renormalize = arguments.flag("renormalize", renormalize)
@@ -171,7 +178,7 @@ class Router:
         gate, table, shared = None, self.hash_table, self.num_shared_experts
         if self.num_groups > 1 or self.softcap or shared or not (num_valid is table is token_ids is None):
             groups, best = self.num_groups, self.topk_groups
-            gate = module_gate.gate(_NAMES, "route", groups, best, num_valid, table, token_ids, self.softcap)
+            gate = module_gate.gate(NAMES, "route", groups, best, num_valid, table, token_ids, self.softcap)
         k, score, bias, renormalize, scale = self.k, self.score, self.bias, self.renormalize, self.scale
         return _route(logits, k, score, bias, renormalize, scale, is_padding, self.index_dtype, out, shared, gate)
 

@@ -13,15 +13,18 @@ inline bool check_map(const Tensor& map, i64 experts, const Tensor& input) {
 }
 
 class AlignCall {
+ public:
   const Tensor ids, map, sorted, block_experts, padded_total, kept;
   const i64 experts, block_size, positions = ids.elements();
   const bool any_length;  // of the outputs, if it suffices: vLLM sizes them in several ways
 
- public:
-  explicit AlignCall(const TVMFFIAny* args)
+  const Tensor weights;   // of a router that has yet to run. With them the call is only checked
+
+  AlignCall(const TVMFFIAny* args, int count)
       : ids("ids", args[0]), map("map", args[1]), sorted("sorted", args[2]), block_experts("block_experts", args[3]),
         padded_total("padded_total", args[4]), kept("kept", args[5]), experts(args[6].v_int64),
-        block_size(args[7].v_int64), any_length(args[8].v_int64) {}
+        block_size(args[7].v_int64), any_length(args[8].v_int64),
+        weights("weights", count > 9 ? args[9] : TVMFFIAny{}) {}
 
   int device() const { return ids.view->device.device_id; }
 
@@ -56,7 +59,7 @@ class AlignCall {
     if (!or_longer && elements != length) return output.refuse("ValueError", "shape", "have shape [%lld]", length);
     if (elements == 0) return true;
     if (!output.is_contiguous()) return output.refuse("ValueError", "strides", "be contiguous");
-    for (const Tensor* other : {&ids, &map, &sorted, &block_experts, &padded_total, &kept})
+    for (const Tensor* other : {&ids, &map, &sorted, &block_experts, &padded_total, &kept, &weights})
       if (!output.check_apart_from(*other)) return false;
     return true;
   }

@@ -4,9 +4,10 @@
 
 #include "align/call.h"
 
-inline int align_on_cpu(const TVMFFIAny* args) {
-  const AlignCall call(args);
+inline int align_on_cpu(const TVMFFIAny* args, int count) {
+  const AlignCall call(args, count);
   if (!call.check(kDLCPU)) return -1;
+  if (call.weights) return 0;
   const Alignment job = call.alignment();
   u32* cursors = static_cast<u32*>(calloc(job.experts.count, sizeof(u32)));
   if (!cursors) return fail("MemoryError", "no memory to count %d experts", job.experts.count), -1;

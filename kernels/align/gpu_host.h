@@ -2,17 +2,16 @@
 #pragma once
 #include "align/call.h"
 
-inline int align_on_gpu(const TVMFFIAny* args, const gpu::Variant* variants) {
+inline int align_on_gpu(const TVMFFIAny* args, int count, const gpu::Variant* variants) {
   constexpr u32 MOST_PLACERS = 96, PADDERS = 24;  // all run at once, and more would only repeat the counting
-  const AlignCall call(args);
+  const AlignCall call(args, count);
   if (!call.check(gpu::DEVICE_TYPE)) return -1;
+  if (call.weights) return 0;
   Alignment job = call.alignment();
   const gpu::Variant& variant = gpu::variant_for(job.positions, variants);
-  const auto pieces = [](u32 whole, u32 piece) { return (whole + piece - 1) / piece; };
-
-  job.slice = pieces(job.positions, MOST_PLACERS * variant.threads) * variant.threads;
-  job.placers = job.slice ? pieces(job.positions, job.slice) : 0;
-  const u32 clusters = pieces(job.placers + PADDERS, variant.cluster);
+  job.slice = gpu::pieces(job.positions, MOST_PLACERS * variant.threads) * variant.threads;
+  job.placers = job.slice ? gpu::pieces(job.positions, job.slice) : 0;
+  const u32 clusters = gpu::pieces(job.placers + PADDERS, variant.cluster);
   return variant.launch(call.device(), clusters * variant.cluster, job) ? 0 : -1;
 }
 

@@ -136,6 +136,37 @@ INLINE void load_vector_if(bool condition, u32 (&words)[4], const char* address)
 #undef LOAD
 }
 
+// Brings memory into L2. That cache is never stale, so this may come before the wait for the previous kernel.
+INLINE void prefetch(const char* address) { asm volatile("prefetch.global.L2 [%0];" : : "l"(address)); }
+
+// Two aligned words that other blocks of the launch access meanwhile. Each moves whole, and in no set order.
+INLINE void store_racing(u64 (&words)[2], u64 first, u64 second) {
+  asm volatile("st.relaxed.gpu.global.v2.u64 [%0], {%1, %2};" : : "l"(words), "l"(first), "l"(second) : "memory");
+}
+INLINE void load_racing(u64 (&loaded)[2], const u64 (&words)[2]) {
+  asm volatile("ld.relaxed.gpu.global.v2.u64 {%0, %1}, [%2];"
+               : "=l"(loaded[0]), "=l"(loaded[1])
+               : "l"(words)
+               : "memory");
+}
+
+#if __CUDA_ARCH__ >= 800
+// On the tensor cores, which only NVIDIA's layer offers: sums[16 x 8] += a[16 x 16] * b[8 x 16]^T, in 16-bit floats.
+// The four lanes from 4 * r on hold rows r and r + 8 of a and of the sums, and row r of b. Each has four values of a
+// row, two to a word, and lane l has the sums' columns 2 * (l % 4) and the next.
+template <Dtype DTYPE>
+INLINE void multiply_tiles(float (&sums)[2][2], const u32* a_upper, const u32* a_lower, const u32* b) {
+#define MULTIPLY(TYPE)                                                                     \
+  asm("mma.sync.aligned.m16n8k16.row.col.f32." TYPE "." TYPE ".f32 "                       \
+      "{%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"                    \
+      : "+f"(sums[0][0]), "+f"(sums[0][1]), "+f"(sums[1][0]), "+f"(sums[1][1])             \
+      : "r"(a_upper[0]), "r"(a_lower[0]), "r"(a_upper[1]), "r"(a_lower[1]), "r"(b[0]), "r"(b[1]))
+  if constexpr (DTYPE == Dtype::bfloat16) MULTIPLY("bf16");
+  else MULTIPLY("f16");
+#undef MULTIPLY
+}
+#endif
+
 // As one predicated instruction; the compiler would make two.
 INLINE u32 set_bit_if(bool condition, u32 bits, int bit) {
   asm("{ .reg .pred p; setp.ne.s32 p, %1, 0; @p or.b32 %0, %0, %2; }"

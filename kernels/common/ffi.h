@@ -8,7 +8,7 @@
 
 #define EXPORT(name)                                    \
   extern "C" __attribute__((visibility("default"))) int \
-  __tvm_ffi_##name(void*, const TVMFFIAny* args, int count, TVMFFIAny*)
+  __tvm_ffi_##name(void*, const TVMFFIAny* args, int count, TVMFFIAny* result)
 
 // Sets the Python exception and returns false, so that checks chain as `condition || fail(...)`.
 __attribute__((format(printf, 2, 3), cold)) inline bool fail(const char* exception, const char* format, ...) {

@@ -38,6 +38,9 @@ enum class Pdl { off, early, late };
 // In one launch, before it is rounded up to whole blocks. HIP takes fewer than 2^32.
 constexpr i64 MOST_THREADS = 1ll << 31;
 
+// ceil_div for up to 2^31 of each.
+inline u32 pieces(u32 whole, u32 piece) { return (whole + piece - 1) / piece; }
+
 struct Launch {
   int ordinal;
   unsigned blocks, threads;

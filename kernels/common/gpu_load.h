@@ -63,13 +63,14 @@ struct Share {
   Run runs[RUNS];
 
   // `start` is at the lane's part of the columns. If `packed`, the row is contiguous and aligned for whole runs.
+  template <bool GLOBAL = true>
   INLINE void load(const char* start, i64 step, int lane, bool packed) {
     if (packed) {
       UNROLL for (int r = 0; r < RUNS; r++) {
         const char* address = start + Deal::offset(r * RUN, lane) * SIZE;
         if (!Deal::exists(r * RUN, lane)) UNROLL for (int w = 0; w < WORDS; w++) runs[r].words[w] = ~0u;
         else if constexpr (RUN == 1) runs[r].words[0] = load_bits<DTYPE>(address);
-        else if constexpr (WORDS == 4) load_vector(runs[r].words, address);
+        else if constexpr (WORDS == 4 && GLOBAL) load_vector(runs[r].words, address);
         else runs[r] = *reinterpret_cast<const Run*>(address);
       }
       return;

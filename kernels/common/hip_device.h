@@ -62,6 +62,13 @@ INLINE void load_vector_if(bool condition, u32 (&words)[4], const char* address)
   if (condition) load_vector(words, address);
 }
 
+INLINE void store_racing(u64 (&words)[2], u64 first, u64 second) {
+  __atomic_store_n(words, first, __ATOMIC_RELAXED), __atomic_store_n(words + 1, second, __ATOMIC_RELAXED);
+}
+INLINE void load_racing(u64 (&loaded)[2], const u64 (&words)[2]) {
+  UNROLL for (int i = 0; i < 2; i++) loaded[i] = __atomic_load_n(words + i, __ATOMIC_RELAXED);
+}
+
 // For values that all lanes share, where the scalar registers would not hold all that follows from them.
 template <class... Values>
 INLINE void hold_in_each_lane(Values&... values) {
@@ -74,6 +81,7 @@ INLINE void forget_loads() { asm volatile("" ::: "memory"); }
 template <class... Values>
 INLINE void await_previous_kernel(Values...) {}
 INLINE void release_next_kernel_if(bool) {}
+INLINE void prefetch(const char*) {}
 template <class T>
 INLINE void pin(T&) {}
 

@@ -99,10 +99,10 @@ inline bool start(Kernel& kernel, Launch launch) { return kernel.launch(launch);
 }  // namespace gpu
 
 // The last argument is torch's current stream (see Hip.bind). The module's own entry point gets the others.
-static int run_on_stream(const TVMFFIAny* args, int count);
+static int run_on_stream(const TVMFFIAny* args, int count, TVMFFIAny* result);
 EXPORT(run) {
   gpu::stream = reinterpret_cast<void*>(args[count - 1].v_int64);
-  return run_on_stream(args, count - 1);
+  return run_on_stream(args, count - 1, result);
 }
 #undef EXPORT
-#define EXPORT(name) static int name##_on_stream(const TVMFFIAny* args, int count)
+#define EXPORT(name) static int name##_on_stream(const TVMFFIAny* args, int count, TVMFFIAny* result)

@@ -26,16 +26,18 @@ class Call {
   const i64 tokens = leading.rows;
 
  public:
+  static constexpr int ARGUMENTS = 13;
+
   Call(const TVMFFIAny* args, int count) : args(args), count(count) {}
 
   int device() const { return logits.view->device.device_id; }
 
-  bool check(DLDeviceType device_type) const {
+  // `gate` passes its hidden rows in place of the logits.
+  bool check(DLDeviceType device_type, Dtype dtype = Op::LOGITS, i64 columns = Op::EXPERTS + Op::SHARED_LOGITS) const {
     // Python chose this module by these properties; getting them wrong would be a wild read.
-    if (logits.view->device.device_type != device_type || !logits.holds(Op::LOGITS) ||
-        logits.size(logits.dims() - 1) != Op::EXPERTS + Op::SHARED_LOGITS ||
-        Op::HASHED != (hash_table && token_ids) || Op::COUNTED != bool(num_valid) ||
-        (bias ? Op::BIAS == Dtype::none || !bias.holds(Op::BIAS) : Op::BIAS != Dtype::none))
+    if (logits.view->device.device_type != device_type || !logits.holds(dtype) ||
+        logits.size(logits.dims() - 1) != columns || Op::HASHED != (hash_table && token_ids) ||
+        Op::COUNTED != bool(num_valid) || bool(bias) != (Op::BIAS != Dtype::none) || (bias && !bias.holds(Op::BIAS)))
       return fail("RuntimeError", "this module was built for other logits, another bias or another kind of routing");
     return logits.check_memory(logits) &&
            weights.check_dtype(weights.holds(Dtype::float32), "torch.float32") &&
@@ -54,13 +56,25 @@ class Call {
     });
   }
 
- private:
-  bool check_output(const Tensor& output, int columns) const {
-    if (!leading.check_rows(output, columns)) return false;
-    if (tokens == 0) return true;
+  // Whether there are rows, and one batch holds them all. If so, this is it.
+  bool is_one_batch(Batch& whole) const {
+    return tokens > 0 && for_each_batch([&](const Batch& batch) { return (whole = batch).rows == tokens; });
+  }
+
+  bool check_apart_from_all(const Tensor& output) const {
     for (auto* other : {&logits, &weights, &ids, &sources, &padding, &bias, &num_valid, &hash_table, &token_ids})
       if (!output.check_apart_from(*other)) return false;
-    return output.check_writable_rows();
+    return true;
+  }
+
+  bool check_outputs_apart_from(const Tensor& input) const {
+    return weights.check_apart_from(input) && ids.check_apart_from(input);
+  }
+
+ private:
+  bool check_output(const Tensor& output, int columns) const {
+    return leading.check_rows(output, columns) &&
+           (tokens == 0 || (check_apart_from_all(output) && output.check_writable_rows()));
   }
 
   bool check_sources() const {

@@ -73,7 +73,7 @@ template <class Op, int THREADS>
 INLINE void route_general(const Batch& batch) {
   constexpr int E = Op::EXPERTS, K = Op::K;
   const int thread = threadIdx.x;
-  Row<Op> row(batch, blockIdx.x);
+  Row<Op> row(batch, batch.logits[blockIdx.x]);
   await_previous_kernel(row.values);
   release_next_kernel_if(batch.release_early);
 

@@ -2,15 +2,19 @@
 #pragma once
 #include "topk/gpu_team.h"
 
-template <class Op, int LANES, int MOST_THREADS, bool ANY_LAYOUT>
-INLINE void route_hash(const Batch& batch) {
-  using Team = ::Team<Op, LANES, ANY_LAYOUT>;
-  Team team(batch);
-  Array<int, Team::SLOTS> ids;
-  Array<float, Team::SLOTS> scores;
-  UNROLL for (int slot = 0; slot < Team::SLOTS; slot++) {
-    ids[slot] = batch.hash.expert(team.index, min(slot * LANES + team.lane, Op::K - 1), Op::EXPERTS);
-    scores[slot] = team.row.score_of(ids[slot]);
+struct HashPicker {
+  static constexpr bool SPARE_WAVES_LEAVE = false;
+
+  template <class Team>
+  static INLINE typename Team::Picks pick(Team& team) {
+    using Op = typename Team::Op;
+    Array<int, Team::SLOTS> ids;
+    Array<float, Team::SLOTS> scores;
+    UNROLL for (int slot = 0; slot < Team::SLOTS; slot++) {
+      const int rank = min(slot * Team::LANES + team.lane, Op::K - 1);
+      ids[slot] = team.row.batch.hash.expert(team.index, rank, Op::EXPERTS);
+      scores[slot] = team.row.score_of(ids[slot]);
+    }
+    return {ids, scores, team.sum(scores)};
   }
-  team.finish(ids, scores, team.sum(scores));
-}
+};

@@ -9,13 +9,18 @@ bool is_packed(Rows rows, i64 step, Dtype dtype) {
   return !rows.data || (step == size_of(dtype) && (reinterpret_cast<i64>(rows.data) | rows.stride) % alignment == 0);
 }
 
+template <class Op>
+bool is_packed(const Batch& batch) {
+  return is_packed<Op>(batch.logits, batch.logit_step, Op::LOGITS) &&
+         is_packed<Op>({batch.bias, 0}, batch.bias_step, Op::BIAS);
+}
+
 // The first variant takes any layout, and the others are the table's.
 template <class Op>
 int route_on_gpu(const TVMFFIAny* args, int count, const gpu::Variant* variants) {
   const Call<Op> call(args, count);
   const auto launch = [&](Batch& batch) {
-    batch.packed = is_packed<Op>(batch.logits, batch.logit_step, Op::LOGITS) &&
-                   is_packed<Op>({batch.bias, 0}, batch.bias_step, Op::BIAS);
+    batch.packed = is_packed<Op>(batch);
     const gpu::Variant& variant = batch.packed ? gpu::variant_for(batch.rows, variants + 1) : variants[0];
     return variant.launch(call.device(), ceil_div(batch.rows, variant.threads / variant.lanes), batch);
   };

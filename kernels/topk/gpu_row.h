@@ -9,9 +9,9 @@ struct Row : Scorer<Op> {
   const char* values;
   i64 logit_step, bias_step;
 
-  INLINE Row(const Batch& batch, u32 row, bool packed = false)
-      : Scorer<Op>{batch}, values(batch.logits[row]), logit_step(packed ? size_of(Op::LOGITS) : batch.logit_step),
-        bias_step(packed ? size_of(Op::BIAS) : batch.bias_step) {}
+  INLINE Row(const Batch& batch, const char* values, bool packed = false, bool packed_bias = false)
+      : Scorer<Op>{batch}, values(values), logit_step(packed ? size_of(Op::LOGITS) : batch.logit_step),
+        bias_step(packed_bias ? size_of(Op::BIAS) : batch.bias_step) {}
 
   INLINE float stored(u32 column) const { return load_float<Op::LOGITS>(values + column * logit_step); }
   INLINE float bias_of(u32 expert) const {

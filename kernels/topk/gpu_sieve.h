@@ -18,37 +18,38 @@ INLINE int group_rank(BestTwo of_lane, int lane) {
   return rank;
 }
 
-template <class Op, int LANES, int MOST_THREADS, bool ANY_LAYOUT>
-INLINE void route_sieve(const Batch& batch) {
-  using Team = ::Team<Op, LANES, ANY_LAYOUT>;
-  using Deal = typename Team::Deal;
-  constexpr int GROUP_LANES = Deal::GROUP_LANES, LIVE_LANES = Op::TOP_GROUPS * GROUP_LANES;
-  using Sieve = ::Sieve<Deal, Op::K, LIVE_LANES, MOST_THREADS>;
-  static_assert(!Op::HASHED);
-  // A spare wave would slow the others' shared memory.
-  if (LANES == wave::SIZE && Team::number() >= batch.rows) return;
-  Team team(batch);
+struct SievePicker {
+  static constexpr bool SPARE_WAVES_LEAVE = true;  // they would slow the others' shared memory
 
-  typename Sieve::Merits merits;
-  BestTwo best;
-  UNROLL for (int i = 0; i < Deal::PER_LANE; i++) {
-    merits[i] = team.row.merit(team.logit(i), team.bias(i));
-    best.add(Op::GROUPS_BY_PAIR || Sieve::PEAKS > 1 ? without_nan(merits[i]) : merits[i]);
-  }
-  int place = team.lane;  // the lanes of better groups come first
-  if constexpr (Op::GROUPS > 1) place = group_rank<Op, Deal>(best, team.lane) * GROUP_LANES + team.lane % GROUP_LANES;
-  if constexpr (Team::Scorer::SOFTMAX && !Team::Scorer::NEEDS_TOTAL) {
-    team.row.set_peak(value_of(wave::team_max<LANES>(place < LIVE_LANES ? key_of(best.first) : LOWEST_INT)));
-  }
+  template <class Team>
+  static INLINE typename Team::Picks pick(Team& team) {
+    using Op = typename Team::Op;
+    using Deal = typename Team::Deal;
+    constexpr int LANES = Team::LANES, GROUP_LANES = Deal::GROUP_LANES, LIVE_LANES = Op::TOP_GROUPS * GROUP_LANES;
+    using Sieve = ::Sieve<Deal, Op::K, LIVE_LANES, Team::MOST_THREADS>;
+    static_assert(!Op::HASHED);
 
-  Sieve sieve(merits, {best.first, best.second}, place);
-  sieve.rank([&](int id) { return team.row.score_of(id); });
+    typename Sieve::Merits merits;
+    BestTwo best;
+    UNROLL for (int i = 0; i < Deal::PER_LANE; i++) {
+      merits[i] = team.row.merit(team.logit(i), team.bias(i));
+      best.add(Op::GROUPS_BY_PAIR || Sieve::PEAKS > 1 ? without_nan(merits[i]) : merits[i]);
+    }
+    int place = team.lane;  // the lanes of better groups come first
+    if constexpr (Op::GROUPS > 1) place = group_rank<Op, Deal>(best, team.lane) * GROUP_LANES + team.lane % GROUP_LANES;
+    if constexpr (Team::Scorer::SOFTMAX && !Team::Scorer::NEEDS_TOTAL) {
+      team.row.set_peak(value_of(wave::team_max<LANES>(place < LIVE_LANES ? key_of(best.first) : LOWEST_INT)));
+    }
 
-  Array<int, Team::SLOTS> ids;
-  Array<float, Team::SLOTS> scores;
-  UNROLL for (int slot = 0; slot < Team::SLOTS; slot++) {
-    const int rank = min(slot * LANES + team.lane, Op::K - 1);
-    ids[slot] = sieve.id(rank), scores[slot] = sieve.scores()[rank];
+    Sieve sieve(merits, {best.first, best.second}, place);
+    sieve.rank([&](int id) { return team.row.score_of(id); });
+
+    Array<int, Team::SLOTS> ids;
+    Array<float, Team::SLOTS> scores;
+    UNROLL for (int slot = 0; slot < Team::SLOTS; slot++) {
+      const int rank = min(slot * LANES + team.lane, Op::K - 1);
+      ids[slot] = sieve.id(rank), scores[slot] = sieve.scores()[rank];
+    }
+    return {ids, scores, sum_by_halves(sieve.scores())};  // reading them all is quicker than exchanging them
   }
-  team.finish(ids, scores, sum_by_halves(sieve.scores()));  // reading them all is quicker than exchanging them
-}
+};

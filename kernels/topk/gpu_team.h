@@ -33,34 +33,56 @@ INLINE float sum_by_halves(const Array<float, N>& values) {
   }
 }
 
-// Without ANY_LAYOUT the kernel takes packed batches only, and starts its loads sooner.
-template <class Op, int LANES, bool ANY_LAYOUT>
+// A kernel for `packed` batches alone starts its loads sooner. A `staged` row is one that the block itself puts in
+// shared memory, after making the team and before it picks.
+enum class Layout { packed, any, staged };
+
+// A lane's part of a row's winners, and the sum of all their scores.
+template <int SLOTS>
+struct Picks {
+  Array<int, SLOTS> ids;
+  Array<float, SLOTS> scores;
+  float sum;
+};
+
+// The teams lie in the first MOST_THREADS threads of a block.
+template <class Op_, int LANES_, int MOST_THREADS_, Layout LAYOUT>
 class Team {
   const Batch& batch;
 
  public:
-  static INLINE u32 number() { return blockIdx.x * (blockDim.x / LANES) + threadIdx.x / LANES; }
-
-  using Deal = ::Deal<Op::EXPERTS, LANES, Op::LOGITS, Op::GROUPS>;
+  using Op = Op_;
+  using Deal = ::Deal<Op::EXPERTS, LANES_, Op::LOGITS, Op::GROUPS>;
   using Scorer = ::Scorer<Op>;
+  static constexpr int LANES = LANES_, MOST_THREADS = MOST_THREADS_;
   static constexpr int PER_LANE = Deal::PER_LANE, SLOTS = ceil_div(Op::K, LANES);
+  using Picks = ::Picks<SLOTS>;
   static_assert(Op::EXPERTS < 2048, "FixedPointSum would overflow");
 
   const int lane = threadIdx.x % LANES;
-  // Teams past the last row repeat it and store nothing, which keeps their wave together.
-  const u32 index = min(number(), batch.rows - 1);
-  Row<Op> row{batch, index, !ANY_LAYOUT};
+  const u32 index;
+  Row<Op> row;
   Share<Deal, Op::LOGITS> logits;
   Share<Deal, Op::BIAS> biases;
+  bool padded;
 
-  INLINE explicit Team(const Batch& batch) : batch(batch) {
+  // Teams past the last row repeat it and store nothing, which keeps their wave together.
+  INLINE Team(const Batch& batch, u32 number, const char* staged = nullptr)
+      : batch(batch), index(min(number, batch.rows - 1)),
+        row(batch, STAGED ? staged : batch.logits[index], LAYOUT != Layout::any, LAYOUT == Layout::packed),
+        is_spare(number != index) {
     if constexpr (LANES == wave::SIZE) pin(out.weights), pin(out.ids), pin(out.sources), pin(is_spare);
-    await_previous_kernel(own_logits, own_biases, batch.padding[index], out.weights, out.ids, out.sources, out.source,
-                          batch.release_early);
+    await_previous_kernel(STAGED ? nullptr : own_logits, own_biases, batch.padding[index], out.weights, out.ids,
+                          out.sources, out.source, batch.release_early);
     release_next_kernel_if(batch.release_early);  // after the loads, the compiler may have it wait for their data
-    if constexpr (!Op::HASHED || Scorer::NEEDS_TOTAL) load();
+    if constexpr (READS_ROW && !STAGED) load_logits();
+    if constexpr (READS_ROW && Scorer::HAS_BIAS) biases.load(own_biases, row.bias_step, lane, is_packed());
     padded = batch.is_padding<Op>(index);
+  }
 
+  template <class Picker>
+  INLINE Picks pick() {
+    if constexpr (READS_ROW && STAGED) load_logits();
     if constexpr (Scorer::NEEDS_TOTAL) {
       float peak = -LARGEST_FLOAT;
       UNROLL for (int i = 0; i < PER_LANE; i++) peak = larger(logit(i), peak);
@@ -69,13 +91,10 @@ class Team {
       UNROLL for (int i = 0; i < PER_LANE; i++) total.add(row.term(logit(i)));
       row.set_total(total.team_total<LANES>());
     }
+    return Picker::pick(*this);
   }
 
-  INLINE void load() {
-    const bool packed = !ANY_LAYOUT || batch.packed;
-    logits.load(own_logits, row.logit_step, lane, packed);
-    if constexpr (Scorer::HAS_BIAS) biases.load(own_biases, row.bias_step, lane, packed);
-  }
+  INLINE void load_logits() { logits.template load<!STAGED>(own_logits, row.logit_step, lane, STAGED || is_packed()); }
 
   INLINE float bias(int item) const { return Scorer::HAS_BIAS ? biases[item] : 0.0f; }
   INLINE float logit(int item) const { return row.logit(logits[item], bias(item)); }
@@ -86,18 +105,30 @@ class Team {
     return Op::RENORMALIZE ? wave::team_sum<at_most(LANES, ceil_power_of_two(Op::K))>(sum_by_halves(scores)) : 0.0f;
   }
 
-  INLINE void finish(const Array<int, SLOTS>& ids, const Array<float, SLOTS>& scores, float sum) const {
+  INLINE void store(const Picks& picks) const {
     if (is_spare) return;
     UNROLL for (int slot = 0; slot < SLOTS; slot++) {
-      if (slot * LANES + lane < Op::K) out.store(slot * LANES, ids[slot], row.weight(scores[slot], sum), padded);
+      if (slot * LANES + lane < Op::K)
+        out.store(slot * LANES, picks.ids[slot], row.weight(picks.scores[slot], picks.sum), padded);
     }
     row.store_shared_experts(out, lane, LANES, padded);
   }
 
  private:
+  static constexpr bool STAGED = LAYOUT == Layout::staged, READS_ROW = !Op::HASHED || Scorer::NEEDS_TOTAL;
   const char* own_logits = row.values + Deal::lane_part(lane) * row.logit_step;
   const char* own_biases = Scorer::HAS_BIAS ? batch.bias + Deal::lane_part(lane) * row.bias_step : nullptr;
   Destination out = batch.destination(index, lane);
-  int is_spare = number() != index;
-  bool padded;
+  int is_spare;
+
+  INLINE bool is_packed() const { return LAYOUT == Layout::packed || batch.packed; }
 };
+
+// A kernel that only routes.
+template <class Picker, class Op, int LANES, int MOST_THREADS, Layout LAYOUT>
+INLINE void route_rows(const Batch& batch) {
+  const u32 number = blockIdx.x * (blockDim.x / LANES) + threadIdx.x / LANES;
+  if (Picker::SPARE_WAVES_LEAVE && LANES == wave::SIZE && number >= batch.rows) return;
+  Team<Op, LANES, MOST_THREADS, LAYOUT> team(batch, number);
+  team.store(team.template pick<Picker>());
+}

@@ -4,40 +4,43 @@
 #include "common/gpu_select.h"
 #include "topk/gpu_team.h"
 
-template <class Op, int LANES, int MOST_THREADS, bool ANY_LAYOUT>
-INLINE void route_teams(const Batch& batch) {
-  using Team = ::Team<Op, LANES, ANY_LAYOUT>;
-  using Scorer = ::Scorer<Op>;
-  using Selection = ::Selection<typename Team::Deal, Op::K, Scorer::SHORT_KEYS, MOST_THREADS>;
-  constexpr int PER_LANE = Team::PER_LANE, SLOTS = Team::SLOTS;
-  static_assert(Op::GROUPS == 1 && !Op::HASHED);
-  Team team(batch);
+struct TeamsPicker {
+  static constexpr bool SPARE_WAVES_LEAVE = false;
 
-  const auto make_keys = [&] {
-    Array<int, PER_LANE> keys;
-    UNROLL for (int i = 0; i < PER_LANE; i++) {
-      if constexpr (Scorer::SHORT_KEYS) keys[i] = team.logits.short_key(i);
-      else keys[i] = team.row.key(team.logit(i), team.bias(i));
+  template <class Team>
+  static INLINE typename Team::Picks pick(Team& team) {
+    using Op = typename Team::Op;
+    using Scorer = ::Scorer<Op>;
+    using Selection = ::Selection<typename Team::Deal, Op::K, Scorer::SHORT_KEYS, Team::MOST_THREADS>;
+    constexpr int LANES = Team::LANES, PER_LANE = Team::PER_LANE, SLOTS = Team::SLOTS;
+    static_assert(Op::GROUPS == 1 && !Op::HASHED);
+
+    const auto make_keys = [&] {
+      Array<int, PER_LANE> keys;
+      UNROLL for (int i = 0; i < PER_LANE; i++) {
+        if constexpr (Scorer::SHORT_KEYS) keys[i] = team.logits.short_key(i);
+        else keys[i] = team.row.key(team.logit(i), team.bias(i));
+      }
+      return keys;
+    };
+    const Selection picks(make_keys(), team.lane, [&] {
+      // Small teams run with many rows, where fewer registers let more waves overlap their loads.
+      if constexpr (LANES < wave::SIZE && !Scorer::HAS_BIAS) forget_loads(), team.load_logits();
+      return make_keys();
+    });
+
+    Array<int, SLOTS> ids;
+    Array<float, SLOTS> picked, scores;
+    UNROLL for (int slot = 0; slot < SLOTS; slot++) {
+      ids[slot] = Selection::Tag::id(picks.winners[slot]);
+      if constexpr (Scorer::SHORT_KEYS) picked[slot] = team.logits.value_of_short_key(picks.winners[slot]);
+      else picked[slot] = team.row.logit_of(ids[slot]);
     }
-    return keys;
-  };
-  const Selection picks(make_keys(), team.lane, [&] {
-    // Small teams run with many rows, where fewer registers let more waves overlap their loads.
-    if constexpr (LANES < wave::SIZE && !Scorer::HAS_BIAS) forget_loads(), team.load();
-    return make_keys();
-  });
-
-  Array<int, SLOTS> ids;
-  Array<float, SLOTS> picked, scores;
-  UNROLL for (int slot = 0; slot < SLOTS; slot++) {
-    ids[slot] = Selection::Tag::id(picks.winners[slot]);
-    if constexpr (Scorer::SHORT_KEYS) picked[slot] = team.logits.value_of_short_key(picks.winners[slot]);
-    else picked[slot] = team.row.logit_of(ids[slot]);
+    if constexpr (Scorer::SOFTMAX && !Scorer::NEEDS_TOTAL) {
+      if constexpr (Scorer::SHORT_KEYS) team.row.set_peak(team.logits.value_of_short_key(picks.best));
+      else team.row.set_peak(wave::team_read<LANES>(picked[0], 0));
+    }
+    UNROLL for (int slot = 0; slot < SLOTS; slot++) scores[slot] = team.row.score(picked[slot]);
+    return {ids, scores, team.sum(scores)};
   }
-  if constexpr (Scorer::SOFTMAX && !Scorer::NEEDS_TOTAL) {
-    if constexpr (Scorer::SHORT_KEYS) team.row.set_peak(team.logits.value_of_short_key(picks.best));
-    else team.row.set_peak(wave::team_read<LANES>(picked[0], 0));
-  }
-  UNROLL for (int slot = 0; slot < SLOTS; slot++) scores[slot] = team.row.score(picked[slot]);
-  team.finish(ids, scores, team.sum(scores));
-}
+};

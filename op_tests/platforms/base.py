@@ -3,7 +3,7 @@ from dataclasses import dataclass, field
 
 import pytest
 
-from aiter_lite.ops import loading, module_align, module_sample, module_topk
+from aiter_lite.ops import loading, module_align, module_fused, module_sample, module_topk
 from aiter_lite.target import Target
 
 
@@ -26,5 +26,5 @@ class Platform:
         if self.target:
             monkeypatch.setattr(loading, "target_of", lambda *_: self.target)
         monkeypatch.setattr(loading, "load", lambda shape, *_: self.load(shape))
-        for module in (module_align, module_sample, module_topk):
+        for module in (module_align, module_fused, module_sample, module_topk):
             monkeypatch.setattr(module, "_loaded", self.loaded.setdefault(module, {}))

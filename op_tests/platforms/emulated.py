@@ -116,7 +116,7 @@ def load(shape, target, sanitized, edit):
 
 def run_if_small(run, *arguments):
     try:
-        run(*arguments)
+        return run(*arguments)
     except RuntimeError as error:
         if "too large" in str(error):
             pytest.skip(str(error))

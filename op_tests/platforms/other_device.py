@@ -1,7 +1,7 @@
 """The torch code that serves devices with no kernels, on CPU tensors."""
 
 from aiter_lite import fallback
-from aiter_lite.ops import loading, module_align, module_sample, module_topk
+from aiter_lite.ops import loading, module_align, module_fused, module_sample, module_topk
 from platforms.base import Platform
 
 OTHER_DEVICE = Platform("other-device", None, fallback.load, slow=True)
@@ -18,5 +18,5 @@ def check_with(checker, monkeypatch):
             "load",
             lambda shape, on, name: load(shape, on, name) if on.type == "meta" else fallback.load(shape),
         )
-        for module in (module_align, module_sample, module_topk):
+        for module in (module_align, module_fused, module_sample, module_topk):
             monkeypatch.setattr(module, "_loaded", {})

@@ -1,0 +1,98 @@
+// The host half of module_fused. A call has a router's arguments and then its own. Its result is whether it was served:
+// layouts that one launch cannot take are left to Python, which takes two steps.
+#pragma once
+#include <sys/random.h>
+
+#include "align/call.h"
+#include "fused/jobs.h"
+#include "topk/gpu_host.h"
+
+inline int served(TVMFFIAny* result, bool launched) {
+  result->type_index = kTVMFFIBool, result->v_int64 = true;
+  return launched ? 0 : -1;
+}
+
+// See gpu_gate.h. No half is 0, as a broken seal's are.
+inline u64 random_seal() {
+  u64 bits = 0x9e3779b97f4a7c15;
+  (void)!getrandom(&bits, sizeof bits, GRND_NONBLOCK);
+  return bits | 1ull << 32 | 1;
+}
+
+inline bool is_in_whole_runs(Rows rows, i64 step, Dtype dtype) {
+  return step == size_of(dtype) && (reinterpret_cast<i64>(rows.data) | rows.stride) % 16 == 0;
+}
+
+inline Dtype dtype_of(const Tensor& tensor) {
+  for (Dtype dtype : {Dtype::float32, Dtype::float16, Dtype::bfloat16})
+    if (tensor && tensor.holds(dtype)) return dtype;
+  return Dtype::none;
+}
+
+// Python has checked the dtypes and shapes of the first three tensors, and has made the last two.
+template <class Op, Dtype HIDDEN, Dtype WEIGHT, int TILE_TOKENS>
+int gate_on_gpu(const TVMFFIAny* args, TVMFFIAny* result, const gpu::Variant* variants) {
+  constexpr int COLUMNS = Op::EXPERTS + Op::SHARED_LOGITS, COLUMN_TILES = ceil_div(COLUMNS, TILE_COLUMNS);
+  const Call<Op> call(args, Call<Op>::ARGUMENTS);
+  const TVMFFIAny* own = args + Call<Op>::ARGUMENTS;
+  const Tensor hidden{"logits", args[0]}, weight{"weight", own[0]}, linear_bias{"linear_bias", own[1]};
+  const Tensor logits{"logits_out", own[2]}, letters{"letters", own[3]};
+  const i64 depth = hidden.size(hidden.dims() - 1);
+  if (!call.check(gpu::DEVICE_TYPE, HIDDEN, weight.size(1)) || !weight.check_memory(hidden) ||
+      (linear_bias && !linear_bias.check_memory(hidden)) || !call.check_outputs_apart_from(weight) ||
+      !call.check_outputs_apart_from(linear_bias))
+    return -1;
+
+  Projection job = {};
+  job.weight = {weight.data(), weight.byte_stride(0)};
+  if (!call.is_one_batch(job) || depth % DEPTH_RUN || !is_in_whole_runs(job.logits, job.logit_step, HIDDEN) ||
+      !is_in_whole_runs(job.weight, weight.step(), WEIGHT))
+    return 0;
+  const gpu::Variant& variant = gpu::variant_for(job.rows, variants);
+  // As many slices as give each lane a run, and each multiprocessor of a large GPU a block. The row count has no say,
+  // so it changes no bit.
+  constexpr int ENOUGH_BLOCKS = 128, WIDEST_STEP = 64;
+  const int slices = at_most(at_most(MOST_SLICES, ceil_div(ENOUGH_BLOCKS, COLUMN_TILES)), ceil_div(depth, variant.threads));
+  job.slice_depth = ceil_div(depth, slices * WIDEST_STEP) * WIDEST_STEP;
+  job.slices = ceil_div(depth, job.slice_depth);
+  if (!weight.holds(WEIGHT) || weight.size(0) != COLUMNS ||
+      letters.elements() * letters.item_size() < i64(sizeof(Letter)) * job.rows * job.slices * ceil_div(COLUMNS, 2))
+    return fail("RuntimeError", "this module was built for another weight, or needs more mailboxes"), -1;
+
+  static const u64 seal = random_seal();
+  job.seal = seal;
+  job.depth = depth;
+  job.letters = reinterpret_cast<Letter*>(letters.data());
+  job.logits_out = logits.data();
+  job.linear_bias = linear_bias.data();
+  job.linear_bias_step = linear_bias ? linear_bias.step() : 0;
+  job.linear_bias_dtype = dtype_of(linear_bias);
+  job.packed = is_packed<Op>({job.bias, 0}, job.bias_step, Op::BIAS);
+  const u32 blocks = COLUMN_TILES * job.slices * ceil_div(job.rows, TILE_TOKENS) + job.rows;
+  return served(result, variant.launch(call.device(), blocks, job));
+}
+
+template <class Op>
+int route_and_align_on_gpu(const TVMFFIAny* args, TVMFFIAny* result, const gpu::Variant* variants) {
+  const Call<Op> call(args, Call<Op>::ARGUMENTS);
+  if (!call.check(gpu::DEVICE_TYPE)) return -1;
+  const AlignCall align(args + Call<Op>::ARGUMENTS, 0);
+  if (!align.check(gpu::DEVICE_TYPE) || !call.check_outputs_apart_from(align.map)) return -1;
+  for (const Tensor* output : {&align.sorted, &align.block_experts, &align.padded_total})
+    if (!call.check_apart_from_all(*output)) return -1;
+
+  RoutedAlignment job = {};
+  if (!call.is_one_batch(job)) return 0;
+  job.packed = is_packed<Op>(job);
+  job.alignment = align.alignment();
+  job.divide_by(job.alignment.block_size);
+
+  // More blocks write the padding sooner, and all of them must run at once.
+  constexpr u32 PER_THREAD = 4, MOST_BLOCKS = 64;
+  const gpu::Variant& variant = gpu::variant_for(job.rows, variants);
+  const u32 wanted = at_most(MOST_BLOCKS, gpu::pieces(job.alignment.sorted_length, PER_THREAD * variant.threads));
+  const u32 blocks = gpu::pieces(wanted, variant.cluster) * variant.cluster;
+  job.sorted_share = gpu::pieces(job.alignment.sorted_length, blocks * 32) * 32;
+  job.blocks_share = gpu::pieces(job.alignment.blocks, blocks);
+  return served(result, variant.launch(call.device(), blocks, job));
+}

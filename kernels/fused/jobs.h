@@ -1,0 +1,42 @@
+// What module_fused's kernels are given: a router's batch, and the step before or after it.
+#pragma once
+#include "align/batch.h"
+#include "topk/batch.h"
+
+// The gate's product is cut into tiles of TILE_COLUMNS columns of the logits by a few tokens, and each tile's sum over
+// the hidden size into up to MOST_SLICES slices. A lane loads DEPTH_RUN values of a row at once.
+constexpr int TILE_COLUMNS = 16, MOST_SLICES = 8, DEPTH_RUN = 8;
+constexpr int SCALAR_TILE_TOKENS = 8, TENSOR_TILE_TOKENS = 16;
+
+// A slice's sums for two columns, on their way from the block that made them to the one that routes the token.
+// Each word holds a float below half of the seal.
+struct alignas(16) Letter {
+  u64 words[2];
+};
+
+// For `gate`. The batch's `logits` are the hidden rows.
+struct Projection : Batch {
+  Rows weight;
+  char* logits_out;  // contiguous; null if not wanted
+  const char* linear_bias;
+  i64 linear_bias_step;
+  Dtype linear_bias_dtype;
+  Letter* letters;  // [rows][slices][pairs of columns]
+  u64 seal;
+  u32 depth, slices, slice_depth;  // `depth` is the hidden size
+};
+
+// For `route_and_align`.
+struct RoutedAlignment : Batch {
+  Alignment alignment;
+  u32 sorted_share, blocks_share;  // how much of those two outputs each thread block writes
+  u32 rounder, inverse;            // they divide by the block size
+
+  // As Alignment::blocks_for, in one multiplication. It is exact for counts up to MOST_POSITIONS.
+  static constexpr u32 MOST_POSITIONS = 1 << 14;
+  INLINE void divide_by(u32 block_size) {
+    rounder = at_most(MOST_POSITIONS, block_size) - 1;
+    inverse = (1u << 31) / (rounder + 1) + 1;
+  }
+  INLINE u32 blocks_for(u32 count) const { return u64(count + rounder) * inverse >> 31; }
+};

@@ -1,0 +1,52 @@
+"""What the tests of `gate` and `route_and_align` share."""
+
+from unittest.mock import patch
+
+import torch
+from support import randint, randn
+
+from aiter_lite.ops import loading, module_fused
+
+
+def options_of(name, experts, k, tokens, device):
+    """Each kind of router, and so each way of picking. Only `shared` widens the logits."""
+    rows = torch.arange(tokens, device=device)
+    return {
+        "plain": {"renormalize": True},
+        "softmax": {"scale": 2.0},
+        "grouped": {
+            "score": "sigmoid",
+            "bias": randn(2 * experts, device=device)[::2].mul_(0.1),
+            "renormalize": True,
+            "num_groups": 8,
+            "topk_groups": 4,
+        },
+        "shared": {
+            "num_shared_experts": 1,
+            "softcap": 4.0,
+            "is_padding": rows % 5 == 1,
+            "num_valid": torch.tensor([max(tokens - 1, 1)], device=device),
+        },
+        "hashed": {  # with repeats in a row, and some out of range
+            "score": "sqrtsoftplus",
+            "hash_table": randint(-1, min(experts, 5), 20, k, device=device).int(),
+            "token_ids": randint(-1, 21, tokens, device=device),
+        },
+    }[name]
+
+
+def thresholds(call, device):
+    """The row counts at which the call changes kernel there. Above the last it takes two steps."""
+    with patch.object(module_fused, "_load", wraps=module_fused._load) as load:
+        known = module_fused._loaded
+        with patch.object(module_fused, "_loaded", {}):
+            call()
+            known.update(module_fused._loaded)
+    shape = load.call_args.args[0]
+    return [row.most_rows for row in shape.variants(loading.target_of(device))]
+
+
+def takes_one_launch(call):
+    with patch.object(module_fused.Routed, "run", autospec=True, side_effect=module_fused.Routed.run) as second_step:
+        call()
+    return not second_step.called
