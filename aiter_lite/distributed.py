@@ -13,19 +13,14 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from aiter_lite.native import LARGEST_FLOAT32, OPTION_DTYPES, Options, Report
 from aiter_lite.ops import arguments, module_sample, sampling, tracing
-from aiter_lite.ops.arguments import LARGEST_FLOAT32
-from aiter_lite.ops.module_sample import LARGEST_INT64, MOST_COLUMNS, Options, Report, integer_option, real_option
+from aiter_lite.ops.module_sample import LARGEST_INT64, MOST_COLUMNS
+from aiter_lite.ops.sampling import SAMPLE_NAMES
 
 __all__ = ["sample"]
 
-_NAMES = {"ids": "out[0]", "values": "out[1]"}
-_DTYPES = {
-    **dict.fromkeys(("temperature", "top_p", "min_p"), (*arguments.FLOAT_DTYPES, torch.float64)),
-    **dict.fromkeys(("top_k", "seed", "offset"), (torch.int32, torch.int64)),
-    "out[0]": (torch.int64,),
-    "out[1]": (torch.float32,),
-}
+_DTYPES = {**OPTION_DTYPES, "out[0]": (torch.int64,), "out[1]": (torch.float32,)}
 
 
 def sample(
@@ -65,23 +60,14 @@ def sample(
     sizes = _real_sizes(shard_sizes, vocab_size, group.size())
     shard = _without_padding(logits, sizes[group.rank()])
     raw = arguments.flag("raw_logprobs", raw_logprobs)
-    options = Options(
-        real_option("temperature", temperature, LARGEST_FLOAT32),
-        integer_option("top_k", top_k),
-        real_option("top_p", top_p),
-        real_option("min_p", min_p),
-        -1 if seed is None else integer_option("seed", seed),
-        integer_option("offset", offset, 0),
-    )
-    if out is None:
-        out = shard.new_empty(shard.shape[:-1], dtype=torch.int64), shard.new_empty(shard.shape[:-1], dtype=torch.float)
-    tokens, logprobs = arguments.parts("out", out, ("tokens", "logprobs"))
+    options = Options(*module_sample.draw_options(temperature, top_k, top_p, min_p, seed, offset))
+    tokens, logprobs = sampling.sample_outputs(shard, out)
     _check_per_row(logits, options, {"out[0]": tokens, "out[1]": logprobs})
 
     greedy = not isinstance(options.temperature, Tensor) and options.temperature == 0
     k = _most_kept(options.top_k, max_top_k, greedy)
-    unseeded = isinstance(options.seed, Tensor) or options.seed < 0
-    options = options._replace(entropy=module_sample.entropy(generator, shard.device, needed=unseeded and not greedy))
+    entropy = module_sample.entropy(generator, shard.device, options.temperature, options.seed)
+    options = options._replace(entropy=entropy)
     if tokens.numel() == 0:
         return tokens, logprobs
     results = tokens.view(shard.shape[:-1]), logprobs.detach().view(shard.shape[:-1])
@@ -112,7 +98,7 @@ def _draw_from_candidates(
     values = gathered[-1].flatten(-2)
     ids = gathered[0].to(torch.int64, memory_format=torch.contiguous_format).flatten(-2)
     places = tokens.new_empty(tokens.shape)
-    module_sample.run(_NAMES, "sample", values, logprobs, places, options, Report.LOGPROB.value)
+    module_sample.run(SAMPLE_NAMES, "sample", values, logprobs, places, options, Report.LOGPROB.value)
     # A row with nothing above -inf gives place 0, which then holds token 0, or an empty shard's filler of 0.
     tokens.copy_(ids.gather(-1, places.unsqueeze(-1)).squeeze(-1))
     if raw:
@@ -135,7 +121,7 @@ def _draw_from_whole_rows(
     else:
         rows = torch.cat([shards[..., rank, :size] for rank, size in enumerate(sizes)], -1)
     report = Report.RAW_LOGPROB if raw else Report.LOGPROB
-    module_sample.run(_NAMES, "sample", rows, logprobs, tokens, options, report.value)
+    module_sample.run(SAMPLE_NAMES, "sample", rows, logprobs, tokens, options, report.value)
 
 
 def _candidates(shard: Tensor, count: int, start: int) -> tuple[Tensor, Tensor]:
@@ -252,7 +238,7 @@ def _check_per_row(logits: Tensor, options: Options, outputs: Mapping[str, Tenso
     tensors.update(outputs)
     leading = logits.shape[:-1]
     for name, tensor in tensors.items():
-        if arguments.tensor(name, tensor).device != logits.device:
+        if tensor.device != logits.device:
             raise ValueError(f"{name} must be on the device of logits, {logits.device}, got {tensor.device}")
         if tensor.dtype not in _DTYPES[name]:
             raise TypeError(f"{name} must have dtype {' or '.join(map(str, _DTYPES[name]))}, got {tensor.dtype}")

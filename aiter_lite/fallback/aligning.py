@@ -3,8 +3,9 @@
 import torch
 from torch import Tensor
 
-from aiter_lite.fallback.checks import ID_DTYPES, Call
+from aiter_lite.fallback.checks import Call
 from aiter_lite.fallback.steps import flat, in_range, look_up, write
+from aiter_lite.native import INDEX_DTYPES
 
 
 def moe_align(
@@ -23,7 +24,7 @@ def moe_align(
     )
     count = ids.numel()
     blocks = (count + (min(count, num_experts) if any_length else num_experts + 1) * (block_size - 1)) // block_size
-    call.check_dtype("ids", *ID_DTYPES)
+    call.check_dtype("ids", *INDEX_DTYPES)
     _check_map(call, num_experts)
     _check_output(call, "sorted", blocks * block_size, any_length)
     _check_output(call, "block_experts", blocks, any_length)
@@ -63,7 +64,7 @@ def moe_sum(input: Tensor, output: Tensor, ids: Tensor | None, expert_map: Tenso
     call.check_dtype_of_input("output")
     call.check_output_rows("output", columns)
     if ids is not None:
-        call.check_dtype("ids", *ID_DTYPES)
+        call.check_dtype("ids", *INDEX_DTYPES)
         call.check_per_row("ids", "row", slots)
         _check_map(call, num_experts)
         input = input.masked_fill(_experts(ids, expert_map, num_experts).view(*call.leading, slots, 1) < 0, 0.0)
@@ -81,7 +82,7 @@ def _experts(ids: Tensor, expert_map: Tensor | None, num_experts: int) -> Tensor
 
 def _check_map(call: Call, num_experts: int) -> None:
     if "map" in call.tensors:
-        call.check_dtype("map", *ID_DTYPES)
+        call.check_dtype("map", *INDEX_DTYPES)
         rule = f"have shape [{num_experts}], an id for each expert"
         call.require(call.tensors["map"].shape == (num_experts,), "map", rule)
 

@@ -4,8 +4,6 @@ import torch
 from torch import Tensor
 from torch._subclasses import FakeTensor
 
-ID_DTYPES = (torch.int32, torch.uint32, torch.int64)
-
 
 class Call:
     """A call's tensors by role. The first is the input, whose dimensions before its `own_dims` number the rows."""

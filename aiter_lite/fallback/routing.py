@@ -6,8 +6,9 @@ import torch
 from torch import Tensor
 
 from aiter_lite.dispatch import Routing
-from aiter_lite.fallback.checks import ID_DTYPES, Call
-from aiter_lite.fallback.steps import BELOW_ANY_KEY, LARGEST, flat, keys_of, look_up, without_nan, write
+from aiter_lite.fallback.checks import Call
+from aiter_lite.fallback.steps import BELOW_ANY_KEY, flat, keys_of, look_up, without_nan, write
+from aiter_lite.native import INDEX_DTYPES, LARGEST_FLOAT32
 
 SMALLEST_NORMAL = torch.finfo(torch.float32).tiny
 
@@ -91,7 +92,7 @@ def _best(shape: Routing, merits: Tensor) -> Tensor:
 
 def _weights(shape: Routing, scores: Tensor, scale: float) -> Tensor:
     if shape.score != "identity":
-        return ((_normalized(scores) if shape.renormalize else scores) * scale).clamp(-LARGEST, LARGEST)
+        return ((_normalized(scores) if shape.renormalize else scores) * scale).clamp(-LARGEST_FLOAT32, LARGEST_FLOAT32)
     if shape.renormalize:
         total = _sum(scores)
         scores = scores / total.where(total > 0, 1.0)
@@ -114,8 +115,8 @@ def _normalized(scores: Tensor) -> Tensor:
 
 
 def _softmax(x: Tensor) -> Tensor:
-    x = without_nan(x).clamp(max=LARGEST)
-    return _normalized((x - x.amax(1, keepdim=True).clamp(min=-LARGEST)).exp())
+    x = without_nan(x).clamp(max=LARGEST_FLOAT32)
+    return _normalized((x - x.amax(1, keepdim=True).clamp(min=-LARGEST_FLOAT32)).exp())
 
 
 def _sigmoid(x: Tensor) -> Tensor:
@@ -124,7 +125,7 @@ def _sigmoid(x: Tensor) -> Tensor:
 
 
 def _sqrt_softplus(x: Tensor) -> Tensor:
-    x = without_nan(x).clamp(max=LARGEST)
+    x = without_nan(x).clamp(max=LARGEST_FLOAT32)
     # Far below 0 the softplus is e^x, which underflows long before its root does.
     return torch.where(x < -20, (x / 2).exp(), (x.clamp(min=0) + (-x.abs()).exp().log1p()).sqrt())
 
@@ -141,7 +142,7 @@ def _check(call: Call, shape: Routing) -> None:
     given, k = call.tensors, shape.k
     call.check_dtype("weights", torch.float32)
     call.check_output_rows("weights", k + shape.num_shared)
-    call.check_dtype("ids", *ID_DTYPES)
+    call.check_dtype("ids", *INDEX_DTYPES)
     call.check_output_rows("ids", k + shape.shared_ids)
     if "sources" in given:
         call.check_dtype("sources", torch.int32)
@@ -157,9 +158,9 @@ def _check(call: Call, shape: Routing) -> None:
         call.check_dtype("num_valid", torch.int32, torch.int64)
         call.require(given["num_valid"].numel() == 1, "num_valid", "have one element")
     if "hash_table" in given:
-        call.check_dtype("hash_table", *ID_DTYPES)
+        call.check_dtype("hash_table", *INDEX_DTYPES)
         rule = f"have shape [V, {k}], a row of k experts for each token"
         call.require(given["hash_table"].shape[1:] == (k,), "hash_table", rule)
         call.require(len(given["hash_table"]) <= 2**31, "hash_table", "have at most 2^31 rows")
-        call.check_dtype("token_ids", *ID_DTYPES)
+        call.check_dtype("token_ids", *INDEX_DTYPES)
         call.check_per_row("token_ids", "token")

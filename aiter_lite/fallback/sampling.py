@@ -7,16 +7,15 @@ from torch import Tensor
 
 from aiter_lite.fallback.checks import Call, overlaps_itself
 from aiter_lite.fallback.philox import philox
-from aiter_lite.fallback.steps import LARGEST, flat, keys_of, without_nan, write
+from aiter_lite.fallback.steps import flat, keys_of, without_nan, write
+from aiter_lite.native import LARGEST_FLOAT32, OPTION_DTYPES, Options, Report
 
 BEST_MASS = 2**39
-RAW_LOGPROB, PROBABILITY = 1, 2  # of Report, in kernels/sample/batch.h
-REALS = {"temperature": (1.0, LARGEST), "top_p": (1.0, 1.0), "min_p": (0.0, 1.0)}  # what NaN means, and the most
-OPTIONS = ("temperature", "top_k", "top_p", "min_p", "seed", "offset", "entropy")
+MOST = {"temperature": LARGEST_FLOAT32, "top_p": 1.0, "min_p": 1.0}  # of the options that are not integers
 
 
 def select(operator: str, logits: Tensor, values: Tensor, ids: Tensor | None, *numbers: float | Tensor) -> None:
-    options, variant = dict(zip(OPTIONS, numbers, strict=False)), int(numbers[-1])
+    options, variant = dict(zip(Options._fields, numbers, strict=False)), int(numbers[-1])
     call = Call(1, logits=logits, values=values, ids=ids, **options)
     _check(call, operator)
     if not call.rows:
@@ -31,8 +30,8 @@ def select(operator: str, logits: Tensor, values: Tensor, ids: Tensor | None, *n
     rows = Filtered(without_nan(x), options)
     if operator == "mask_logits":
         return write((values, logits.masked_fill(~rows.kept(), -math.inf)))
-    tokens, logprobs = rows.draw(raw=variant == RAW_LOGPROB)
-    write((values, logprobs.exp() if variant == PROBABILITY else logprobs), (ids, tokens))
+    tokens, logprobs = rows.draw(raw=variant == Report.RAW_LOGPROB)
+    write((values, logprobs.exp() if variant == Report.PROBABILITY else logprobs), (ids, tokens))
 
 
 class Filtered:
@@ -47,7 +46,7 @@ class Filtered:
         self.best_keys, self.tokens = self.keys.topk(self._most_kept())
         self.best = x.gather(1, self.tokens)
 
-        temperature, top_k, top_p, min_p = map(self._option, OPTIONS[:4])
+        temperature, top_k, top_p, min_p = map(self._option, Options._fields[:4])
         self.exponents = self._exponents(self.best, 1 / temperature.masked_fill(temperature == 0, 1.0))
         top_k = top_k.masked_fill(temperature == 0, 1)
         in_top_k = (self.best > -math.inf) & ((torch.arange(self.best.shape[1], device=x.device) < top_k) | (top_k < 1))
@@ -73,7 +72,7 @@ class Filtered:
             one = self.x.new_ones(1)
             exponent = self._exponents(self.best.gather(1, rank), one)
             total = _masses_less_one(self._exponents(self.x, one)).sum(1, keepdim=True)
-        logprobs = exponent.clamp(min=-LARGEST) - ((total - (BEST_MASS - 1)).float() / BEST_MASS).log1p()
+        logprobs = exponent.clamp(min=-LARGEST_FLOAT32) - ((total - (BEST_MASS - 1)).float() / BEST_MASS).log1p()
         return self.tokens.gather(1, rank), logprobs.where(self.best[:, :1] > -math.inf, -math.inf)
 
     def _most_kept(self) -> int:
@@ -85,16 +84,16 @@ class Filtered:
 
     def _option(self, name: str) -> Tensor:
         """[rows, 1] or [1, 1], in float32 and brought into range, or in int64."""
-        value, dtype = self.options[name], torch.float32 if name in REALS else torch.int64
+        value, dtype = self.options[name], torch.float32 if name in MOST else torch.int64
         if not isinstance(value, Tensor):
             return self.x.new_full((1, 1), value, dtype=dtype)
         value = flat(value, -1, 1).to(dtype)
-        return value.nan_to_num(REALS[name][0]).clamp(0.0, REALS[name][1]) if name in REALS else value
+        return value.nan_to_num(Options._field_defaults[name]).clamp(0.0, MOST[name]) if name in MOST else value
 
     def _exponents(self, x: Tensor, coldness: Tensor) -> Tensor:
         """(x - max) / temperature. Halving first keeps the difference finite."""
-        half_peak = self.best[:, :1].clamp(-LARGEST, LARGEST) / 2
-        return (x.clamp(max=LARGEST) / 2 - half_peak) * (2 * coldness).clamp(max=LARGEST)
+        half_peak = self.best[:, :1].clamp(-LARGEST_FLOAT32, LARGEST_FLOAT32) / 2
+        return (x.clamp(max=LARGEST_FLOAT32) / 2 - half_peak) * (2 * coldness).clamp(max=LARGEST_FLOAT32)
 
     def _reach(self, mass: Tensor, fraction: Tensor) -> Tensor:
         """The rank where the running mass passes `mass` * `fraction` / 2^62. The product is taken in halves."""
@@ -102,7 +101,7 @@ class Filtered:
         return _count(self.running < mass_high * high + (mass_high * low >> 31) + (mass_low * high >> 31))
 
     def _random_fraction(self) -> Tensor:
-        seed, offset, entropy = map(self._option, OPTIONS[4:])
+        seed, offset, entropy = map(self._option, Options._fields[4:])
         stream = torch.arange(len(self.x), device=self.x.device)[:, None]  # rows that share one seed differ by it
         if isinstance(self.options["seed"], Tensor):
             stream = stream.masked_fill(seed >= 0, 0)
@@ -120,10 +119,9 @@ def _count(flags: Tensor) -> Tensor:
 
 
 def _check(call: Call, operator: str) -> None:
-    for role in OPTIONS[:-1]:
+    for role, dtypes in OPTION_DTYPES.items():
         if role in call.tensors:
-            reals = (torch.float32, torch.float16, torch.bfloat16, torch.float64)
-            call.check_dtype(role, *(reals if role in REALS else (torch.int32, torch.int64)))
+            call.check_dtype(role, *dtypes)
             call.check_per_row(role, "value")
     if operator == "sample":
         call.check_dtype("ids", torch.int64)

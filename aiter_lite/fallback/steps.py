@@ -5,7 +5,6 @@ import math
 import torch
 from torch import Tensor
 
-LARGEST = torch.finfo(torch.float32).max
 BELOW_ANY_KEY = -(2**62)
 
 

@@ -6,13 +6,12 @@ from collections.abc import Collection, Hashable, Mapping, Sequence
 from types import SimpleNamespace
 from typing import Any
 
-import torch
 from torch import Tensor, strided
 from torch.compiler import is_dynamo_compiling
 
-FLOAT_DTYPES = (torch.float32, torch.float16, torch.bfloat16)
-INDEX_DTYPES = (torch.int32, torch.uint32, torch.int64)
-LARGEST_FLOAT32 = torch.finfo(torch.float32).max
+from aiter_lite.native import FLOAT_DTYPES as FLOAT_DTYPES
+from aiter_lite.native import INDEX_DTYPES as INDEX_DTYPES
+from aiter_lite.native import LARGEST_FLOAT32 as LARGEST_FLOAT32
 
 
 def tensor(name: str, value: object) -> Tensor:

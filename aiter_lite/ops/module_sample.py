@@ -1,40 +1,21 @@
 """The one path from every vocabulary operator into module_sample: a dict lookup, then a native call."""
 
-import enum
 import numbers
 from collections.abc import Callable, Mapping
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from aiter_lite.dispatch import Sampling
+from aiter_lite.native import LARGEST_FLOAT32
+from aiter_lite.native import Options as Options
 from aiter_lite.ops import arguments, loading, tracing
 
 MOST_COLUMNS = 2**24
 LARGEST_INT64 = 2**63 - 1
 
 _loaded: dict[tuple[object, ...], Callable[..., None]] = {}
-
-
-class Report(enum.IntEnum):
-    """What `sample` writes beside each token, as in kernels/sample/batch.h."""
-
-    LOGPROB = 0
-    RAW_LOGPROB = 1
-    PROBABILITY = 2
-
-
-class Options(NamedTuple):
-    """Checked options, in the order of kernels/sample/batch.h."""
-
-    temperature: float | Tensor = 1.0
-    top_k: int | Tensor = 0
-    top_p: float | Tensor = 1.0
-    min_p: float | Tensor = 0.0
-    seed: int | Tensor = 0
-    offset: int | Tensor = 0
-    entropy: int | Tensor = 0
 
 
 def run(
@@ -93,13 +74,28 @@ def integer_option(name: str, value: Any, least: int = -LARGEST_INT64 - 1) -> in
     return arguments.integer(name, value, least, LARGEST_INT64)
 
 
-def entropy(generator: object, device: torch.device, needed: bool) -> int | Tensor:
-    """63 bits from the generator, drawn on the device so that each replay of a CUDA graph gets new ones."""
+def draw_options(
+    temperature: Any, top_k: Any, top_p: Any, min_p: Any, seed: Any, offset: Any
+) -> tuple[float | Tensor, int | Tensor, float | Tensor, float | Tensor, int | Tensor, int | Tensor]:
+    """Those of `sample`, checked: all of Options but the entropy."""
+    return (
+        real_option("temperature", temperature, LARGEST_FLOAT32),
+        integer_option("top_k", top_k),
+        real_option("top_p", top_p),
+        real_option("min_p", min_p),
+        -1 if seed is None else integer_option("seed", seed),
+        integer_option("offset", offset, 0),
+    )
+
+
+def entropy(generator: object, device: torch.device, temperature: float | Tensor, seed: int | Tensor) -> int | Tensor:
+    """63 bits if a row may need them, drawn on the device so that each replay of a CUDA graph gets new ones."""
     if generator is not None:
         if not isinstance(generator, torch.Generator):
             raise TypeError(f"generator must be a torch.Generator, got {type(generator).__name__}")
         if generator.device.type != device.type:
             raise ValueError(f"generator must be on the device of logits, {device}, got {generator.device}")
+    needed = (isinstance(temperature, Tensor) or temperature > 0) and (isinstance(seed, Tensor) or seed < 0)
     return torch.randint(LARGEST_INT64, (1,), generator=generator, device=device) if needed else 0
 
 

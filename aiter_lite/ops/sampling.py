@@ -6,11 +6,12 @@ import numbers
 import torch
 from torch import Tensor
 
+from aiter_lite.native import Options, Report
 from aiter_lite.ops import arguments, cupy_arrays, module_sample
-from aiter_lite.ops.module_sample import LARGEST_INT64, Options, Report, integer_option, real_option
+from aiter_lite.ops.module_sample import LARGEST_INT64, integer_option, real_option
 
 _TOPK_NAMES = {"logits": "x"}
-_SAMPLE_NAMES = {"ids": "out[0]", "values": "out[1]"}
+SAMPLE_NAMES = {"ids": "out[0]", "values": "out[1]"}
 _MASK_NAMES = {"values": "out"}
 
 
@@ -63,21 +64,14 @@ def sample(
     if not isinstance(logits, Tensor) and cupy_arrays.is_array(logits):
         return cupy_arrays.call(sample, logits, locals())
     module_sample.count_columns("logits", logits)
-    tokens, logprobs = _outputs(logits) if out is None else _tensor_pair(out)
+    tokens, logprobs = sample_outputs(logits, out)
     raw = raw_logprobs is not False and arguments.flag("raw_logprobs", raw_logprobs)
-    temperature = real_option("temperature", temperature, arguments.LARGEST_FLOAT32)
-    draws = isinstance(temperature, Tensor) or temperature > 0
-    options = Options(
-        temperature,
-        integer_option("top_k", top_k),
-        real_option("top_p", top_p),
-        real_option("min_p", min_p),
-        seed := -1 if seed is None else integer_option("seed", seed),
-        integer_option("offset", offset, 0),
-        module_sample.entropy(generator, logits.device, needed=draws and (isinstance(seed, Tensor) or seed < 0)),
-    )
+    checked = module_sample.draw_options(temperature, top_k, top_p, min_p, seed, offset)
+    temperature, top_k, top_p, min_p, seed, offset = checked
+    entropy = module_sample.entropy(generator, logits.device, temperature, seed)
+    options = Options(temperature, top_k, top_p, min_p, seed, offset, entropy)
     report = Report.RAW_LOGPROB if raw else Report.LOGPROB
-    module_sample.run(_SAMPLE_NAMES, "sample", logits, logprobs, tokens, options, report.value)
+    module_sample.run(SAMPLE_NAMES, "sample", logits, logprobs, tokens, options, int(report))
     return tokens, logprobs
 
 
@@ -125,17 +119,19 @@ def top_k_sampling(
         raise ValueError(f"top_k or min_tokens_to_keep must be at least 1, got {top_k} and {min_tokens_to_keep}")
     if not isinstance(filter_value, numbers.Real):
         raise TypeError(f"filter_value must be a number, got {type(filter_value).__name__}")
-    options = Options(top_k=k, seed=-1, entropy=module_sample.entropy(generator, logits.device, needed=True))
-    tokens, probabilities = _outputs(logits)
-    module_sample.run(_SAMPLE_NAMES, "sample", logits, probabilities, tokens, options, Report.PROBABILITY.value)
+    options = Options(
+        top_k=k, seed=-1, entropy=module_sample.entropy(generator, logits.device, temperature=1.0, seed=-1)
+    )
+    tokens, probabilities = sample_outputs(logits, None)
+    module_sample.run(SAMPLE_NAMES, "sample", logits, probabilities, tokens, options, Report.PROBABILITY.value)
     return probabilities.unsqueeze(-1), tokens.unsqueeze(-1)
 
 
-def _outputs(logits: Tensor) -> tuple[Tensor, Tensor]:
-    shape, device = logits.shape[:-1], logits.device
-    return torch.empty(shape, dtype=torch.int64, device=device), torch.empty(shape, dtype=torch.float32, device=device)
-
-
-def _tensor_pair(out: object) -> tuple[Tensor, Tensor]:
+def sample_outputs(logits: Tensor, out: object) -> tuple[Tensor, Tensor]:
+    """New tensors for the tokens and their logprobs, or the pair that the caller gave."""
+    if out is None:
+        shape, device = logits.shape[:-1], logits.device
+        tokens = torch.empty(shape, dtype=torch.int64, device=device)
+        return tokens, torch.empty(shape, dtype=torch.float32, device=device)
     tokens, logprobs = arguments.parts("out", out, ("tokens", "logprobs"))
     return arguments.tensor("out[0]", tokens), arguments.tensor("out[1]", logprobs)
