@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import shutil
 import sys
 from pathlib import Path
@@ -126,6 +127,13 @@ def test_hip_clang_path_is_the_only_place_if_it_is_set(install, tmp_path, monkey
     with refuses(BuildError, "libLLVM.so: cannot open shared object file"):
         hip.find_clang("gfx942")
     assert install("mine/clang") == hip.find_clang("gfx942")
+
+
+def test_a_clang_is_tried_once_for_each_arch(install, monkeypatch):
+    clang, tried = install("bin/clang"), []
+    monkeypatch.setattr(hip.host, "run", lambda words, *_, **__: tried.extend(filter(re.compile(".*gfx").match, words)))
+    assert [hip.find_clang(arch) for arch in ("gfx942", "gfx950", "gfx942")] == [clang] * 3
+    assert tried == ["--offload-arch=gfx942", "--offload-arch=gfx950"]
 
 
 @needs_clang

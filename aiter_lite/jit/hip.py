@@ -1,5 +1,6 @@
 """The AMD backend. Clang compiles the kernels, with no header or library of ROCm."""
 
+import functools
 import glob
 import importlib.util
 import os
@@ -53,16 +54,21 @@ def version(archs: list[str]) -> str:
 
 def find_clang(arch: str) -> str:
     """The first clang that builds the device layer alone, and so knows the arch and the built-ins, and has a linker."""
-    trial = [*Hip().device_flags(arch), "-I.", "-w", "common/hip_device.h", "-o", os.devnull]
     faults = []
     for clang in _candidates():
         try:
-            host.run([clang, *trial], settings.KERNELS, advice="")
+            _try_out(clang, arch)
         except BuildError as error:
             faults.append(f"\n  {clang}: {_fault(str(error), arch)}")
         else:
             return clang
     raise BuildError(f"Found no clang that compiles for {arch}. {_ADVICE}{''.join(faults)}")
+
+
+@functools.cache  # a failure is not remembered, so a clang that was mended meanwhile is found
+def _try_out(clang: str, arch: str) -> None:
+    trial = [*Hip().device_flags(arch), "-I.", "-w", "common/hip_device.h", "-o", os.devnull]
+    host.run([clang, *trial], settings.KERNELS, advice="")
 
 
 def _candidates() -> list[str]:
