@@ -1,6 +1,5 @@
 """Building and caching, with real compilers and processes."""
 
-import gzip
 import json
 import logging
 import os
@@ -31,6 +30,7 @@ from support import ROOT, checked, hard_logits, output_of, randn, start_python
 
 from aiter_lite import BuildError, jit, route, settings
 from aiter_lite.jit.cache import entry_name
+from aiter_lite.jit.spec import _inline_headers
 from aiter_lite.target import Target, target_named
 
 
@@ -65,8 +65,8 @@ def test_an_entry_holds_the_module_its_source_and_a_manifest(cache, caplog):
     finally:
         os.umask(previous)
     assert entries(cache) == [library.parent]
-    assert {path.name for path in library.parent.iterdir()} == {"module_topk.so", "cpu.cpp.gz", "manifest.json"}
-    assert gzip.decompress(library.with_name("cpu.cpp.gz").read_bytes()).decode() == SPEC.render("cpu")
+    assert {path.name for path in library.parent.iterdir()} == {"module_topk.so", "cpu.cpp", "manifest.json"}
+    assert _inline_headers(library.with_name("cpu.cpp").read_text(), "cpu.j2", set()) == SPEC.render("cpu")
     assert {stat.S_IMODE(path.stat().st_mode) for path in library.parent.iterdir()} == {0o640, 0o750}
     assert not list((cache / "locks").iterdir())
     assert json.loads(library.with_name("manifest.json").read_text())["compilers"]

@@ -98,6 +98,14 @@ def test_an_entry_of_the_first_format_is_stale_and_can_be_cleaned(cache):
     assert list(cache.rglob("*")) == [cache / "locks"]
 
 
+def test_an_entry_with_gzipped_sources_still_serves_and_can_be_cleaned(cache):
+    source = jit.build(SUM_SPEC).with_name("cpu.cpp")
+    source.rename(source.with_name("cpu.cpp.gz"))
+    assert [module["status"] for module in command("list --json").json["modules"]] == ["ok"]
+    assert command("info --json").json["cache"]["modules"] == 1
+    assert command("clean --json").json["removed"] == [str(source.parent)]
+
+
 def test_clean_removes_only_what_the_cache_made(cache, tmp_path, monkeypatch):
     entry, shipped = jit.build(SUM_SPEC).parent, tmp_path / "shipped"
     monkeypatch.setenv("AITER_LITE_PREBUILT", str(shipped))

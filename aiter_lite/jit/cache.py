@@ -2,7 +2,6 @@
 
 import contextlib
 import glob
-import gzip
 import json
 import logging
 import os
@@ -155,12 +154,13 @@ def _compile(spec: Spec, sources: dict[str, str], entry: Entry) -> None:
 def _fill(folder: Path, spec: Spec, sources: dict[str, str], entry: Entry) -> None:
     for name, text in sources.items():
         (folder / name).write_text(text, encoding="utf-8")
-    library = folder / entry.library.name
-    compilers = BACKENDS[spec.target.backend].compile(spec.target.arch, library)
+    library, backend = folder / entry.library.name, BACKENDS[spec.target.backend]
+    compilers = backend.compile(spec.target.arch, library)
     for path in set(folder.iterdir()) - {library}:
         path.unlink()
-    for name, text in sources.items():  # as text they would double the cache
-        (folder / f"{name}.gz").write_bytes(gzip.compress(text.encode(), mtime=0))
+    # Without their headers, which all entries would repeat, and which `explain --source` pastes in.
+    for name, template in backend.sources.items():
+        (folder / name).write_text(spec.instantiate(template), encoding="utf-8")
     facts = {
         "format": FORMAT,
         "key": entry.key,

@@ -12,7 +12,8 @@ from aiter_lite.jit.entry import Entry
 
 _SOURCES = [name for backend in BACKENDS.values() for name in backend.sources]
 _INTERMEDIATES = [name for backend in BACKENDS.values() for name in backend.intermediates]
-_OWN_FILES = {"manifest.json", *_INTERMEDIATES, *_SOURCES, *(f"{name}.gz" for name in _SOURCES)}
+_GZIPPED = [f"{name}.gz" for name in _SOURCES]  # in the entries of earlier versions
+_OWN_FILES = {"manifest.json", *_INTERMEDIATES, *_SOURCES, *_GZIPPED}
 
 
 class Outcome(NamedTuple):

@@ -78,6 +78,8 @@ class Sources(jit.Spec):
     def render(self, template):
         return self.constants[template]
 
+    instantiate = render
+
 
 def pasted(text, replaced=()):
     """`text` with its headers, but for those that the emulator has replaced."""
