@@ -216,9 +216,10 @@ def test_cxx_may_be_relative_and_cannot_relax_the_maths(cache, tmp_path, monkeyp
     checked(hard_logits(4, torch.float32), 2)
 
 
-def test_a_missing_compiler(cache):
-    message = error_of(start_python("-c", CALL, CXX="no-such-compiler"))
-    assert re.search(r"`no-such-compiler` \(No such file.*Install GCC.*set CXX", message)
+def test_a_missing_compiler(cache, monkeypatch):
+    monkeypatch.setenv("CXX", "no-such-compiler")
+    with pytest.raises(BuildError, match=r"`no-such-compiler` \(No such file.*Install GCC.*set CXX"):
+        route(randn(3, 4), 2)
     assert not entries(cache)
 
 
@@ -228,10 +229,10 @@ def test_cxx_that_is_no_command(cache, monkeypatch):
         route(randn(3, 4), 2)
 
 
-def test_a_failing_compiler(cache, tmp_path):
-    compiler = wrapped_compiler(tmp_path, "echo its log >&2; exit 3")
-    message = error_of(start_python("-c", CALL, CXX=compiler))
-    assert re.search(r"exited with 3: .*compiler .*cpu\.cpp.*\nits log", message)
+def test_a_failing_compiler(cache, tmp_path, monkeypatch):
+    monkeypatch.setenv("CXX", str(wrapped_compiler(tmp_path, "echo its log >&2; exit 3")))
+    with pytest.raises(BuildError, match=r"exited with 3: .*compiler .*cpu\.cpp.*\nits log"):
+        route(randn(3, 4), 2)
     assert not entries(cache)
 
 

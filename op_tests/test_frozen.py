@@ -1,8 +1,10 @@
 """Serving from prebuilt folders: frozen, moved, read-only, and with no compiler."""
 
+import json
 import os
 import shutil
 import subprocess
+from pathlib import Path
 
 import pytest
 import torch
@@ -25,13 +27,14 @@ from serve_model import serve
 from support import ROOT, checked, needs_cupy, output_of, randn, refuses, start_python
 
 import aiter_lite
-from aiter_lite import BuildError, jit, models
+from aiter_lite import BuildError, jit, models, settings
 from aiter_lite.compat import sglang
 from aiter_lite.jit.cache import entry_name
 from aiter_lite.ops import loading
 from aiter_lite.target import Target, cpu_archs, target_of
 
 BARE = {"CXX": None, "PATH": "", "HOME": None, "XDG_CACHE_HOME": None, "PYTHONDONTWRITEBYTECODE": None}
+SHARED_CACHE = settings.cache_folder()  # the one that tests without the `cache` fixture fill
 
 
 @pytest.fixture
@@ -142,7 +145,8 @@ def test_another_cpu_level_is_a_miss(frozen, cache):
     if len(cpu_archs()) < 2:
         pytest.skip("this CPU has one level")
     jit.build(ROUTING.spec(Target("cpu", cpu_archs()[-2])))
-    assert f"Modules like it are there for {cpu_archs()[-2]}." in error_of(start_python("-c", CALL))
+    with refuses(BuildError, f"Modules like it are there for {cpu_archs()[-2]}."):
+        aiter_lite.route(randn(4), 2)
 
 
 @pytest.mark.slow
@@ -185,12 +189,19 @@ def test_a_models_prebuild_is_just_what_serving_it_calls(cache, monkeypatch, nam
     assert called == {module["name"] for module in command("explain --json --arch sm_90 --model", name).json["modules"]}
 
 
+def ship(report, folder):
+    """Copies just a prebuild's modules. Models have many in common, which a fresh cache would compile for each."""
+    (folder / "locks").mkdir(parents=True)
+    for module in report["modules"]:
+        shutil.copytree(module["path"], folder / Path(module["path"]).name)
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("name", ["qwen3-next", "deepseek-v3", "deepseek-v4-flash"])
 def test_a_model_is_served_frozen(frozen, tmp_path, device, name):
     folder, arch = tmp_path / "shipped", target_of(device).arch
-    build = ["-m", "aiter_lite", "prebuild", "--model", name, "--arch", arch, "--cache", folder]
-    output_of(start_python(*build, CUDA_VISIBLE_DEVICES=""))
+    build = ["-m", "aiter_lite", "prebuild", "--model", name, "--arch", arch, "--cache", SHARED_CACHE, "--json"]
+    ship(json.loads(output_of(start_python(*build, CUDA_VISIBLE_DEVICES=""))), folder)
     script = f"{NO_CUPY}import runpy; runpy.run_path('serve_model.py', run_name='__main__')"
     server = start_python("-c", script, name, device, cwd=ROOT / "op_tests", AITER_LITE_PREBUILT=folder, CXX="none")
     assert output_of(server).endswith("calls are right\n")
@@ -200,5 +211,7 @@ def test_a_model_is_served_frozen(frozen, tmp_path, device, name):
 @pytest.mark.slow
 @pytest.mark.parametrize("name", ["deepseek-v3", "deepseek-v4-flash"])
 def test_a_model_for_one_gpu_fits_3_mb(cache, name):
-    assert command("prebuild --arch sm_90 --model", name).code == 0
+    done = command("prebuild --json --arch sm_90 --model", name, "--cache", SHARED_CACHE)
+    assert done.code == 0
+    ship(done.json, cache)
     assert 1e6 < sum(path.lstat().st_size for path in cache.rglob("*")) <= 3e6
