@@ -1,6 +1,5 @@
 """Building and caching, with real compilers and processes."""
 
-import gzip
 import json
 import logging
 import os
@@ -31,6 +30,7 @@ from support import ROOT, checked, hard_logits, output_of, randn, start_python
 
 from aiter_lite import BuildError, jit, route, settings
 from aiter_lite.jit.cache import entry_name
+from aiter_lite.jit.spec import _inline_headers
 from aiter_lite.target import Target, target_named
 
 
@@ -65,8 +65,8 @@ def test_an_entry_holds_the_module_its_source_and_a_manifest(cache, caplog):
     finally:
         os.umask(previous)
     assert entries(cache) == [library.parent]
-    assert {path.name for path in library.parent.iterdir()} == {"module_topk.so", "cpu.cpp.gz", "manifest.json"}
-    assert gzip.decompress(library.with_name("cpu.cpp.gz").read_bytes()).decode() == SPEC.render("cpu")
+    assert {path.name for path in library.parent.iterdir()} == {"module_topk.so", "cpu.cpp", "manifest.json"}
+    assert _inline_headers(library.with_name("cpu.cpp").read_text(), "cpu.j2", set()) == SPEC.render("cpu")
     assert {stat.S_IMODE(path.stat().st_mode) for path in library.parent.iterdir()} == {0o640, 0o750}
     assert not list((cache / "locks").iterdir())
     assert json.loads(library.with_name("manifest.json").read_text())["compilers"]
@@ -216,9 +216,10 @@ def test_cxx_may_be_relative_and_cannot_relax_the_maths(cache, tmp_path, monkeyp
     checked(hard_logits(4, torch.float32), 2)
 
 
-def test_a_missing_compiler(cache):
-    message = error_of(start_python("-c", CALL, CXX="no-such-compiler"))
-    assert re.search(r"`no-such-compiler` \(No such file.*Install GCC.*set CXX", message)
+def test_a_missing_compiler(cache, monkeypatch):
+    monkeypatch.setenv("CXX", "no-such-compiler")
+    with pytest.raises(BuildError, match=r"`no-such-compiler` \(No such file.*Install GCC.*set CXX"):
+        route(randn(3, 4), 2)
     assert not entries(cache)
 
 
@@ -228,10 +229,10 @@ def test_cxx_that_is_no_command(cache, monkeypatch):
         route(randn(3, 4), 2)
 
 
-def test_a_failing_compiler(cache, tmp_path):
-    compiler = wrapped_compiler(tmp_path, "echo its log >&2; exit 3")
-    message = error_of(start_python("-c", CALL, CXX=compiler))
-    assert re.search(r"exited with 3: .*compiler .*cpu\.cpp.*\nits log", message)
+def test_a_failing_compiler(cache, tmp_path, monkeypatch):
+    monkeypatch.setenv("CXX", str(wrapped_compiler(tmp_path, "echo its log >&2; exit 3")))
+    with pytest.raises(BuildError, match=r"exited with 3: .*compiler .*cpu\.cpp.*\nits log"):
+        route(randn(3, 4), 2)
     assert not entries(cache)
 
 
