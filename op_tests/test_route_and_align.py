@@ -51,7 +51,7 @@ def test_an_example(device):
     [
         ("plain", BF16, 8, 2),
         ("plain", BF16, 256, 8),
-        ("softmax", FP32, 1023, 64),
+        ("softmax", FP32, 1023, 24),
         ("grouped", FP32, 256, 8),
         ("shared", torch.float16, 64, 6),
         ("hashed", BF16, 32, 6),

@@ -9,7 +9,9 @@ from torch import Tensor
 from aiter_lite.dispatch import Fusing, Routing
 from aiter_lite.ops import arguments, loading, module_align, module_gate, module_topk, routing, tracing
 
-LARGEST_FUSED_DEPTH = 2**20  # the kernel counts a row's bytes in 32 bits
+# Above so many values of the weight, the gate's `most_rows` shrinks in proportion. Few experts count as FEWEST_COLUMNS,
+# since they leave most of the GPU idle.
+TABLE_WEIGHTS, FEWEST_COLUMNS = 2**20, 128
 _MAIL_BYTES = 64  # for each logit: MOST_SLICES halves of a Letter, in kernels/fused/jobs.h
 
 _PROJECTION_NAMES = {"logits": "hidden", "weight": "weight", "linear_bias": "linear_bias"}
@@ -137,7 +139,8 @@ def gate(
     (columns, depth), device = weight.shape, hidden.device
     fusing = Fusing("gate", routed.shape(logits_dtype, columns), hidden.dtype, weight.dtype)
     most_rows, module = _loaded.get((fusing, device)) or _load(fusing, device, "hidden", routed)
-    if module and 0 < depth <= LARGEST_FUSED_DEPTH and 0 < (rows := hidden.numel() // depth) <= most_rows:
+    rows, weights = depth and hidden.numel() // depth, max(columns, FEWEST_COLUMNS) * depth
+    if module and 0 < rows * max(weights, TABLE_WEIGHTS) <= most_rows * TABLE_WEIGHTS:
         mail = torch.empty(rows * (columns + 1) * _MAIL_BYTES, dtype=torch.uint8, device=device)
         try:
             if module(hidden, *routed.native(), weight, linear_bias, logits, mail):

@@ -20,6 +20,8 @@ INLINE void publish_own_writes() {
   asm volatile("barrier.cluster.arrive;" ::: "memory");
 #endif
 }
+// In its place, once this block has all that it will read of the others' memory.
+INLINE void let_others_leave() { asm volatile("barrier.cluster.arrive.relaxed;" ::: "memory"); }
 INLINE void await_others() { asm volatile("barrier.cluster.wait;" ::: "memory"); }
 
 template <class T>

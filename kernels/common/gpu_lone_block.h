@@ -11,6 +11,7 @@ INLINE int rank() { return 0; }
 INLINE u32 index() { return blockIdx.x; }
 INLINE void sync() { __syncthreads(); }
 INLINE void publish_own_writes() { __syncthreads(); }
+INLINE void let_others_leave() {}
 INLINE void await_others() {}
 INLINE void sync_own_writes() { __syncthreads(); }
 

@@ -49,10 +49,9 @@ int gate_on_gpu(const TVMFFIAny* args, TVMFFIAny* result, const gpu::Variant* va
       !is_in_whole_runs(job.weight, weight.step(), WEIGHT))
     return 0;
   const gpu::Variant& variant = gpu::variant_for(job.rows, variants);
-  // As many slices as give each lane a run, and each multiprocessor of a large GPU a block. The row count has no say,
-  // so it changes no bit.
-  constexpr int ENOUGH_BLOCKS = 128, WIDEST_STEP = 64;
-  const int slices = at_most(at_most(MOST_SLICES, ceil_div(ENOUGH_BLOCKS, COLUMN_TILES)), ceil_div(depth, variant.threads));
+  // Up to a block for each multiprocessor of a large GPU. The row count has no say, so it changes no bit.
+  constexpr int MOST_BLOCKS = 128, SHORTEST_SLICE = 512, WIDEST_STEP = 64;
+  const int slices = at_most(at_most(MOST_SLICES, MOST_BLOCKS / COLUMN_TILES), ceil_div(depth, SHORTEST_SLICE));
   job.slice_depth = ceil_div(depth, slices * WIDEST_STEP) * WIDEST_STEP;
   job.slices = ceil_div(depth, job.slice_depth);
   if (!weight.holds(WEIGHT) || weight.size(0) != COLUMNS ||
@@ -88,9 +87,9 @@ int route_and_align_on_gpu(const TVMFFIAny* args, TVMFFIAny* result, const gpu::
   job.divide_by(job.alignment.block_size);
 
   // More blocks write the padding sooner, and all of them must run at once.
-  constexpr u32 PER_THREAD = 4, MOST_BLOCKS = 64;
+  constexpr u32 PER_BLOCK = 512, MOST_BLOCKS = 64;
   const gpu::Variant& variant = gpu::variant_for(job.rows, variants);
-  const u32 wanted = at_most(MOST_BLOCKS, gpu::pieces(job.alignment.sorted_length, PER_THREAD * variant.threads));
+  const u32 wanted = at_most(MOST_BLOCKS, gpu::pieces(job.alignment.sorted_length, PER_BLOCK));
   const u32 blocks = gpu::pieces(wanted, variant.cluster) * variant.cluster;
   job.sorted_share = gpu::pieces(job.alignment.sorted_length, blocks * 32) * 32;
   job.blocks_share = gpu::pieces(job.alignment.blocks, blocks);

@@ -31,7 +31,7 @@ struct DepthRun {
 template <Dtype HIDDEN, Dtype WEIGHT>
 struct ScalarTile {
   static constexpr int TOKENS = SCALAR_TILE_TOKENS, LANE_TOKENS = TOKENS;
-  static constexpr int STEPS_IN_FLIGHT = HIDDEN == Dtype::float32 ? 1 : 2;
+  static constexpr int STEPS_IN_FLIGHT = size_of(HIDDEN) + size_of(WEIGHT) > 4 ? 1 : 2;
   using Hidden = DepthRun<HIDDEN>;
   using Weight = DepthRun<WEIGHT>;
   PairOfSums sums[TOKENS] = {};

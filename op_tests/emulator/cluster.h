@@ -9,6 +9,7 @@ inline int size() { return emulator_place.cluster; }
 inline int rank() { return emulator_place.block % size(); }
 inline u32 index() { return emulator_place.block / size(); }
 inline void publish_own_writes() { emulator_barrier(CLUSTER, true, false); }
+inline void let_others_leave() { publish_own_writes(); }
 inline void await_others() { emulator_barrier(CLUSTER, false, true); }
 inline void sync_own_writes() { emulator_barrier(CLUSTER); }
 inline void sync() { emulator_barrier(CLUSTER); }
