@@ -56,12 +56,13 @@ def test_json(device, capsys):
     )
     assert list(result) == [
         *["op", "dtype", "num_experts", "topk", "renormalize", "num_tokens", "mismatch", "device_us"],
-        *["behind_gemm_us", "host_us", "build_seconds", "module_bytes", "peers_not_run"],
+        *["behind_gemm_us", "host_us", "build_seconds", "module_bytes", "peers_not_run", "floor"],
     ]
     assert set(result["device_us"]) == {"aiter_lite", "torch"}
     assert set(result["peers_not_run"]) == {"vllm", "sglang"}
     assert min(result["build_seconds"], result["module_bytes"], *result["device_us"].values()) > 0
     on_gpu = device.type == "cuda"
+    assert (result["floor"] is not None) == on_gpu
     assert set(result["behind_gemm_us"]) == ({"gemm", "aiter_lite", "torch"} if on_gpu else set())
     assert set(result["host_us"]) == ({"aiter_lite", "torch.sigmoid"} if on_gpu else set())
 
@@ -100,7 +101,7 @@ def error_of(capsys, *flags):
         ("--topk 0", "--topk must be from 1 to 128"),
         ("--topk -1", "expected positive integers"),
         ("--dtype int8", "expected fp32, fp16, bf16, got 'int8'"),
-        ("--op route", "hash_routing, moe_align, moe_sum, topk, sample, mask_logits, got 'route'"),
+        ("--op route", "moe_align, moe_sum, gate, route_and_align, topk, sample, mask_logits, got 'route'"),
         ("--num-experts 8 --topk 9", "--topk must be from 1 to 8"),
         ("--num-experts 70000", "--num-experts must be from 1 to 65536"),
         ("--num-tokens 99999999999", "--num-tokens must be from 1 to"),

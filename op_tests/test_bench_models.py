@@ -13,7 +13,7 @@ from test_bench_vocab import chosen  # noqa: F401 (a fixture)
 
 import aiter_lite
 from aiter_lite import cli, jit, models, reference, reference_align
-from aiter_lite.bench import gate_cases, measure, report, vllm_library
+from aiter_lite.bench import floor, measure, model_cases, report, vllm_library
 from aiter_lite.bench.align_case import AlignCase
 from aiter_lite.bench.command import sweep_moe
 from aiter_lite.bench.routing_layer import Layer
@@ -21,7 +21,7 @@ from aiter_lite.ops import module_topk
 from aiter_lite.target import target_of
 
 CPU = torch.device("cpu")
-GATES = list(gate_cases.OPERATORS)
+GATES = list(model_cases.OPERATORS)
 
 
 @pytest.fixture(autouse=True)
@@ -37,16 +37,17 @@ def peers(monkeypatch):
 
     names = ["topk_softmax", "topk_sigmoid", "grouped_topk", "topk_softplus_sqrt", "moe_align_block_size", "moe_sum"]
     vllm = SimpleNamespace(**{name: functools.partial(note, name) for name in names})
-    sglang = SimpleNamespace(moe_fused_gate=functools.partial(note, "moe_fused_gate"))
     monkeypatch.setattr(vllm_library, "operators", lambda: vllm)
-    monkeypatch.setitem(sys.modules, "sglang.kernels.ops.moe.moe_fused_gate", sglang)
+    for name in "moe_fused_gate", "moe_align_block_size", "moe_align_small_numel", "moe_align_single_token":
+        module = SimpleNamespace(**{name: functools.partial(note, name)})
+        monkeypatch.setitem(sys.modules, f"sglang.kernels.ops.moe.{name.removesuffix('_block_size')}", module)
     return calls
 
 
 @pytest.fixture(autouse=True)
 def quickly(monkeypatch):
     monkeypatch.setattr(measure, "_cold_build", lambda module, target: (1.0, 1000))
-    monkeypatch.setitem(measure.COPY_BYTES, "cpu", 2**20)
+    monkeypatch.setitem(floor.COPY_BYTES, "cpu", 2**20)
 
 
 @pytest.fixture
@@ -100,9 +101,9 @@ def test_a_quick_run_keeps_the_peers_and_takes_only_device_times(device, capsys)
 
 def test_json_of_align_and_sum(device, capsys):
     align, total = bench_json(capsys, "--op", "moe_align,moe_sum", "--num-tokens", 3, "--device", device)
-    for result in (align, total):
+    for result, others in (align, ["sglang", "sglang_small"]), (total, []):
         assert (result["mismatch"], result["behind_gemm_us"]) == (None, {})
-        assert {*result["device_us"], *result["peers_not_run"]} == {"aiter_lite", "torch", "vllm"}
+        assert {*result["device_us"], *result["peers_not_run"]} == {"aiter_lite", "torch", "vllm", *others}
     assert "bandwidth" not in align
     rates = total["bandwidth"]
     assert rates["gb_per_s"] == pytest.approx(3 * 9 * 7168 * 2 / total["device_us"]["aiter_lite"] / 1000)
@@ -111,7 +112,7 @@ def test_json_of_align_and_sum(device, capsys):
 
 def test_the_copy_counts_bytes_read_and_written(monkeypatch):
     monkeypatch.setattr(measure.timing, "device_us", lambda call, inputs: 1.0)
-    assert measure._copy_gb_per_s.__wrapped__(CPU) == pytest.approx(2 * 2**20 / 1000)
+    assert floor.copy_gb_per_s.__wrapped__(CPU) == pytest.approx(2 * 2**20 / 1000)
 
 
 def test_default_shapes(cases):
@@ -154,7 +155,7 @@ def test_ids_are_distinct_within_a_row(cases):
 )
 def test_the_torch_router_does_the_same_job(device, cases, flags):
     for case in cases(f"{flags} --num-tokens 20"):
-        logits, layer = randn(20, case.routing.num_experts, device=device), case._arguments(device)[0]
+        logits, layer = randn(20, case.routing.num_experts, device=device), case.arguments(device)[0]
         weights, ids = case.calls(device)["torch"](logits)
         if layer.hash_table is None:  # its picks come in any order
             keys = reference._score(logits, case.routing.score, layer.bias, capped=False).keys
@@ -175,7 +176,11 @@ def outputs(k):
     return f"float32[3, {k}]", f"int32[3, {k}]", f"int32[3, {k}]"
 
 
-X, BIAS = "float32[3, 256]", "float32[256]"
+def aligned(length, blocks):
+    return f"int32[{length}]", f"int32[{blocks}]", "int32[1]"
+
+
+X, BIAS, IDS = "float32[3, 256]", "float32[256]", "int32[3, 8]"
 PEER_CALLS = {
     "--model qwen3": {
         "vllm": ("topk_softmax", *outputs(8), "bfloat16[3, 128]", True, None, None),
@@ -204,10 +209,14 @@ PEER_CALLS = {
     },
     "--op grouped_topk": {"vllm": None, "sglang": None},
     "--op moe_align": {
-        "vllm": ("moe_align_block_size", "int32[3, 8]", 256, 64, "int32[1536]", "int32[24]", "int32[1]", None, None)
+        "vllm": ("moe_align_block_size", IDS, 256, 64, *aligned(1536, 24), None, None),
+        "sglang": ("moe_align_block_size", IDS, 257, 64, *aligned(1536, 24), "int32[258]", True),
+        "sglang_small": ("moe_align_small_numel", IDS, 257, 64, *aligned(1536, 24)),
     },
     "--op moe_align --num-experts 16": {
-        "vllm": ("moe_align_block_size", "int32[3, 8]", 16, 64, "int32[1032]", "int32[17]", "int32[1]", None, None)
+        "vllm": ("moe_align_block_size", IDS, 16, 64, *aligned(1032, 17), None, None),
+        "sglang": ("moe_align_block_size", IDS, 17, 64, *aligned(1096, 18), "int32[18]", True),
+        "sglang_small": ("moe_align_small_numel", IDS, 17, 64, *aligned(1095, 18)),
     },
     "--op moe_sum": {"vllm": ("moe_sum", "bfloat16[3, 8, 7168]", "bfloat16[3, 7168]", None, None)},
 }
@@ -223,6 +232,12 @@ def test_the_peers_get_the_same_job(cases, peers, flags):
         except NotImplementedError:
             made[name] = None
     assert made == PEER_CALLS[flags]
+
+
+def test_sglangs_kernels_for_few_ids_run_only_there(peers):
+    assert list(AlignCase(256, 8, 64, 9).peers(CPU)) == ["vllm", "sglang"]
+    AlignCase(256, 8, 64, 1).peers(CPU)["sglang_single"]()(torch.zeros(1, 8).int())
+    assert peers == [("moe_align_single_token", "int32[1, 8]", 64)]
 
 
 @needs_gpu
@@ -315,7 +330,7 @@ def test_older_abbreviations_keep_their_meaning(cases, capsys):
         ("--model all --batch 2", "routing (--model) and the vocabulary operators (--batch) cannot share a run"),
         ("--model kimi-k3 --num-tokens 999999", "--num-tokens must be from 1 to 299593"),
         ("--num-groups 4", "--num-groups applies to --op grouped_topk, biased_grouped_topk, not to topk_softmax"),
-        ("--op moe_sum --block-size 4", "--block-size applies to --op moe_align, not to moe_sum"),
+        ("--op moe_sum --block-size 4", "--block-size applies to --op moe_align, route_and_align, not to moe_sum"),
         ("--op moe_align --dtype bf16", "not to moe_align"),
         ("--op moe_sum,topk", "cannot share a run"),
         ("--op grouped_topk --num-groups 7", "--num-groups must divide the 256 experts, got 7"),

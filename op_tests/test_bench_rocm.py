@@ -2,7 +2,6 @@
 
 import argparse
 import contextlib
-import json
 from types import SimpleNamespace
 
 import pytest
@@ -21,7 +20,7 @@ def pretend(monkeypatch, amd, arch="gfx942:sramecc+:xnack-"):
     versions = {"hip": "7.2.1", "rocm": "7.2.0", "cuda": None} if amd else {"hip": None, "rocm": None, "cuda": "13.0"}
     for name, value in versions.items():
         monkeypatch.setattr(torch.version, name, value)
-    card = SimpleNamespace(gcnArchName=arch, multi_processor_count=38, total_memory=24 * 2**30)
+    card = SimpleNamespace(gcnArchName=arch, multi_processor_count=38, total_memory=24 * 2**30, L2_cache_size=2**22)
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 1)
     monkeypatch.setattr(torch.cuda, "get_device_name", lambda device: "A card")
     monkeypatch.setattr(torch.cuda, "get_device_properties", lambda device: card)
@@ -29,7 +28,7 @@ def pretend(monkeypatch, amd, arch="gfx942:sramecc+:xnack-"):
 
 
 def reports():
-    return report.as_text([RESULT], GPU), json.loads(report.as_json([RESULT], GPU))
+    return report.as_text([RESULT], GPU), report.as_run([RESULT], GPU, "")
 
 
 def test_amds_report_names_rocm_and_the_cards_size(monkeypatch):
@@ -47,11 +46,11 @@ def test_nvidias_report_has_none_of_that(monkeypatch):
     pretend(monkeypatch, amd=False)
     text, facts = reports()
     assert text.splitlines()[0] == f"A card (sm_90); torch {torch.__version__}; aiter_lite {aiter_lite.__version__}"
-    assert list(facts) == ["device", "arch", "torch", "aiter_lite", "results"]
+    assert list(facts) == ["device", "arch", "torch", "aiter_lite", "peer_versions", "command", "results"]
 
 
-@pytest.mark.parametrize("amd", [True, False])
-def test_only_amd_warms_the_capture_stream(monkeypatch, amd):
+@pytest.mark.parametrize(("amd", "inputs", "length"), [(True, 1, 40), (False, 8, 40), (False, 36, 72), (False, 99, 99)])
+def test_a_graph_holds_whole_rounds_and_only_amd_warms_its_stream(monkeypatch, amd, inputs, length):
     pretend(monkeypatch, amd)
     places, calls = [], []
 
@@ -68,8 +67,14 @@ def test_only_amd_warms_the_capture_stream(monkeypatch, amd):
     monkeypatch.setattr(torch.cuda, "CUDAGraph", lambda: SimpleNamespace(replay=lambda: None))
     monkeypatch.setattr(torch.cuda, "stream", lambda stream: within("eager", stream))
     monkeypatch.setattr(torch.cuda, "graph", lambda graph, stream: within("captured", stream))
-    assert timing._graph_us(lambda input: calls.extend(places), [torch.zeros(1)]) == pytest.approx(2.0)
-    assert calls == [("eager", "ours")] * amd + [("captured", "ours")] * timing.GRAPH_CALLS
+    assert timing._graph_us(lambda input: calls.extend(places), [torch.zeros(1)] * inputs) == pytest.approx(80 / length)
+    assert calls == [("eager", "ours")] * amd + [("captured", "ours")] * length
+
+
+@pytest.mark.parametrize(("amd", "size"), [(True, 2**28), (False, 2**22)])
+def test_amds_last_cache_is_not_its_l2(monkeypatch, amd, size):
+    pretend(monkeypatch, amd)
+    assert timing.cache_bytes(GPU) == size
 
 
 @pytest.mark.parametrize(("amd", "sets"), [(True, 8), (False, 3)])

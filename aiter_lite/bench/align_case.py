@@ -1,9 +1,9 @@
-"""`moe_align` on one shape, beside plain torch and vLLM, and the shapes that the flags ask for."""
+"""`moe_align` on one shape, beside plain torch and the peers, and the shapes that the flags ask for."""
 
 import argparse
 import functools
 import itertools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import torch
@@ -19,6 +19,7 @@ from aiter_lite.dispatch import Aligning
 from aiter_lite.ops import arguments
 
 EXPERTS, K, BLOCK_SIZE = 256, 8, 64
+MOST_PAIRWISE_IDS = 64  # that SGLang gives its Triton kernel
 HELP = f"By default {EXPERTS} experts, --topk {K}, blocks of {BLOCK_SIZE}, and {','.join(map(str, TOKENS))} tokens."
 
 
@@ -40,6 +41,10 @@ class AlignCase:
     def module(self) -> Aligning:
         return Aligning("moe_align", None, self.experts)
 
+    @property
+    def bytes_moved(self) -> int:
+        return 4 * (self.tokens * self.k + self._blocks * (self.block_size + 1) + 1)
+
     def built_for(self) -> dict[str, object]:
         return {"op": "moe_align", "num_experts": self.experts}
 
@@ -51,7 +56,9 @@ class AlignCase:
         return [x.topk(self.k).indices.int() for x in random_inputs(self.tokens, self.experts, torch.float32, device)]
 
     def check(self, ids: Tensor) -> None:
-        results = self._ours(ids.device)(ids)
+        self.compare(ids, self._ours(ids.device)(ids))
+
+    def compare(self, ids: Tensor, results: Sequence[Tensor]) -> None:
         expected = reference_align.moe_align(ids, self.experts, self.block_size)
         names = "sorted_token_ids", "expert_ids", "num_tokens_post_pad"
         for name, *pair in zip(names, results, expected, strict=True):
@@ -62,23 +69,27 @@ class AlignCase:
         return {"aiter_lite": self._ours(device), "torch": self._torch(device)}
 
     def peers(self, device: torch.device) -> dict[str, Callable[[], Call]]:
-        return {"vllm": functools.partial(self._vllm, device)}
+        """SGLang has two more kernels for few ids."""
+        makers = {"vllm": self._vllm, "sglang": self._sglang}
+        if self.tokens * self.k <= MOST_PAIRWISE_IDS:
+            makers["sglang_small"] = self._sglang_small
+        if self.tokens == 1:
+            makers["sglang_single"] = self._sglang_single
+        return {name: functools.partial(make, device) for name, make in makers.items()}
 
-    @property
-    def _longest(self) -> int:
-        return self.tokens * self.k + self.experts * (self.block_size - 1)
+    def outputs(self, device: torch.device) -> tuple[Tensor, Tensor, Tensor]:
+        return self._poisoned(self._blocks * self.block_size, device)
 
     @property
     def _blocks(self) -> int:
-        return -(-self._longest // self.block_size)
+        return -(-(self.tokens * self.k + self.experts * (self.block_size - 1)) // self.block_size)
 
     def _poisoned(self, length: int, device: torch.device) -> tuple[Tensor, Tensor, Tensor]:
         full = functools.partial(torch.full, fill_value=-7, dtype=torch.int32, device=device)
         return full((length,)), full((-(-length // self.block_size),)), full((1,))
 
     def _ours(self, device: torch.device) -> Callable[[Tensor], tuple[Tensor, Tensor, Tensor]]:
-        experts, block_size = self.experts, self.block_size
-        out = self._poisoned(self._blocks * block_size, device)
+        experts, block_size, out = self.experts, self.block_size, self.outputs(device)
         return lambda ids: aiter_lite.moe_align(ids, experts, block_size, out=out)
 
     def _torch(self, device: torch.device) -> Call:
@@ -98,12 +109,36 @@ class AlignCase:
 
         return align
 
+    def _peer_length(self, experts: int) -> int:
+        """Their buffers are shorter than ours when there are fewer ids than experts."""
+        count = self.tokens * self.k
+        return count + min(count, experts) * (self.block_size - 1)
+
     def _vllm(self, device: torch.device) -> Call:
         operators, experts, block_size = vllm_library.operators(), self.experts, self.block_size
-        # Its buffers are shorter than ours when there are fewer ids than experts.
-        count = self.tokens * self.k
-        out = self._poisoned(min(self._longest, count * block_size) if count < experts else self._longest, device)
+        out = self._poisoned(self._peer_length(experts), device)
         return lambda ids: operators.moe_align_block_size(ids, experts, block_size, *out, None, None)
+
+    def _sglang(self, device: torch.device) -> Call:
+        from sglang.kernels.ops.moe.moe_align import moe_align_block_size
+
+        buckets, block_size = self.experts + 1, self.block_size  # one is for the id -1
+        # It pads four ids at a time, so the buffer is rounded up.
+        length = -(-self._peer_length(buckets) // 4) * 4
+        out, sums = self._poisoned(length, device), torch.zeros(buckets + 1, dtype=torch.int32, device=device)
+        return lambda ids: moe_align_block_size(ids, buckets, block_size, *out, sums, True)
+
+    def _sglang_small(self, device: torch.device) -> Call:
+        from sglang.kernels.ops.moe.moe_align_small_numel import moe_align_small_numel
+
+        buckets, block_size = self.experts + 1, self.block_size
+        out = self._poisoned(self._peer_length(buckets), device)
+        return lambda ids: moe_align_small_numel(ids, buckets, block_size, *out)
+
+    def _sglang_single(self, device: torch.device) -> Call:
+        from sglang.kernels.ops.moe.moe_align_single_token import moe_align_single_token
+
+        return lambda ids: moe_align_single_token(ids, self.block_size)
 
 
 def choose(flags: argparse.Namespace) -> list[AlignCase]:

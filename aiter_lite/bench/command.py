@@ -2,15 +2,41 @@
 
 import argparse
 import functools
+import json
+import shlex
 import sys
+import tempfile
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
 import torch
 
-from aiter_lite.bench import align_case, gate_cases, measure, moe_cases, report, routing_cases, sum_case, vocab_cases
-from aiter_lite.bench.flags import add_align, add_gate, add_model, add_op, add_routing, add_shared, add_sum, add_vocab
+from aiter_lite.bench import (
+    align_case,
+    chart,
+    comparison,
+    measure,
+    model_cases,
+    moe_cases,
+    report,
+    routing_cases,
+    sum_case,
+    vocab_cases,
+)
+from aiter_lite.bench.flags import (
+    add_align,
+    add_groups,
+    add_model,
+    add_op,
+    add_output,
+    add_routing,
+    add_shared,
+    add_sum,
+    add_vocab,
+)
 from aiter_lite.errors import BuildError
+
+Choose = Callable[[argparse.Namespace], Sequence[measure.Case]]
 
 EPILOG = (
     "Every combination of the listed values is run, except those with more picks than columns, or with groups that do "
@@ -27,7 +53,7 @@ def configure_bench(parser: argparse.ArgumentParser) -> None:
     add_op(parser, [*moe_cases.OPERATORS, *vocab_cases.OPERATORS])
     routing_only = add_model(parser)
     add_shared(parser)
-    routing_only += add_routing(parser, routing_cases.HELP) + add_gate(parser, gate_cases.HELP)
+    routing_only += add_routing(parser, routing_cases.HELP) + add_groups(parser, model_cases.HELP)
     routing_only += add_align(parser, align_case.HELP) + add_sum(parser, sum_case.HELP)
     vocab_only = add_vocab(parser, vocab_cases.HELP)
     parser.add_argument(
@@ -37,10 +63,11 @@ def configure_bench(parser: argparse.ArgumentParser) -> None:
         help="a safetensors file whose `router_logits`, [..., tokens, experts], or `vocab_logits`, [..., vocab], "
         "replace the random ones",
     )
-    parser.add_argument("--json", action="store_true", help="print JSON instead of tables")
     parser.add_argument("--quick", action="store_true", help="take only device times: no GEMM, host or build times")
-    choose = functools.partial(_either_kind, routing_only, vocab_only)
-    parser.set_defaults(run=lambda flags: _run(parser, flags, choose, peers=True, thorough=not flags.quick))
+    add_output(parser)
+    parser.set_defaults(
+        run=functools.partial(_bench, parser, functools.partial(_either_kind, routing_only, vocab_only))
+    )
 
 
 def sweep(score: str, argv: Sequence[str] | None = None) -> int:
@@ -55,13 +82,13 @@ def sweep_moe(operators: Sequence[str], argv: Sequence[str] | None = None) -> in
         add_op(parser, operators)
     add_shared(parser)
     add_routing(parser, routing_cases.HELP if operators[0] in routing_cases.OPERATORS else None)
-    if operators[0] in gate_cases.OPERATORS:
-        add_gate(parser, gate_cases.HELP)
+    if operators[0] in model_cases.OPERATORS:
+        add_groups(parser, model_cases.HELP)
     if "moe_align" in operators:
         add_align(parser, align_case.HELP)
     if "moe_sum" in operators:
         add_sum(parser, sum_case.HELP)
-    parser.set_defaults(**dict.fromkeys(moe_cases.USERS) | {"op": operators}, model=None, json=False)
+    parser.set_defaults(**dict.fromkeys(moe_cases.USERS) | {"op": operators}, model=None, json=False, chart=None)
     return _run(parser, parser.parse_args(argv), moe_cases.choose)
 
 
@@ -72,7 +99,7 @@ def sweep_vocab(argv: Sequence[str] | None = None) -> int:
     add_op(parser, vocab_cases.OPERATORS)
     add_shared(parser)
     add_vocab(parser, vocab_cases.HELP)
-    parser.set_defaults(logits=None, json=False)
+    parser.set_defaults(logits=None, json=False, chart=None)
     return _run(parser, parser.parse_args(argv), vocab_cases.choose)
 
 
@@ -95,10 +122,38 @@ def _either_kind(
     return vocab_cases.choose(flags) if vocab else moe_cases.choose(flags)
 
 
+def _bench(parser: argparse.ArgumentParser, choose: Choose, flags: argparse.Namespace) -> int:
+    if flags.saved is None:
+        return _run(parser, flags, choose, peers=True, thorough=not flags.quick)
+    given = {name for name, value in vars(flags).items() if value != parser.get_default(name)}
+    if given - {"command", "device", "saved", "chart"}:
+        parser.error("--from measures nothing, and goes only with --chart")
+    try:
+        run = json.loads(flags.saved.read_bytes())
+        tables, picture = comparison.as_markdown(run), chart.as_svg(run)
+    except (ArithmeticError, AttributeError, LookupError, OSError, RecursionError, TypeError, ValueError) as error:
+        parser.error(f"cannot read {flags.saved} as the output of --json: {type(error).__name__}: {error}")
+    print(tables)
+    return _write(parser, flags.chart, picture) if flags.chart else 0
+
+
+def _write(parser: argparse.ArgumentParser, path: Path, text: str) -> int:
+    """Whole or not at all. Returns the exit code."""
+    try:
+        with tempfile.TemporaryDirectory(dir=path.parent) as folder:
+            draft = Path(folder, "draft")
+            draft.write_text(text, encoding="utf-8", errors="replace")
+            draft.replace(path)
+    except OSError as error:
+        print(f"{parser.prog}: error: cannot write {path}: {error.strerror}", file=sys.stderr)
+        return 1
+    return 0
+
+
 def _run(
     parser: argparse.ArgumentParser,
     flags: argparse.Namespace,
-    choose: Callable[[argparse.Namespace], Sequence[measure.Case]],
+    choose: Choose,
     *,
     peers: bool = False,
     thorough: bool = False,
@@ -115,6 +170,10 @@ def _run(
     except (BuildError, torch.OutOfMemoryError) as error:
         print(f"{parser.prog}: error: {error}", file=sys.stderr)
     report.show_progress("")
-    if results:
-        print((report.as_json if flags.json else report.as_text)(results, flags.device))
+    if not results:
+        return 1
+    run = report.as_run(results, flags.device, shlex.join(["aiter-lite", *sys.argv[1:]]))
+    print(json.dumps(run, indent=2) if flags.json else report.as_text(results, flags.device), flush=True)
+    if flags.chart and _write(parser, flags.chart, chart.as_svg(run)):
+        return 1
     return int(len(results) < len(chosen) or any(result.mismatch for result in results))

@@ -2,7 +2,10 @@
 
 import argparse
 import contextlib
+import os
+import tempfile
 from collections.abc import Callable, Collection
+from pathlib import Path
 
 import torch
 
@@ -54,7 +57,7 @@ def add_model(parser: argparse.ArgumentParser) -> list[argparse.Action]:
     return [parser.add_argument("--model", type=parsing.model_list, metavar="NAME,...", help=text)]
 
 
-def add_gate(parser: argparse.ArgumentParser, description: str) -> list[argparse.Action]:
+def add_groups(parser: argparse.ArgumentParser, description: str) -> list[argparse.Action]:
     add, counts = parser.add_argument_group("model-specific routing", description).add_argument, comma_list(count)
     return [
         add("--num-groups", type=counts, metavar="G,...", help="equal runs of experts"),
@@ -71,7 +74,8 @@ def add_sum(parser: argparse.ArgumentParser, description: str) -> list[argparse.
     add = parser.add_argument_group("moe_sum", description).add_argument
     # Spelt out, since --hidden-size would make this abbreviation of --help ambiguous.
     add("--h", action="help", help=argparse.SUPPRESS)
-    return [add("--hidden-size", type=comma_list(count), metavar="H,...", help="columns of an expert's output")]
+    text = "columns of an expert's output, or of gate's input"
+    return [add("--hidden-size", type=comma_list(count), metavar="H,...", help=text)]
 
 
 def add_vocab(parser: argparse.ArgumentParser, description: str) -> list[argparse.Action]:
@@ -84,6 +88,28 @@ def add_vocab(parser: argparse.ArgumentParser, description: str) -> list[argpars
         add("--top-p", type=comma_list(_share), metavar="P,...", help="of sample and mask_logits; 1 for none"),
         add("--per-row", action="store_true", default=None, help="pass their options as tensors, not numbers"),
     ]
+
+
+def add_output(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument_group("output").add_argument
+    add("--json", action="store_true", help="print JSON instead of tables")
+    add("--chart", type=_chart_path, metavar="FILE.svg", help="also draw the device times")
+    text = "measure nothing: print a saved --json run as Markdown tables, and draw it if --chart is given"
+    add("--from", dest="saved", type=Path, metavar="FILE.json", help=text)
+
+
+def _chart_path(text: str) -> Path:
+    """Tried now, since measuring takes minutes."""
+    try:
+        path = Path(os.path.realpath(text))
+        if not text.lower().endswith(".svg"):
+            raise ValueError("its name must end in .svg")
+        if path.exists() and not (path.is_file() and os.access(path, os.W_OK)):
+            raise ValueError("it is not a writable file")
+        tempfile.TemporaryFile(dir=path.parent).close()
+    except (OSError, ValueError) as error:
+        raise argparse.ArgumentTypeError(f"cannot write {text}: {getattr(error, 'strerror', error)}") from error
+    return path
 
 
 def _share(text: str) -> float:

@@ -14,14 +14,13 @@ import torch
 from torch import Tensor
 
 from aiter_lite import jit, settings
-from aiter_lite.bench import timing
+from aiter_lite.bench import floor, fused_cases, timing
+from aiter_lite.bench.floor import Floor
 from aiter_lite.bench.sum_case import SumCase
 from aiter_lite.bench.timing import Call
-from aiter_lite.dispatch import Routing, Shape
+from aiter_lite.dispatch import Routing, Shape, modules_of
 from aiter_lite.target import Target, target_of
 
-HIDDEN_SIZE = 2048  # of the gate's GEMM
-COPY_BYTES = {"cuda": 2**30, "cpu": 2**28}  # far more than the caches hold
 MANY_LAUNCHES = {"torch", "flashinfer"}  # they fill the GPU's queue, so their host time cannot be taken
 
 
@@ -35,6 +34,10 @@ class Case(Protocol):
     def real(self) -> Tensor | None:
         """The logits from a file, if the inputs are not random."""
 
+    @property
+    def bytes_moved(self) -> int:
+        """Each input read once, and each output written once."""
+
     def built_for(self) -> dict[str, object]:
         """The values that choose the module, by their keys in the JSON."""
 
@@ -47,7 +50,7 @@ class Case(Protocol):
         """Raises AssertionError unless our results match the reference."""
 
     def calls(self, device: torch.device) -> dict[str, Call]:
-        """Ours and torch's."""
+        """Ours, torch's, and any others that are not peers."""
 
     def peers(self, device: torch.device) -> dict[str, Callable[[], Call]]:
         """What makes each peer's call, or raises if it cannot."""
@@ -74,10 +77,11 @@ class Result:
     module_bytes: int | None = None
     peers_not_run: dict[str, str] = field(default_factory=dict)
     bandwidth: Bandwidth | None = None  # of moe_sum, and a key for no other operator
+    floor: Floor | None = None  # on a GPU
 
 
 def check_and_time(case: Case, device: torch.device, *, peers: bool, thorough: bool) -> Result:
-    """Our time, torch's and the `peers`'. If `thorough`, also the GEMM, host and build times."""
+    """Our time and torch's. If `peers`, theirs and the floor. If `thorough`, the GEMM, host and build times."""
     inputs = case.inputs(device)
     # Real inputs differ in their ties, so each is checked.
     result = Result(case, _mismatch(case, inputs if case.real is not None else inputs[:1]))
@@ -87,8 +91,10 @@ def check_and_time(case: Case, device: torch.device, *, peers: bool, thorough: b
     if thorough and not settings.is_frozen():
         result.build_seconds, result.module_bytes = _cold_build(case.module, target_of(device))
     result.device_us = {name: timing.device_us(call, inputs) for name, call in calls.items()}
+    if peers and device.type == "cuda" and not settings.is_frozen():  # the floor needs a module of its own
+        result.floor = floor.of(case.bytes_moved, sum(input.nbytes for input in inputs), device)
     if isinstance(case, SumCase):
-        ours, copy = case.bytes_moved / result.device_us["aiter_lite"] / 1e3, _copy_gb_per_s(device)
+        ours, copy = case.bytes_moved / result.device_us["aiter_lite"] / 1e3, floor.copy_gb_per_s(device)
         result.bandwidth = Bandwidth(gb_per_s=ours, copy_gb_per_s=copy, share_of_copy=ours / copy)
     if thorough and device.type == "cuda":
         if isinstance(case.module, Routing):
@@ -128,28 +134,15 @@ def _peers(case: Case, logits: Tensor, not_run: dict[str, str]) -> dict[str, Cal
 def _cold_build(module: Shape, target: Target) -> tuple[float, int]:
     with tempfile.TemporaryDirectory() as empty_cache:
         started = time.perf_counter()
-        library = jit.build(module.spec(target), Path(empty_cache))
-        return time.perf_counter() - started, library.stat().st_size
+        libraries = [jit.build(part.spec(target), Path(empty_cache)) for part in modules_of(module, target)]
+        return time.perf_counter() - started, sum(library.stat().st_size for library in libraries)
 
 
-@functools.cache
-def _copy_gb_per_s(device: torch.device) -> float:
-    source = torch.ones(COPY_BYTES[device.type] // 4, device=device)
-    target = torch.empty_like(source)
-    # A graph gives `copy_` to the copy engine, which is slower than a kernel that moves the same bytes.
-    copies: list[Call] = [target.copy_, functools.partial(torch.neg, out=target)]
-    return 2 * source.nbytes / min(timing.device_us(copy, [source]) for copy in copies) / 1e3
-
-
-def _behind_gemm(calls: dict[str, Call], like: Tensor) -> dict[str, float]:
-    tokens, experts = like.shape
-    hidden = like.new_empty(tokens, HIDDEN_SIZE).normal_()
-    weight = like.new_empty(experts, HIDDEN_SIZE).normal_(std=HIDDEN_SIZE**-0.5)
-
-    def timed(router: Call) -> float:
-        return timing.device_us(lambda rows: router(torch.nn.functional.linear(rows, weight)), [hidden])
-
-    return {"gemm": timed(lambda logits: None)} | {name: timed(call) for name, call in calls.items()}
+def _behind_gemm(routers: dict[str, Call], like: Tensor) -> dict[str, float]:
+    """With one weight, which stays in the cache."""
+    (tokens, experts), size = like.shape, fused_cases.HIDDEN_SIZE
+    hidden, weight = like.new_empty(tokens, size).normal_(), like.new_empty(experts, size).normal_(std=size**-0.5)
+    return {name: timing.device_us(call, [weight]) for name, call in fused_cases.behind_gemm(routers, hidden).items()}
 
 
 def _host(calls: dict[str, Call], logits: Tensor) -> dict[str, float]:

@@ -1,21 +1,25 @@
-"""Results as tables or JSON."""
+"""Results as tables, or as a run for JSON."""
 
-import json
+import importlib.metadata
 import platform
 import re
 import statistics
 import sys
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 import torch
 
 import aiter_lite
 from aiter_lite.bench import timing
-from aiter_lite.bench.measure import HIDDEN_SIZE, Result
+from aiter_lite.bench.comparison import CACHED, Run, over_best_peer
+from aiter_lite.bench.comparison import header as header
+from aiter_lite.bench.fused_cases import HIDDEN_SIZE
+from aiter_lite.bench.measure import Result
 from aiter_lite.commands.output import Cells, table
 from aiter_lite.target import is_supported, target_of
 
+PEER_PACKAGES = ["vllm", "sglang", "flashinfer-python"]
 SHORT_HEADERS = {
     "num_experts": "experts",
     "renormalize": "renorm",
@@ -46,19 +50,17 @@ def environment(device: torch.device) -> dict[str, str]:
     return facts
 
 
-def header(facts: Mapping[str, str]) -> str:
-    rocm = f"; ROCm {facts['rocm']}" if "rocm" in facts else ""
-    arch = facts.get("arch_features", facts["arch"])
-    return f"{facts['device']} ({arch}); torch {facts['torch']}{rocm}; aiter_lite {facts['aiter_lite']}"
-
-
 def show_progress(text: str) -> None:
     if sys.stderr.isatty():
         print(f"\033[K{text}", end="\r", file=sys.stderr, flush=True)
 
 
-def as_json(results: Sequence[Result], device: torch.device) -> str:
-    return json.dumps({**environment(device), "results": [_record(result) for result in results]}, indent=2)
+def as_run(results: Sequence[Result], device: torch.device, command: str) -> Run:
+    timed = " ".join(name for result in results for name in result.device_us)
+    installed = (importlib.metadata.distributions(name=peer) for peer in PEER_PACKAGES if peer.split("-")[0] in timed)
+    versions = {package.name: package.version for packages in installed for package in packages}
+    records = [_record(result) for result in results]
+    return {**environment(device), "peer_versions": versions, "command": command, "results": records}
 
 
 def as_text(results: Sequence[Result], device: torch.device) -> str:
@@ -78,7 +80,8 @@ def as_text(results: Sequence[Result], device: torch.device) -> str:
         ]
         if rows:
             parts.append(f"{title}\n{table(rows)}{_summary(results) if cells_of is _device_cells else ''}")
-    notes = [f"{name} was not run: {reason}" for result in results for name, reason in result.peers_not_run.items()]
+    notes = [note for result in results for note in _floor_notes(result)]
+    notes += [f"{name} was not run: {reason}" for result in results for name, reason in result.peers_not_run.items()]
     notes += [
         f"MISMATCH in {' '.join(_shape(result).values())}: {result.mismatch}" for result in results if result.mismatch
     ]
@@ -110,19 +113,25 @@ def _times(times: dict[str, float]) -> Cells:
 def _device_cells(result: Result) -> Cells:
     times, ours = result.device_us, result.device_us["aiter_lite"]
     cells = _times(times) | {"uplift over torch": f"{times['torch'] / ours:.1f}x"}
-    if ratio := _over_best_peer(result):
+    if ratio := over_best_peer(times):
         cells["over best peer"] = f"{ratio:.2f}x"
+    if floor := result.floor:
+        cells["floor"] = f"{floor['us']:.2f}{'*' * floor['cached']}"
     return cells | {"check": "MISMATCH" if result.mismatch else "ok"}
 
 
-def _over_best_peer(result: Result) -> float | None:
-    peers = [us for name, us in result.device_us.items() if name not in ("aiter_lite", "torch")]
-    return min(peers) / result.device_us["aiter_lite"] if peers else None
+def _floor_notes(result: Result) -> list[str]:
+    if (floor := result.floor) is None:
+        return []
+    launch, copy = f"{floor['launch_us']:.2f} us", f"{floor['copy_gb_per_s']:.0f} GB/s"
+    note = f"The floor is the longer of a moe_sum of nothing ({launch}) and the bytes at a copy's speed ({copy})."
+    return [note, CACHED] if floor["cached"] else [note]
 
 
 def _summary(results: Sequence[Result]) -> str:
     """Of the models that met a peer."""
-    ratios = [ratio for result in results if "model" in result.case.built_for() and (ratio := _over_best_peer(result))]
+    of_models = [result.device_us for result in results if "model" in result.case.built_for()]
+    ratios = [ratio for times in of_models if (ratio := over_best_peer(times))]
     if not ratios:
         return ""
     mean, counted = statistics.geometric_mean(ratios), f"{len(ratios)} of {len(results)} rows"

@@ -53,17 +53,25 @@ class RoutingCase:
     def module(self) -> Routing:
         return self.routing.without_idle_groups()
 
+    @property
+    def bytes_moved(self) -> int:
+        dtype, experts, k, _, _, bias, *_ = self.routing
+        # A table names the few logits that are read.
+        read = 4 + k * (4 + dtype.itemsize) if self.routing.hashed else experts * dtype.itemsize
+        written = k * (12 if self.op == "topk_softmax" else 8)
+        return self.tokens * (read + written) + (experts * bias.itemsize if bias else 0)
+
     def built_for(self) -> dict[str, object]:
         dtype, experts, k, score, renormalize, bias, *_ = self.routing
         names = {"op": self.op, "dtype": SHORT_NAMES[dtype]}
         plain: dict[str, object] = {**names, "num_experts": experts, "topk": k, "renormalize": renormalize}
-        if self.op in OPERATORS:
+        if self._plain:
             return plain
         groups = {"num_groups": self.routing.num_groups, "topk_groups": self.routing.topk_groups}
         return {**({"model": self.model} if self.model else {}), **plain, "score": score, "bias": bool(bias), **groups}
 
     def called_with(self) -> dict[str, object]:
-        return {**({} if self.op in OPERATORS else {"scale": self.scale}), "num_tokens": self.tokens}
+        return {**({} if self._plain else {"scale": self.scale}), "num_tokens": self.tokens}
 
     def inputs(self, device: torch.device) -> list[Tensor]:
         if self.real is None:
@@ -71,7 +79,7 @@ class RoutingCase:
         return [repeat_rows(layer.to(device, self.routing.dtype), self.tokens) for layer in self.real]
 
     def check(self, logits: Tensor) -> None:
-        layer, out = self._arguments(logits.device)
+        layer, out = self.arguments(logits.device)
         contenders.ours(self.op, layer, out)(logits)
         reference.check(logits, out.weights, out.ids, **layer.options())
         if self.op == "topk_softmax":
@@ -80,15 +88,19 @@ class RoutingCase:
                 raise AssertionError("token_expert_indices differ")
 
     def calls(self, device: torch.device) -> dict[str, Call]:
-        layer, out = self._arguments(device)
+        layer, out = self.arguments(device)
         return {"aiter_lite": contenders.ours(self.op, layer, out), "torch": contenders.unfused_torch(layer)}
 
     def peers(self, device: torch.device) -> dict[str, Callable[[], Call]]:
-        return contenders.peers(*self._arguments(device))
+        return contenders.peers(*self.arguments(device))
 
-    def _arguments(self, device: torch.device) -> tuple[Layer, Outputs]:
+    def arguments(self, device: torch.device) -> tuple[Layer, Outputs]:
         layer = Layer.seeded(self.routing, self.scale, self.tokens, device)
         return layer, Outputs.poisoned(self.tokens, self.routing.k, device)
+
+    @property
+    def _plain(self) -> bool:
+        return self.op in OPERATORS or (self.op == "route" and not self.model)
 
 
 def check_shape(experts: int, k: int, tokens: int) -> None:
@@ -105,7 +117,7 @@ def choose(flags: argparse.Namespace) -> list[RoutingCase]:
 
 def _random_cases(scores: Sequence[str], flags: argparse.Namespace) -> list[RoutingCase]:
     if flags.num_experts or flags.topk or flags.dtype:
-        routings = _routings(scores, flags, flags.num_experts or [128], torch.bfloat16)
+        routings = routings_of(scores, flags, flags.num_experts or [128], torch.bfloat16)
     else:
         routings = [routing for routing in STANDARD_ROUTINGS if routing.score in scores]
         routings = [routing._replace(renormalize=_renormalizes(routing.score, flags)) for routing in routings]
@@ -115,7 +127,7 @@ def _random_cases(scores: Sequence[str], flags: argparse.Namespace) -> list[Rout
 def _real_cases(scores: Sequence[str], flags: argparse.Namespace) -> list[RoutingCase]:
     layers = real_layers(flags)
     _, rows, experts = layers.shape
-    return _cases(_routings(scores, flags, [experts], layers.dtype), flags.num_tokens or [rows], layers)
+    return _cases(routings_of(scores, flags, [experts], layers.dtype), flags.num_tokens or [rows], layers)
 
 
 def _cases(routings: list[Routing], counts: list[int], real: Tensor | None = None) -> list[RoutingCase]:
@@ -133,7 +145,7 @@ def real_layers(flags: argparse.Namespace) -> Tensor:
     return logits.reshape(-1, *logits.shape[-2:])
 
 
-def _routings(
+def routings_of(
     scores: Sequence[str], flags: argparse.Namespace, experts: list[int], dtype: torch.dtype
 ) -> list[Routing]:
     routings = [

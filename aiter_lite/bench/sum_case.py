@@ -46,7 +46,6 @@ class SumCase:
 
     @property
     def bytes_moved(self) -> int:
-        """Read and written."""
         return self.tokens * (self.k + 1) * self.hidden_size * self.dtype.itemsize
 
     def built_for(self) -> dict[str, object]:

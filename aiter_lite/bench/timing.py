@@ -10,15 +10,23 @@ from torch import Tensor
 
 Call = Callable[[Tensor], object]
 
-GRAPH_CALLS = 40
+GRAPH_CALLS = 40  # at least
 REPEATS = 15
 HOST_CALLS = 500
 CPU_SECONDS = 0.5  # a slow CPU call is repeated only while it fits in this
 GPU_SECONDS = 2.0  # and a slow graph, in this
+AMD_CACHE_BYTES = 2**28  # an MI300's last cache, which lies behind the L2 that torch reports
 
 
 def is_amd(device: torch.device) -> bool:
     return device.type == "cuda" and torch.version.hip is not None
+
+
+def cache_bytes(device: torch.device) -> int:
+    """Of a GPU's last cache. A CPU's is not counted."""
+    if device.type != "cuda":
+        return 0
+    return AMD_CACHE_BYTES if is_amd(device) else int(torch.cuda.get_device_properties(device).L2_cache_size)
 
 
 def device_us(call: Call, inputs: Sequence[Tensor]) -> float:
@@ -57,9 +65,11 @@ def _graph_us(call: Call, inputs: Sequence[Tensor]) -> float:
         with torch.cuda.stream(stream):
             call(inputs[0])
         torch.cuda.synchronize()
+    # Whole rounds, so that no input comes back early when one replay follows another.
+    sequence = list(inputs) * -(-GRAPH_CALLS // len(inputs))
     with torch.cuda.graph(graph, stream=stream):
-        for i in range(GRAPH_CALLS):
-            call(inputs[i % len(inputs)])
+        for input in sequence:
+            call(input)
     times: list[float] = []
     deadline = time.perf_counter() + GPU_SECONDS
     while len(times) < REPEATS and (len(times) < 3 or time.perf_counter() < deadline):
@@ -69,7 +79,7 @@ def _graph_us(call: Call, inputs: Sequence[Tensor]) -> float:
         graph.replay()
         end.record()
         end.synchronize()
-        times.append(start.elapsed_time(end) * 1e3 / GRAPH_CALLS)
+        times.append(start.elapsed_time(end) * 1e3 / len(sequence))
     return float(statistics.median(times))
 
 

@@ -45,6 +45,12 @@ class VocabCase:
     def module(self) -> Sampling:
         return Sampling(self.request.op, self.request.dtype)
 
+    @property
+    def bytes_moved(self) -> int:
+        op, dtype, batch, vocab, k, *_ = self.request
+        written = {"topk": k * (dtype.itemsize + 8), "sample": 12, "mask_logits": vocab * dtype.itemsize}
+        return batch * (vocab * dtype.itemsize + written[op])
+
     def built_for(self) -> dict[str, object]:
         return {"op": self.request.op, "dtype": SHORT_NAMES[self.request.dtype]}
 

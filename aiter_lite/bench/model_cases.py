@@ -25,11 +25,11 @@ HELP = (
 )
 
 
-def of_models(flags: argparse.Namespace) -> list[RoutingCase]:
+def of_models(chosen: Sequence[models.Model], counts: Sequence[int]) -> list[RoutingCase]:
     return [
         RoutingCase("route", model.routing(), tokens, scale=model.scale, model=model.name)
-        for model in flags.model
-        for tokens in flags.num_tokens or TOKENS
+        for model in chosen
+        for tokens in counts
     ]
 
 
