@@ -3,7 +3,7 @@
 import argparse
 import itertools
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -23,7 +23,7 @@ MOST_MODULES = 4096
 _OPTIONS = (*shapes.SIZES, *shapes.OPERATORS["gate"].takes)
 
 
-def add_flags(parser: argparse.ArgumentParser) -> None:
+def add_flags(parser: argparse.ArgumentParser, with_arch: bool = True) -> None:
     add = parser.add_argument_group("modules", "Any of these, as often as needed. The lists add up.").add_argument
     add(
         "--model",
@@ -40,12 +40,9 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
         add(name, type=comma_list(parse), action="extend", metavar=f"{metavar},...", help=text)
 
     values("--op", parsing.one_of(shapes.OPERATORS), "OP", f"a sweep of {', '.join(shapes.OPERATORS)}")
-    values(
-        "--arch",
-        _target,
-        "ARCH",
-        "such as sm_90,gfx942,x86-64-v3 (default: a manifest's, else this machine's GPUs or CPU)",
-    )
+    if with_arch:
+        text = "such as sm_90,gfx942,x86-64-v3 (default: a manifest's, else this machine's GPUs or CPU)"
+        values("--arch", _target, "ARCH", text)
     values("--dtype", _short_dtype, "D", "fp32, fp16 or bf16: a sweep's logits, or a model's activations")
 
     add = parser.add_argument_group(
@@ -67,6 +64,16 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
 
 def chosen(flags: argparse.Namespace) -> dict[str, jit.Spec]:
     """The modules, each once, by the names of their entries. Raises ValueError before anything is built."""
+    specs: dict[str, jit.Spec] = {}
+    for shape, target in shapes_of(flags):
+        for spec in (part.spec(target) for part in modules_of(shape, target)):
+            specs.setdefault(cache.entry_name(spec), spec)
+    return specs
+
+
+def shapes_of(
+    flags: argparse.Namespace, of_model: Callable[[models.Model], list[Shape]] = models.Model.shapes
+) -> list[tuple[Shape, Target]]:
     if not (flags.model or flags.config or flags.manifest or flags.op):
         raise ValueError("pass --model, --config, --manifest or --op")
     given = {name: value for name in _OPTIONS if (value := getattr(flags, name)) is not None}
@@ -76,15 +83,11 @@ def chosen(flags: argparse.Namespace) -> dict[str, jit.Spec]:
     if "dtype" in given:
         recast = [replace(model, activations=DTYPES[dtype]) for model in served for dtype in given["dtype"]]
         served = served + recast if flags.op else recast  # a dtype that a sweep needs takes nothing from a model
-    wanted = [shape for model in served for shape in model.shapes()] + _sweep(flags.op or [], given)
+    wanted = [shape for model in served for shape in of_model(model)] + _sweep(flags.op or [], given)
     pairs = list(itertools.product(wanted, flags.arch or _own_targets())) if wanted else []
     pairs += [pair for file in flags.manifest or [] for pair in _recorded(file, flags.arch)]
     _refuse_many(len(unique := dict.fromkeys(pairs)))
-    specs: dict[str, jit.Spec] = {}
-    for shape, target in unique:
-        for spec in (part.spec(target) for part in modules_of(shape, target)):
-            specs.setdefault(cache.entry_name(spec), spec)
-    return specs
+    return list(unique)
 
 
 def _refuse_unused(given: dict[str, list[Any]], ops: list[str], has_model: bool) -> None:
