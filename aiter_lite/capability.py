@@ -3,9 +3,10 @@
 import functools
 import tomllib
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-from aiter_lite import settings
+from aiter_lite import choices, settings, tuned
+from aiter_lite.choices import Choice
 from aiter_lite.target import Target
 
 FILE = settings.CONFIGS / "capabilities.toml"
@@ -23,6 +24,16 @@ class Query(NamedTuple):
 
     def variants(self, target: Target) -> list["Row"]:
         return variants(self.module, target, *self[1:])
+
+    def choices(self, target: Target) -> list[Choice]:
+        return choices.legal(self.module, target, self.num_experts, self.k, self.groups, self.hashed)
+
+    def key(self) -> dict[str, Any]:
+        """What a tuned entry is found by. Defaults are left out, so that a new field outdates no file."""
+        # All sizes in one of these ranges share a module, which lets a model's prebuild serve a rank with fewer.
+        experts = 256 if self.num_experts <= 256 else 65536
+        query = self._replace(num_experts=experts) if self.module == "moe_align" else self
+        return {name: value for name, value in query._asdict().items() if value != self._field_defaults.get(name)}
 
 
 @dataclass(frozen=True)
@@ -44,7 +55,8 @@ class Row:
     cluster: int = 1
     pdl: str = "off"
     any_layout: bool = False  # set by dispatch, for a router's kernel that takes unaligned and strided rows
-    line: int = field(default=0, compare=False)  # of the file
+    line: int = field(default=0, compare=False)  # of the file, or 0 for a tuned row
+    origin: tuned.Origin | None = field(default=None, compare=False)
 
     @property
     def symbol(self) -> str:
@@ -52,6 +64,11 @@ class Row:
         if self.any_layout:
             return f"{self.kernel}_of_any_layout"
         return f"{self.kernel}_of_{self.lanes or self.threads}" if self.threads else self.kernel
+
+    def choice(self, target: Target) -> Choice:
+        """Without what the target ignores."""
+        cluster, pdl = self.cluster if target.has_clusters else 1, self.pdl if target.has_pdl else "off"
+        return Choice(self.kernel, self.lanes, self.threads, cluster, pdl)
 
     def serves(self, target: Target) -> bool:
         return (
@@ -83,7 +100,14 @@ def table() -> dict[str, list[Row]]:
 def variants(
     module: str, target: Target, dtype: str, num_experts: int = 1, k: int = 1, groups: int = 1, hashed: bool = False
 ) -> list[Row]:
-    """The rows that are the first match for some row count, by ascending `most_rows`. The last has no limit."""
+    """A shape's rows, by ascending `most_rows`; the last has no limit.
+
+    They are its tuned entry's, or else the rows of the table that are the first match for some row count.
+    """
+    query = Query(module, dtype, num_experts, k, groups, hashed)
+    if target.backend != "cpu" and (found := tuned.find(target.arch, query.key(), lambda: query.choices(target))):
+        steps, origin = found
+        return [Row(target.backend, **choice._asdict(), most_rows=most, origin=origin) for most, choice in steps]
     chosen: list[Row] = []
     covered = 0
     for row in table()[module]:

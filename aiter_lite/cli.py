@@ -10,8 +10,17 @@ import aiter_lite
 from aiter_lite.bench import check
 from aiter_lite.bench.command import configure_bench
 from aiter_lite.commands import clean, explain, info, listing, output, prebuild
+from aiter_lite.tuning import command as tune
 
-_COMMANDS = {"check": check, "prebuild": prebuild, "info": info, "list": listing, "explain": explain, "clean": clean}
+_COMMANDS = {
+    "check": check,
+    "tune": tune,
+    "prebuild": prebuild,
+    "info": info,
+    "list": listing,
+    "explain": explain,
+    "clean": clean,
+}
 
 
 def main(argv: Sequence[str] | None = None) -> int:

@@ -50,6 +50,19 @@ def manifest_file() -> Path | None:
     return _path(chosen) if chosen else None
 
 
+def tuning_file() -> Path | None:
+    """The user's tuned table, which need not exist. It is not in the cache, since measuring again costs GPU time."""
+    if chosen := os.environ.get("AITER_LITE_TUNING"):
+        if not is_on("AITER_LITE_TUNING"):
+            return None
+    else:
+        chosen = f"{os.environ.get('XDG_CONFIG_HOME') or '~/.config'}/aiter_lite/tuned.json"
+    try:
+        return _path(chosen)
+    except BuildError:  # a user without a home has none
+        return None
+
+
 def host_compiler() -> list[str]:
     try:
         program, *arguments = shlex.split(os.environ.get("CXX", "")) or ["c++"]

@@ -3,16 +3,17 @@ import itertools
 import pytest
 import torch
 
-from aiter_lite import capability
+from aiter_lite import capability, tuned
 from aiter_lite.capability import Row
-from aiter_lite.dispatch import Routing
+from aiter_lite.dispatch import Aligning, Routing, Sampling
 from aiter_lite.target import Target, cpu_archs, target_named
 
 HOPPER = Target("cuda", "sm_90")
 
 
 @pytest.mark.parametrize("arch", ["sm_90", "sm_75", "gfx942", "gfx1100", cpu_archs()[-1]])
-def test_every_shape_gets_one_kind_of_kernel_that_can_hold_it(arch):
+def test_every_shape_gets_one_kind_of_kernel_that_can_hold_it(arch, monkeypatch):
+    monkeypatch.setattr(tuned, "files", list)
     target = target_named(arch)
     used = []
     sizes = [*range(1, 40), *(edge + more for edge in range(64, 1025, 32) for more in (0, 1)), 65536]
@@ -20,7 +21,8 @@ def test_every_shape_gets_one_kind_of_kernel_that_can_hold_it(arch):
     ks = [1, 2, 3, 4, 5, 10, 11, 16, 17, 24, 25, 32, 33, 64, 65]
     for dtype, size, k, step in itertools.product([torch.float32, torch.bfloat16], sizes, ks, steps):
         groups = step.get("num_groups", 1)
-        rows = Routing(dtype, size * groups, k, "softmax", **step).variants(target)
+        routing = Routing(dtype, size * groups, k, "softmax", **step)
+        rows = routing.variants(target)
         kernels = {row.kernel for row in rows}
         assert len(kernels) == 1 or kernels == {"teams", "sieve"}
         assert "general" not in kernels or size * groups > (1024 if groups == 1 else 512) or k > 64 or groups > 32
@@ -30,8 +32,17 @@ def test_every_shape_gets_one_kind_of_kernel_that_can_hold_it(arch):
             assert row.lanes <= target.wave_size
             assert (row.kernel == "hash") == ("hashed" in step)
             assert k <= 2 * row.lanes if row.kernel == "sieve" else groups == 1
+        if size % 32 < 2 and "general" not in kernels and target.backend != "cpu":
+            assert {row.choice(target) for row in rows} <= set(routing.query().choices(target))
         used += [row for row in rows if row not in used]
     assert len(used) == sum(row.serves(target) for row in capability.table()["route"])
+
+
+@pytest.mark.parametrize("arch", ["sm_90", "sm_75", "gfx942", "gfx1100"])
+def test_the_other_operators_rows_are_among_their_choices(arch):
+    target, aligners = target_named(arch), [Aligning("moe_align", None, experts) for experts in (1, 256, 257)]
+    for shape in [*aligners, Aligning("moe_sum", torch.float16), Sampling("topk", torch.float32)]:
+        assert {row.choice(target) for row in shape.query().variants(target)} <= set(shape.query().choices(target))
 
 
 def test_the_first_match_wins_for_each_row_count(monkeypatch):

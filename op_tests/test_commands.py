@@ -20,7 +20,7 @@ from cache_support import (
 )
 from support import ROOT, checked, needs_gpu, output_of, randn, start_python
 
-from aiter_lite import jit, route, settings
+from aiter_lite import jit, route, settings, tuned
 from aiter_lite.dispatch import Aligning
 from aiter_lite.jit import ffi
 
@@ -28,7 +28,7 @@ QWEN = "explain --op topk_softmax --dtype bf16 --num-experts 128 --topk 8 --reno
 pytestmark = pytest.mark.usefixtures("cache")
 
 
-@pytest.mark.parametrize("name", ["prebuild", "info", "list", "explain", "clean"])
+@pytest.mark.parametrize("name", ["tune", "prebuild", "info", "list", "explain", "clean"])
 def test_help(name):
     done = command(f"{name} --help")
     assert (done.code, "--json" in done.out, "Exits with" in done.out) == (0, True, True)
@@ -177,7 +177,8 @@ def test_processes_build_and_load_while_clean_keeps_running():
     assert removed
 
 
-def test_explain_cites_the_tables_lines_and_the_source():
+def test_explain_cites_the_tables_lines_and_the_source(monkeypatch):
+    monkeypatch.setattr(tuned, "files", list)
     (module,) = command(f"{QWEN} --arch sm_90 --json --source").json["modules"]
     table = (ROOT / "configs/capabilities.toml").read_text().splitlines()
     *packed, strided = module["kernels"]

@@ -71,7 +71,8 @@ def _kernels(spec: jit.Spec) -> list[dict[str, Any]]:
 def _kernel(spec: jit.Spec, row: capability.Row) -> dict[str, Any]:
     on_gpu = spec.target.backend != "cpu"
     return {
-        "line": row.line,
+        "line": row.line or None,
+        "tuned": row.origin and row.origin._asdict(),
         "kernel": row.kernel,
         "symbol": str(spec.constants["kernel_name"]).format(symbol=row.symbol) if on_gpu else None,
         "lanes": row.lanes,
@@ -84,7 +85,7 @@ def _kernel(spec: jit.Spec, row: capability.Row) -> dict[str, Any]:
 
 def _as_text(module: dict[str, Any]) -> str:
     rows = [
-        {"rows": _row_counts(kernel), "table row": f"configs/capabilities.toml:{kernel['line']}"}
+        {"rows": _row_counts(kernel), "table row": _place(kernel)}
         | {key: str(kernel[key]) for key in ("kernel", "symbol", "lanes", "threads", "cluster", "pdl") if kernel[key]}
         for kernel in module["kernels"]
     ]
@@ -96,6 +97,12 @@ def _as_text(module: dict[str, Any]) -> str:
     ]
     sources = [f"// ===== {file} =====\n{text}" for file, text in (module["sources"] or {}).items()]
     return "\n".join([module["name"], textwrap.indent("\n".join(details), "  "), *sources])
+
+
+def _place(kernel: dict[str, Any]) -> str:
+    if kernel["tuned"]:
+        return "{file}, entry {entry}".format_map(kernel["tuned"])
+    return f"configs/capabilities.toml:{kernel['line']}"
 
 
 def _row_counts(kernel: dict[str, Any]) -> str:

@@ -3,6 +3,7 @@
 import argparse
 import os
 import platform
+from collections import Counter
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any, TypeVar
@@ -10,7 +11,7 @@ from typing import Any, TypeVar
 import torch
 
 import aiter_lite
-from aiter_lite import settings
+from aiter_lite import settings, tuned
 from aiter_lite.commands import output
 from aiter_lite.errors import BuildError
 from aiter_lite.jit import cuda, hip, host
@@ -19,7 +20,7 @@ from aiter_lite.target import AMD_ARCHS, target_of
 
 T = TypeVar("T")
 
-SUMMARY = "Show the devices, compilers and cache, and what to install."
+SUMMARY = "Show the devices, compilers, cache and tuned tables, and what to install."
 EPILOG = "Exits with 0 whatever is missing, since a serving image needs no compiler."
 
 
@@ -55,6 +56,7 @@ def run(flags: argparse.Namespace) -> int:
         "hip_compiler": attempt(hip.version, sorted(amd_archs) or ["gfx942"], needed=on_rocm),
         "prebuilt": [found for path in settings.search_path() if path != cache and (found := attempt(_folder, path))],
         "cache": cache and attempt(_folder, cache),
+        "tuned": [found for file in tuned.files() if (found := attempt(_tuned, file))],
         "frozen": settings.is_frozen(),
         "record": settings.manifest_file(),
     }
@@ -82,6 +84,11 @@ def _folder(path: Path) -> dict[str, Any]:
     }
 
 
+def _tuned(file: Path) -> dict[str, Any]:
+    entries = Counter(entry["arch"] for entry in tuned.read(file))
+    return {"path": file, "shipped": file == tuned.SHIPPED, "exists": file.exists(), "entries": entries}
+
+
 def _advice(facts: dict[str, Any]) -> list[str]:
     advice = [
         f"AITER_LITE_PREBUILT names {each['path']}, which does not exist."
@@ -105,10 +112,18 @@ def _as_text(facts: dict[str, Any]) -> str:
     rows += [("HIP", facts["hip_compiler"] or "missing")] if facts["hip_compiler"] or rocm else []
     rows += [("prebuilt", _folder_text(folder)) for folder in facts["prebuilt"]]
     rows += [("cache", _folder_text(facts["cache"]) if facts["cache"] else "none")]
+    rows += [("tuned", _tuned_text(table)) for table in facts["tuned"]]
     rows += [("on a miss", "fail (AITER_LITE_NO_JIT)" if facts["frozen"] else "compile")]
     rows += [("record to", facts["record"])] if facts["record"] else []
     rows += [("advice", line) for line in facts["advice"]]
     return "\n".join(f"{label:<10} {value}" for label, value in rows)
+
+
+def _tuned_text(table: dict[str, Any]) -> str:
+    held = ", ".join(f"{output.counted(count, 'shape')} for {arch}" for arch, count in table["entries"].items())
+    return (
+        f"{table['path']} ({'shipped, ' * table['shipped']}{held or 'empty' if table['exists'] else 'does not exist'})"
+    )
 
 
 def _folder_text(folder: dict[str, Any]) -> str:

@@ -12,7 +12,7 @@ from typing import ClassVar
 import pytest
 from support import ROOT
 
-from aiter_lite import capability, jit
+from aiter_lite import capability, jit, tuned
 from aiter_lite.jit import ffi, host
 from aiter_lite.jit.backends import BACKENDS
 from aiter_lite.jit.spec import _inline_headers
@@ -152,6 +152,7 @@ class Emulated(Platform):
         super().take_over(monkeypatch)
         table = with_low_thresholds(capability.table())
         monkeypatch.setattr(capability, "table", lambda: table)
+        monkeypatch.setattr(tuned, "files", list)  # whose thresholds are too high to emulate
 
 
 def emulated(name, target, sanitized=False, edit=str):

@@ -1,0 +1,1 @@
+"""`aiter-lite tune`, which measures what aiter_lite/tuned.py then reads."""

@@ -1,0 +1,191 @@
+"""The tuned tables: their format, their precedence, and what is done with a bad one."""
+
+import json
+import shutil
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import torch
+from cache_support import command
+from hypothesis import given
+from hypothesis import strategies as st
+from support import ROOT
+
+from aiter_lite import capability, models, settings, tuned
+from aiter_lite.choices import Choice
+from aiter_lite.dispatch import Aligning, Routing, Sampling
+from aiter_lite.target import Target, target_named
+
+SAMPLE = ROOT / "op_tests/data/tuning-1.json"
+HOPPER = Target("cuda", "sm_90")
+ROUTER = Routing(torch.bfloat16, 96, 6, "softmax")
+EXPLAIN = "explain --op topk_softmax --dtype bf16 --num-experts 96 --topk 6 --renormalize --arch sm_90"
+GOOD = {"kernel": "teams", "lanes": 8, "threads": 128}
+
+
+@pytest.fixture
+def table(tmp_path, monkeypatch):
+    monkeypatch.setenv("AITER_LITE_TUNING", str(tmp_path / "mine" / "tuned.json"))
+    monkeypatch.setattr(tuned, "SHIPPED", tmp_path / "shipped.json")
+    (tmp_path / "mine").mkdir()
+    return tmp_path / "mine" / "tuned.json"
+
+
+def entry(rows, shape=ROUTER, arch="sm_90"):
+    return {"arch": arch, "query": shape.query().key(), "rows": rows}
+
+
+def steps(shape, target=HOPPER):
+    return [(row.most_rows, row.choice(target)) for row in shape.query().variants(target)]
+
+
+def origins(shape, target=HOPPER):
+    return {row.origin and row.origin.file for row in shape.query().variants(target)}
+
+
+def test_a_table_of_format_1_still_serves(table):
+    shutil.copy(SAMPLE, table)
+    assert steps(ROUTER) == [(64, Choice("sieve", 32, 64, 1, "late")), (None, Choice("teams", 8, 256, 1, "early"))]
+    assert steps(Sampling("topk", torch.float16))[0] == (4, Choice("chunks", cluster=8, pdl="late"))
+    assert steps(Aligning("moe_sum", torch.bfloat16), target_named("gfx942"))[0] == (16, Choice("sum", threads=64))
+    assert [steps(Aligning("moe_align", None, experts))[0][0] == 4096 for experts in (1, 256, 257)] == [1, 1, 0]
+    assert "{&teams_of_8, ~0u, 256, 8, 1, gpu::Pdl::early}" in ROUTER.spec(HOPPER).instantiate("launcher")
+
+
+def test_an_entry_is_only_for_its_arch_and_query(table):
+    shutil.copy(SAMPLE, table)
+    assert origins(ROUTER._replace(score="sigmoid", counted=True)) == {table}
+    others = [{"k": 5}, {"num_experts": 97}, {"dtype": torch.float16}, {"bias": torch.float32}, {"hashed": True}]
+    assert [origins(ROUTER._replace(**other)) for other in others] == [{None}] * len(others)
+    assert origins(ROUTER, Target("cuda", "sm_100")) == {None}
+
+
+def test_the_users_table_comes_before_the_shipped_one(table, monkeypatch):
+    tuned.write(tuned.SHIPPED, [entry([GOOD])])
+    assert origins(ROUTER) == {tuned.SHIPPED}
+    tuned.write(table, [entry([GOOD])])
+    assert origins(ROUTER) == {table}
+    monkeypatch.setenv("AITER_LITE_TUNING", "off")
+    assert origins(ROUTER) == {tuned.SHIPPED}
+
+
+def test_where_the_users_table_is(monkeypatch, tmp_path):
+    monkeypatch.delenv("AITER_LITE_TUNING", raising=False)
+    monkeypatch.setenv("XDG_CONFIG_HOME", str(tmp_path))
+    assert settings.tuning_file() == tmp_path / "aiter_lite/tuned.json"
+    monkeypatch.delenv("XDG_CONFIG_HOME")
+    monkeypatch.setenv("HOME", str(tmp_path))
+    assert settings.tuning_file() == tmp_path / ".config/aiter_lite/tuned.json"
+    monkeypatch.delenv("HOME")
+    monkeypatch.setattr("pwd.getpwuid", {}.__getitem__)
+    assert tuned.files() == [tuned.SHIPPED]
+
+
+def test_every_shipped_entry_can_be_used(monkeypatch):
+    monkeypatch.setenv("AITER_LITE_TUNING", "off")
+    assert json.loads(tuned.SHIPPED.read_text())["format"] == tuned.FORMAT
+    for number, each in enumerate(tuned.read(tuned.SHIPPED), start=1):
+        rows = capability.Query(**each["query"]).variants(target_named(each["arch"]))
+        assert {row.origin for row in rows} == {(tuned.SHIPPED, number)}
+
+
+def test_a_models_prebuild_still_aligns_fewer_experts(table):
+    shutil.copy(SAMPLE, table)
+    for model in models.table().values():
+        built = [steps(shape) for shape in model.shapes() if getattr(shape, "operator", "") == "moe_align"]
+        assert all(steps(Aligning("moe_align", None, model.num_experts // ranks)) in built for ranks in (1, 2, 8))
+
+
+@pytest.mark.parametrize(
+    "rows",
+    [
+        *(None, [], "teams", [3], [GOOD, GOOD], [GOOD | {"most_rows": 5}]),
+        *([GOOD | {"most_rows": most}, GOOD] for most in (0, -1, 2**31, 1.0, True, "8")),
+        [GOOD | {"most_rows": 9}, GOOD | {"most_rows": 9}, GOOD],
+        *([GOOD | {"kernel": name}] for name in ("dropped", "hash", "general", "teams; }", ["teams"])),
+        *([GOOD | {"lanes": lanes}] for lanes in (0, 2, 12, 64, 8.0, "8", None)),
+        *([GOOD | other] for other in ({"threads": 1024}, {"cluster": 2}, {"cluster": True}, {"pdl": 1}, {"new": 1})),
+        [{"lanes": 8, "threads": 128, "kernal": "teams"}],
+    ],
+    ids=json.dumps,
+)
+def test_an_entry_that_cannot_be_used_is_passed_over_and_kept(table, caplog, rows):
+    tuned.write(tuned.SHIPPED, [entry([GOOD])])
+    other = Aligning("moe_sum", torch.float16)
+    tuned.write(table, [entry(rows)])
+    tuned.write(table, [entry([{"kernel": "sum", "threads": 256}], other)])
+    assert (origins(ROUTER), origins(ROUTER), origins(other)) == ({tuned.SHIPPED}, {tuned.SHIPPED}, {table})
+    assert [f"entry 2 of {table}" in message for message in caplog.messages] == [True]
+    assert entry(rows) in tuned.read(table)
+
+
+@pytest.mark.parametrize(
+    ("text", "cause"),
+    [
+        ('{"format": 2, "tables": {}}', "it has format 2, and this release reads 1. Upgrade"),
+        ('{"format": 1, "entries": [\n{', "not valid JSON"),
+        ('{"format": 1, "arch": "sm_90", "op": "topk"}', 'a list of "entries"'),
+        ('{"format": 1, "entries": [], "notes": "mine"}', "and nothing else"),
+        ('{"format": 1, "entries": [{"arch": "sm_90"}]}', "entry 1 must be"),
+        ("[]", "not a JSON object"),
+    ],
+)
+def test_a_file_that_is_no_table_is_neither_used_nor_overwritten(table, caplog, text, cause):
+    table.write_text(text)
+    assert origins(ROUTER) == {None}
+    assert cause in caplog.text
+    assert cause in command("info").out
+    with pytest.raises(ValueError, match=cause):
+        tuned.write(table, [entry([GOOD])])
+    assert [path.read_text() for path in table.parent.iterdir()] == [text]
+
+
+def test_writing_keeps_other_entries_the_mode_and_a_link(table, tmp_path):
+    real = shutil.copy(SAMPLE, tmp_path / "real.json")
+    real.chmod(0o640)
+    table.symlink_to(real)
+    tuned.write(table, [])
+    assert real.read_text() == SAMPLE.read_text()
+    tuned.write(table, [entry([GOOD])])
+    assert tuned.read(real) == [*tuned.read(SAMPLE)[:-1], entry([GOOD])]
+    assert (table.is_symlink(), real.stat().st_mode & 0o777) == (True, 0o640)
+
+
+def test_a_write_that_fails_leaves_the_table(table, monkeypatch):
+    def full(descriptor):
+        raise OSError("No space left on device")
+
+    shutil.copy(SAMPLE, table)
+    monkeypatch.setattr("os.fsync", full)
+    with pytest.raises(OSError, match="No space"):
+        tuned.write(table, [entry([GOOD])])
+    assert [path.read_text() for path in table.parent.iterdir()] == [SAMPLE.read_text()]
+
+
+def test_writers_at_once_lose_nothing(table):
+    with ThreadPoolExecutor(8) as pool:
+        list(pool.map(lambda k: tuned.write(table, [entry([GOOD], ROUTER._replace(k=k))]), range(2, 34)))
+    assert sorted(each["query"]["k"] for each in tuned.read(table)) == list(range(2, 34))
+
+
+def test_any_legal_rows_come_back_as_written(table):
+    @given(st.data(), st.sampled_from(["sm_90", "sm_75", "gfx942"]), st.integers(1, 1024), st.integers(1, 64))
+    def holds(data, arch, experts, k):
+        shape, target = ROUTER._replace(num_experts=experts, k=k), target_named(arch)
+        limits = [*sorted(data.draw(st.sets(st.integers(1, 2**31 - 1), max_size=4))), None]
+        written = [(most, data.draw(st.sampled_from(shape.query().choices(target)))) for most in limits]
+        tuned.write(table, [entry(tuned.as_rows(written), shape, arch)])
+        assert steps(shape, target) == written
+
+    holds()
+
+
+def test_explain_and_info_say_where_rows_come_from(table):
+    assert f"{table} (does not exist)" in command("info").out
+    before = command(f"{EXPLAIN} --json").json["modules"][0]
+    tuned.write(table, tuned.read(SAMPLE))
+    after = command(f"{EXPLAIN} --json").json["modules"][0]
+    assert (before["kernels"][0]["tuned"], after["kernels"][0]["tuned"]) == (None, {"file": str(table), "entry": 4})
+    assert before["name"] != after["name"]
+    assert f"{table}, entry 4  sieve" in command(EXPLAIN).out
+    assert f"{table} (1 shape for gfx942, 3 shapes for sm_90)" in command("info").out
