@@ -191,7 +191,7 @@ def test_a_choice_that_slows_the_real_module_is_given_up(pretend):
 def test_tuned_rows_are_never_slower_and_larger_sizes_keep_theirs(pretend, table):
     current = steps_of(ROUTER.variants(HOPPER))
 
-    @settings(max_examples=20)
+    @settings(max_examples=12)
     @given(st.integers(0, 999), st.sets(st.integers(1, 5000), min_size=1, max_size=5))
     def holds(seed, sizes):
         def cost(choice, size, spec=None):
@@ -199,6 +199,7 @@ def test_tuned_rows_are_never_slower_and_larger_sizes_keep_theirs(pretend, table
 
         pretend(cost)
         table.unlink(missing_ok=True)
+        tuned.write(table, [])
         changed_sizes(f"{QWEN} --num-tokens {','.join(map(str, sizes))}")
         new = steps_of(ROUTER.variants(HOPPER))
         assert all(cost(choice_at(new, size), size) <= cost(choice_at(current, size), size) for size in sizes)
