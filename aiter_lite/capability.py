@@ -2,7 +2,7 @@
 
 import functools
 import tomllib
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 from aiter_lite import choices, settings, tuned
@@ -24,6 +24,21 @@ class Query(NamedTuple):
 
     def variants(self, target: Target) -> list["Row"]:
         return variants(self.module, target, *self[1:])
+
+    def listed(self, target: Target) -> list["Row"]:
+        """The rows of the table that are the first match for some row count, whatever has been tuned."""
+        chosen: list[Row] = []
+        covered = 0
+        for row in table()[self.module]:
+            if not row.matches(target, *self[1:]):
+                continue
+            if row.most_rows is None:
+                return [*chosen, row]
+            if row.most_rows > covered:
+                chosen.append(row)
+                covered = row.most_rows
+        shape = f"{self.dtype}, E={self.num_experts}, k={self.k}"
+        raise ValueError(f"the capability table has no {self.module} kernel for {shape} on {target.arch}")
 
     def choices(self, target: Target) -> list[Choice]:
         return choices.legal(self.module, target, self.num_experts, self.k, self.groups, self.hashed)
@@ -100,24 +115,19 @@ def table() -> dict[str, list[Row]]:
 def variants(
     module: str, target: Target, dtype: str, num_experts: int = 1, k: int = 1, groups: int = 1, hashed: bool = False
 ) -> list[Row]:
-    """A shape's rows, by ascending `most_rows`; the last has no limit.
-
-    They are its tuned entry's, or else the rows of the table that are the first match for some row count.
-    """
+    """A shape's rows, by ascending `most_rows`; the last has no limit. A tuned entry's come before the table's."""
     query = Query(module, dtype, num_experts, k, groups, hashed)
-    if target.backend != "cpu" and (found := tuned.find(target.arch, query.key(), lambda: query.choices(target))):
-        steps, origin = found
-        return [Row(target.backend, **choice._asdict(), most_rows=most, origin=origin) for most, choice in steps]
-    chosen: list[Row] = []
-    covered = 0
-    for row in table()[module]:
-        if not row.matches(target, dtype, num_experts, k, groups, hashed):
-            continue
-        if row.most_rows is None:
-            return [*chosen, row]
-        if row.most_rows > covered:
-            chosen.append(row)
-            covered = row.most_rows
-    raise ValueError(
-        f"the capability table has no {module} kernel for {dtype}, E={num_experts}, k={k} on {target.arch}"
-    )
+    if target.backend == "cpu" or not (found := tuned.find(target.arch, query.key(), lambda: query.choices(target))):
+        return query.listed(target)
+    steps, origin = found
+    rows = [Row(target.backend, **choice._asdict(), most_rows=most, origin=origin) for most, choice in steps]
+    if rows[-1].kernel != choices.APART.kernel:
+        return rows
+    fused = cut(query.listed(target), max(most or 0 for most, _ in steps))
+    return [*(replace(row, line=0, origin=origin) for row in fused), rows[-1]]
+
+
+def cut(rows: list[Row], most: int) -> list[Row]:
+    """Those of a fused operator's rows that are one launch, for no more than so many tokens."""
+    pairs = zip([0, *(row.most_rows or 0 for row in rows)], rows, strict=False)
+    return [replace(row, most_rows=min(row.most_rows, most)) for below, row in pairs if row.most_rows and below < most]

@@ -1,6 +1,6 @@
 """The kernels and constants that can serve a shape: what `aiter-lite tune` tries, and all that a tuned row may hold.
 
-Any two choices for one shape give the same bits, so its rows may mix them freely.
+Any two kernels for one shape give the same bits, so its rows may mix them freely.
 """
 
 import itertools
@@ -31,8 +31,14 @@ class Choice(NamedTuple):
         return " ".join(str(value) if name == "kernel" else f"{name}={value}" for name, value in self.fields().items())
 
 
+# A fused operator chooses only this: the capability table's one launch, and from some row count on two steps.
+FUSED, APART = Choice("fused"), Choice("apart")
+
+
 def legal(module: str, target: Target, num_experts: int, k: int, groups: int, hashed: bool) -> list[Choice]:
-    """The arguments are a capability.Query's. A CPU has none."""
+    """The arguments are a capability.Query's."""
+    if module in ("gate", "route_and_align"):
+        return [FUSED, APART]
     clusters = (1, 2, 4, 8) if target.has_clusters else (1,)
     kinds = {
         "route": _routers(target, num_experts, k, groups, hashed),
@@ -45,7 +51,7 @@ def legal(module: str, target: Target, num_experts: int, k: int, groups: int, ha
         "module_sample": [Choice("chunks", cluster=cluster) for cluster in clusters],
     }
     pdls = ("late", "early", "off") if target.has_pdl else ("off",)
-    return [kind._replace(pdl=pdl) for kind in kinds.get(module, []) for pdl in pdls if target.backend != "cpu"]
+    return [kind._replace(pdl=pdl) for kind in kinds.get(module, []) for pdl in pdls]
 
 
 def _routers(target: Target, num_experts: int, k: int, groups: int, hashed: bool) -> list[Choice]:

@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from aiter_lite import inputs, settings
-from aiter_lite.choices import Choice
+from aiter_lite.choices import APART, Choice
 
 FORMAT = 1
 SHIPPED = settings.CONFIGS / "tuned.json"
@@ -137,6 +137,8 @@ def _steps(rows: object, legal: list[Choice]) -> Steps:
         # True and 1.0 equal 1, but not in C++.
         if len(fields) != len(choice) or choice not in legal or {bool, float} & set(map(type, choice)):
             raise ValueError(f"row {number} is no kernel that this release has for the shape: {json.dumps(row)[:200]}")
+        if APART in legal and (choice == APART) != (number == len(rows)):
+            raise ValueError('the last row, and no other, must be "apart"')
         steps.append((most, choice))
         covered = most or 0
     return steps

@@ -1,6 +1,7 @@
 """`aiter-lite tune`: the whole command in the emulator, and its choices, both with made-up times."""
 
 import contextlib
+from dataclasses import replace
 from types import SimpleNamespace
 
 import pytest
@@ -16,9 +17,10 @@ from aiter_lite.bench import timing
 from aiter_lite.choices import Choice
 from aiter_lite.dispatch import Routing
 from aiter_lite.jit import ffi
-from aiter_lite.target import Target
+from aiter_lite.target import Target, target_named
 from aiter_lite.tuning import command as tune
 from aiter_lite.tuning import modules, workloads
+from aiter_lite.tuning.crossover import Crossover
 from aiter_lite.tuning.judge import Judge
 from aiter_lite.tuning.search import Search
 
@@ -62,7 +64,10 @@ def emulate(monkeypatch):
                 shape = SimpleNamespace(spec=lambda target, spec=spec: spec)
                 (library,) = emulated.load(shape, target, False, edit).args
                 specs[str(library)] = spec
-                outcomes.append(SimpleNamespace(spec=spec, entry=SimpleNamespace(library=library)))
+                # As CUDA's, whose modules are given no stream.
+                outcomes.append(
+                    SimpleNamespace(spec=replace(spec, target=HOPPER), entry=SimpleNamespace(library=library))
+                )
             return outcomes
 
         def device_us(call, inputs):
@@ -117,6 +122,32 @@ def test_other_operators(emulate, table, monkeypatch, shape, best):
     assert done.code == 0, done.err
     assert "3     1.25       1.00      1.25x" in done.out
     assert tuned.read(table)[0]["rows"][0] == {"most_rows": 3} | best.fields()
+
+
+@pytest.mark.parametrize(
+    ("op", "arch"),
+    [("route_and_align", "gfx1100"), pytest.param("gate --hidden-size 64", "sm_90", marks=pytest.mark.slow)],
+)
+def test_a_crossover_moves_down_and_back_up(emulate, monkeypatch, table, op, arch):
+    emulate(target_named(arch), None)
+    timed, shape = Crossover._timed, "--dtype bf16 --num-experts 16 --topk 2 --renormalize"
+    monkeypatch.setattr(Crossover, "_timed", lambda self, size: (timed(self, size), size))
+    for best in (2, 0, 4):
+
+        def time(self, module, timed, best=best):
+            (call, inputs), size = timed
+            with module.serving(self.workload.operators):
+                call(inputs[0])
+            return size if size <= module.run[0] else best + 0.5
+
+        monkeypatch.setattr(Crossover, "_time", time)
+        done = command(f"tune --op {op} {shape} --device cpu")
+        assert done.code == 0, done.err
+        (entry,) = tuned.read(table)
+        assert entry["rows"] == [{"most_rows": best, "kernel": "fused"}] * bool(best) + [{"kernel": "apart"}]
+        explained = command(f"explain --op {op.split()[0]} {shape} --arch {arch} --json").json["modules"]
+        fused = [each["kernels"][-1]["most_rows"] for each in explained if each["name"].startswith("module_fused")]
+        assert fused == [best] * bool(best)
 
 
 class Pretended:

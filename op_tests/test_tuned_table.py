@@ -13,7 +13,7 @@ from support import ROOT
 
 from aiter_lite import capability, models, settings, tuned
 from aiter_lite.choices import Choice
-from aiter_lite.dispatch import Aligning, Routing, Sampling
+from aiter_lite.dispatch import Aligning, Fusing, Routing, Sampling
 from aiter_lite.target import Target, target_named
 
 SAMPLE = ROOT / "op_tests/data/tuning-1.json"
@@ -87,6 +87,18 @@ def test_every_shipped_entry_can_be_used(monkeypatch):
     for number, each in enumerate(tuned.read(tuned.SHIPPED), start=1):
         rows = capability.Query(**each["query"]).variants(target_named(each["arch"]))
         assert {row.origin for row in rows} == {(tuned.SHIPPED, number)}
+
+
+def test_a_fused_operators_entry_only_cuts_the_tables_rows(table, caplog):
+    shape, apart = Fusing("route_and_align", ROUTER), {"kernel": "apart"}
+    listed = steps(shape)
+    for most, expected in [(12, [listed[0], (12, listed[1][1]), listed[-1]]), (10**6, listed)]:
+        tuned.write(table, [entry([{"most_rows": most, "kernel": "fused"}, apart], shape)])
+        assert (steps(shape), origins(shape)) == (expected, {table})
+    for rows in ([{"kernel": "fused"}], [apart | {"most_rows": 4}, apart]):
+        tuned.write(table, [entry(rows, shape)])
+        assert origins(shape) == {None}
+    assert 'must be "apart"' in caplog.text
 
 
 def test_a_models_prebuild_still_aligns_fewer_experts(table):

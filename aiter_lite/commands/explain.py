@@ -59,7 +59,7 @@ def _explain(name: str, spec: jit.Spec, flags: argparse.Namespace) -> dict[str, 
 
 def _kernels(spec: jit.Spec) -> list[dict[str, Any]]:
     rows, on_gpu = cast(list[capability.Row], spec.constants["variants"]), spec.target.backend != "cpu"
-    router, kernels, least = "score" in spec.options, [], 1
+    router, kernels, least = spec.module in ("module_topk", "module_gate"), [], 1
     for row in rows[1:] if router else rows:
         kernels.append(_kernel(spec, row) | {"least_rows": least, "most_rows": row.most_rows})
         least = (row.most_rows or 0) + 1

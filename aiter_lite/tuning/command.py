@@ -16,12 +16,13 @@ from aiter_lite.bench import report, sum_case, vocab_cases
 from aiter_lite.bench.flags import add_device, any_device
 from aiter_lite.choices import Choice
 from aiter_lite.commands import output, parsing, prebuild, selection
-from aiter_lite.dispatch import Aligning, Sampling, Shape
+from aiter_lite.dispatch import Aligning, Fusing, Sampling, Shape
 from aiter_lite.jit.spec import as_flags
 from aiter_lite.models import Model
 from aiter_lite.ops import arguments
 from aiter_lite.target import Target, target_of
 from aiter_lite.tuning import modules, workloads
+from aiter_lite.tuning.crossover import Crossover
 from aiter_lite.tuning.search import Search
 
 SUMMARY = "Measure the kernels that can serve a shape on this GPU, and keep the fastest in a table that calls then use."
@@ -102,7 +103,9 @@ def _searches(flags: argparse.Namespace, target: Target) -> list[Search]:
         for each in chosen:
             context = f" for {' '.join(as_flags(each.shape.options() | each.called_with))}"
             arguments.integer("--num-tokens", max(sizes), 1, each.largest, context)
-    return [Search(workload, target, flags.device, sizes) for workload in chosen]
+    return [
+        (Crossover if isinstance(each.shape, Fusing) else Search)(each, target, flags.device, sizes) for each in chosen
+    ]
 
 
 def _finished(searches: list[Search], folder: Path, jobs: int) -> Iterator[Search]:

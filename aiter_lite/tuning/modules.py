@@ -2,7 +2,7 @@
 
 import contextlib
 import ctypes
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
 from types import ModuleType, SimpleNamespace
 from typing import Any, NamedTuple, cast
@@ -34,9 +34,10 @@ class Forceable(jit.Spec):
 
 
 class Module(NamedTuple):
-    run: Callable[..., None]
+    run: object  # what the operator keeps for a shape
     library: ctypes.CDLL
     forced: int = 0  # which row of a Forceable serves every size: 1 for the last, 2 for the one before
+    helpers: tuple[tuple["Module", ModuleType], ...] = ()  # a fused operator's two steps
 
     @contextlib.contextmanager
     def serving(self, operators: ModuleType) -> Iterator[None]:
@@ -46,7 +47,10 @@ class Module(NamedTuple):
         owner = cast(Any, operators)
         loaded, owner._loaded = owner._loaded, SimpleNamespace(get=lambda key: self.run)
         try:
-            yield
+            with contextlib.ExitStack() as stack:
+                for helper, its_operators in self.helpers:
+                    stack.enter_context(helper.serving(its_operators))
+                yield
         finally:
             owner._loaded = loaded
 

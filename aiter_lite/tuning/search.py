@@ -37,7 +37,7 @@ class Search:
     def __init__(self, workload: Workload, target: Target, device: torch.device, sizes: list[int] | None) -> None:
         self.workload, self.target, self.device = workload, target, device
         self.query = workload.shape.query()
-        self.current: Steps = [(row.most_rows, row.choice(target)) for row in self.query.variants(target)]
+        self.current = self._current()
         # A chain of kernels is never faster without overlap.
         self.candidates = [each for each in self.query.choices(target) if each.pdl != "off" or not target.has_pdl]
         self.errors: list[dict[str, str]] = []
@@ -103,6 +103,9 @@ class Search:
             elif max(shares) * WINS > 1:  # a kernel is compiled for the most threads that any of its rows has
                 lost += [other for other in changed if self._symbol(other.chosen) == self._symbol(span.chosen)]
         return self._give_up(lost)
+
+    def _current(self) -> Steps:
+        return [(row.most_rows, row.choice(self.target)) for row in self.query.variants(self.target)]
 
     def _best(self, span: Span, right: dict[Choice, Module], previous: Choice | None) -> Choice:
         timed = self._timed(span.most)

@@ -3,23 +3,31 @@
 import functools
 from collections.abc import Callable
 from types import ModuleType
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 import aiter_lite
-from aiter_lite.bench import check_align, check_routing, check_vocab, sum_case, vocab_cases, vocab_contenders
+from aiter_lite.bench import (
+    check_align,
+    check_fused,
+    check_routing,
+    check_vocab,
+    sum_case,
+    vocab_cases,
+    vocab_contenders,
+)
 from aiter_lite.bench.hard_inputs import randint
 from aiter_lite.bench.logits import INPUT_SETS, MOST_LOGITS, random_inputs
 from aiter_lite.bench.routing_layer import Layer
-from aiter_lite.bench.timing import Call
+from aiter_lite.bench.timing import GRAPH_CALLS, Call
 from aiter_lite.bench.trial import Case
-from aiter_lite.dispatch import Aligning, Routing, Sampling, Shape
+from aiter_lite.dispatch import Aligning, Fusing, Routing, Sampling, Shape
 from aiter_lite.models import Model
-from aiter_lite.ops import module_align, module_sample, module_topk
+from aiter_lite.ops import arguments, module_align, module_fused, module_sample, module_topk
 
-BLOCK_SIZE, MOST_IDS = 64, 2**24
+BLOCK_SIZE, MOST_IDS, MOST_WEIGHTS = 64, 2**24, 2**25
 
 Timed = tuple[Call, list[Tensor]]  # with the inputs that it cycles through
 
@@ -47,24 +55,52 @@ def of_shape(shape: Shape, vocab: int, hidden_size: int) -> Workload:
     if isinstance(shape, Routing):
         # These do not change the query, and `route` cannot ask for every dialect.
         return _route(shape._replace(num_shared=0, counted=False, dialect="aiter"))
+    if isinstance(shape, Fusing):
+        return _fused(shape._replace(routing=shape.routing._replace(counted=False)), hidden_size)
     if isinstance(shape, Sampling):
         return _sample(shape, vocab)
     return _align(shape) if shape.dtype is None else _sum(shape, shape.dtype, hidden_size)
 
 
+def _options(shape: Routing, tokens: int, device: torch.device) -> dict[str, Any]:
+    return Layer.seeded(shape._replace(bias=None), 1.0, tokens, device).options() | {
+        "k": shape.k,
+        "bias": Layer.seeded(shape._replace(hashed=False), 1.0, tokens, device).bias,
+        "softcap": check_routing.SOFTCAP * shape.capped,
+        "num_shared_experts": shape.num_shared,
+    }
+
+
 def _route(shape: Routing) -> Workload:
     def timed(tokens: int, device: torch.device) -> Timed:
-        options = Layer.seeded(shape._replace(bias=None), 1.0, tokens, device).options()
-        options["bias"] = Layer.seeded(shape._replace(hashed=False), 1.0, tokens, device).bias
-        options["softcap"] = check_routing.SOFTCAP * shape.capped
         inputs = random_inputs(tokens, shape.num_experts, shape.dtype, device)
         out = module_topk.empty_outputs(inputs[0], shape.k)
-        return functools.partial(aiter_lite.route, k=shape.k, out=out, **options), inputs
+        return functools.partial(aiter_lite.route, out=out, **_options(shape, tokens, device)), inputs
 
     hard = functools.partial(check_routing.RoutingCheck, "route", shape)
     sizes = [16, 128, 512, 1024, 2048, 4096, 8192, 16384]
     cases: list[Case] = [hard(), hard(layout="strided")]
     return Workload(shape, module_topk, sizes, MOST_LOGITS // shape.num_experts, timed, hard, cases, {})
+
+
+def _fused(shape: Fusing, hidden_size: int) -> Workload:
+    columns, called_with = shape.query().num_experts, {}
+    if shape.hidden:
+        called_with["hidden_size"] = arguments.integer("--hidden-size", hidden_size, 1, MOST_WEIGHTS // columns)
+
+    def timed(tokens: int, device: torch.device) -> Timed:
+        options = _options(shape.routing, tokens, device)
+        if not (shape.hidden and shape.weight):
+            call = functools.partial(aiter_lite.route_and_align, block_size=BLOCK_SIZE, **options)
+            return call, random_inputs(tokens, columns, shape.routing.dtype, device)
+        # Each layer has its own weight, which the experts push out of the cache.
+        hidden = random_inputs(tokens, hidden_size, shape.hidden, device)[0] * hidden_size**-0.5
+        weights = random_inputs(columns, hidden_size, shape.weight, device)
+        weights += [weights[number % INPUT_SETS].clone() for number in range(GRAPH_CALLS - INPUT_SETS)]
+        return functools.partial(aiter_lite.gate, hidden, logits_dtype=shape.routing.dtype, **options), weights
+
+    hard = functools.partial(check_fused.case_of, shape)
+    return Workload(shape, module_fused, [1, 2, 4, 8, 12, 16, 24, 32, 48], MOST_IDS, timed, hard, [], called_with)
 
 
 def _align(shape: Aligning) -> Workload:
