@@ -198,7 +198,7 @@ class Fusing(NamedTuple):
         variants = rows or self.variants(target)
         constants = self.routing.constants() | {
             "operator": self.operator,
-            "picker": self.routing.variants(target)[0].kernel,
+            "picker": self.routing.query().listed(target)[0].kernel,
             "hidden": dtype_name(self.hidden),
             "weight": dtype_name(self.weight),
             "variants": variants,

@@ -1,6 +1,7 @@
 import collections
 import functools
 import math
+import os
 import random
 
 import platforms
@@ -9,6 +10,8 @@ import torch
 from hypothesis import HealthCheck, settings
 
 from aiter_lite.ops import module_align, module_fused, module_sample, module_topk
+
+os.environ["AITER_LITE_TUNING"] = "off"  # the developer's own table would change what is tested
 
 # An example may have to compile a module, so none has a deadline.
 settings.register_profile(

@@ -101,6 +101,8 @@ def _miss(spec: Spec, folders: list[Path], notes: list[str]) -> str:
     near = {name[len(stem) : -KEY_DIGITS - 1] for name in names}
     if other_archs := near - {spec.target.arch}:
         notes = [*notes, f"Modules like it are there for {', '.join(sorted(other_archs))}."]
+    if spec.target.arch in near:
+        notes = [*notes, "One like it is there for this arch. Was it built with this version and these tuned tables?"]
     notes = [*notes, *(f"{folder} does not exist." for folder in folders if not os.path.lexists(folder))]
     searched = ", ".join(map(str, folders))
     lines = [

@@ -56,6 +56,10 @@ struct ScalarTile {
   }
 };
 
+// Only cuda_device.h defines it, from sm_80 on.
+template <Dtype DTYPE>
+INLINE void multiply_tiles(float (&sums)[2][2], const u32* a_upper, const u32* a_lower, const u32* b);
+
 // For one 16-bit dtype, on tensor cores. A squad reads two tokens. A sum may take its terms in any order, so the runs
 // are multiplied as they were loaded.
 template <Dtype DTYPE, Dtype WEIGHT>
