@@ -12,7 +12,7 @@ from support import ROOT
 @pytest.mark.parametrize(
     "page",
     [
-        *("README.md", "docs/routing.md", "docs/engines.md", "docs/align.md", "docs/sampling.md"),
+        *("README.md", "docs/routing.md", "docs/engines.md", "docs/align.md", "docs/fused.md", "docs/sampling.md"),
         *(pytest.param(page, marks=pytest.mark.slow) for page in ("docs/compile.md", "docs/integrations.md")),
     ],
 )
