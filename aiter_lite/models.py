@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import torch
 
 from aiter_lite import settings
-from aiter_lite.dispatch import Aligning, Routing, Sampling, Shape
+from aiter_lite.dispatch import Aligning, Fusing, Routing, Sampling, Shape
 
 
 @dataclass(frozen=True)
@@ -41,6 +41,7 @@ class Model:
         dtypes = list(dict.fromkeys([self.activations, torch.float32]))  # engines differ in what they cast
         return [
             *self._routers(dtypes),
+            *self._fused(dtypes),
             *(Sampling(operator, dtype) for operator in ("sample", "mask_logits", "topk") for dtype in dtypes),
             # With expert parallelism a rank aligns fewer experts.
             *(Aligning("moe_align", None, n) for n in (self.num_experts + (self.fused_shared or self.gated_shared), 1)),
@@ -65,6 +66,17 @@ class Model:
         if self.bias and self.score != "sqrtsoftplus":
             routers.append(own._replace(dtype=torch.float32, score="identity"))  # vLLM's grouped_topk, given scores
         return routers
+
+    def _fused(self, dtypes: list[torch.dtype]) -> list[Fusing]:
+        """Only for the model's own router, since these modules are large."""
+        own = self.routing()._replace(dtype=torch.float32, dialect="route").without_idle_groups()
+        # What transformers calls once a whole model is cast. Its routers with a bias keep float32 logits.
+        cast = own._replace(bias=self.activations) if self.bias else own._replace(dtype=self.activations)
+        return [
+            *(Fusing("gate", own, self.activations, weight) for weight in dtypes),
+            Fusing("gate", cast, self.activations, self.activations),
+            *(Fusing("route_and_align", own._replace(dtype=dtype)) for dtype in dtypes),
+        ]
 
 
 @functools.cache

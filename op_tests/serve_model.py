@@ -10,7 +10,7 @@ from adapter_support import every_third, hash_inputs, router_outputs, small_bias
 from support import randn, routed
 
 import aiter_lite as aiter
-from aiter_lite import models, reference, reference_align, reference_sampling
+from aiter_lite import models, reference, reference_align, reference_gate, reference_sampling
 from aiter_lite.compat import infiniops, sglang, vllm
 
 TOKENS = 37
@@ -19,11 +19,13 @@ TOKENS = 37
 def serve(model, device):
     """Yields a check after each call, so that the calls can also be made without modules."""
     bias = small_bias(model.num_experts, device) if model.bias else None
+    yield from _gates(model, bias, device)
     for dtype in (torch.bfloat16, torch.float32):
         logits = randn(TOKENS, model.num_experts, dtype=dtype, device=device)
         yield from _native(model, logits, bias)
         yield from _adapters(model, logits, bias)
         yield from _own_steps(model, logits, bias)
+        yield from _route_and_align(model, logits, bias)
         yield from _around_the_experts(model, dtype, device)
         yield from _vocabulary(randn(3, model.vocab or 1000, dtype=dtype, device=device))
 
@@ -122,6 +124,30 @@ def _own_steps(model, x, bias):
 
 def _equal(got, expected):
     return lambda: torch.testing.assert_close(got, expected, rtol=0, atol=0)
+
+
+def _gates(model, bias, device):
+    """The default, with a weight of either dtype, and the call of a model of transformers that is cast whole."""
+    hidden = randn(TOKENS, 64, dtype=torch.bfloat16, device=device, seed=1)
+    weight = randn(model.num_experts, 64, device=device, seed=2) / 8
+    yield from _gate(model, hidden, weight, bias)
+    yield from _gate(model, hidden, weight.bfloat16(), bias)
+    if model.bias:
+        yield from _gate(model, hidden, weight.bfloat16(), bias.bfloat16())
+    else:
+        yield from _gate(model, hidden, weight.bfloat16(), None, logits_dtype=torch.bfloat16)
+
+
+def _gate(model, hidden, weight, bias, **own):
+    *outputs, logits = aiter.gate(hidden, weight, model.k, return_logits=True, **own, **_options(model, bias))
+    yield _check(logits, outputs, **_options(model, bias))
+    yield lambda: reference_gate.check_logits(hidden, weight, logits)
+
+
+def _route_and_align(model, x, bias):
+    outputs = aiter.route_and_align(x, model.k, 16, **_options(model, bias))
+    yield _check(x, outputs, **_options(model, bias))
+    yield lambda: _equal(outputs[2:], reference_align.moe_align(outputs[1], model.num_experts, 16))()
 
 
 def _around_the_experts(model, dtype, device):

@@ -3,15 +3,17 @@
 import json
 
 import pytest
+import torch
 from cache_support import CALL, CPU, NO_LOCKS, SPEC, SUM_SPEC, chosen, command, entries, error_of, meeting, refusal
 from hypothesis import given
 from hypothesis import strategies as st
 from support import DTYPES, ROOT, output_of, randn, refuses, start_python
 
-from aiter_lite import BuildError, route, shapes
+from aiter_lite import BuildError, gate, jit, route, route_and_align, shapes
 from aiter_lite.dispatch import Routing
 from aiter_lite.jit import manifest
 from aiter_lite.jit.cache import entry_name
+from aiter_lite.ops import loading, module_fused
 from aiter_lite.ops.module_topk import SCORES
 from aiter_lite.target import Target
 
@@ -36,6 +38,41 @@ def test_record_prebuild_and_serve_frozen(cache, tmp_path):
     before, frozen = file.read_bytes(), {"AITER_LITE_CACHE": shipped, "AITER_LITE_NO_JIT": 1, "CXX": "none"}
     assert output_of(start_python("-c", script, AITER_LITE_RECORD=file, **frozen)) == recorded == "[1, 3]\n[1, 0]\n"
     assert file.read_bytes() == before
+
+
+def call_fused(device):
+    hidden, weight = randn(3, 16, dtype=torch.bfloat16, device=device), randn(8, 16, device=device, seed=1)
+    *routing, logits = gate(hidden, weight, 2, return_logits=True, logits_dtype=torch.bfloat16)
+    return [*routing, *route_and_align(logits, 2, 4)]
+
+
+def test_fused_operators_are_recorded_with_their_steps(file, monkeypatch):
+    loaded = []
+    monkeypatch.setattr(loading, "target_of", lambda *_: Target("cuda", "sm_90"))
+    monkeypatch.setattr(jit.cache, "_load", lambda spec: loaded.append(entry_name(spec)))
+    monkeypatch.setattr(jit.cache.BACKENDS["cuda"], "bind", lambda _: lambda *_: True)
+    monkeypatch.setenv("AITER_LITE_RECORD", str(file))
+    call_fused("cpu")
+    router = LINE | {"score": "softmax", "renormalize": False}
+    assert [json.loads(line) for line in file.read_text().splitlines()] == [
+        router,
+        router | {"op": "gate", "weight_dtype": "fp32", "logits_dtype": "bf16"},
+        {"format": 1, "arch": "sm_90", "op": "moe_align", "num_experts": 8},
+        router | {"op": "route_and_align"},
+    ]
+    assert {module["name"] for module in command("explain --json --manifest", file).json["modules"]} == set(loaded)
+
+
+@pytest.mark.slow
+def test_fused_operators_are_served_frozen_from_their_manifest(file, tmp_path, monkeypatch, device):
+    monkeypatch.setenv("AITER_LITE_RECORD", str(file))
+    expected = call_fused(device)
+    done = command("prebuild --json --manifest", file, "--cache", tmp_path / "shipped")
+    assert done.json["built"] == (4 if device.type == "cuda" else 2)  # a CPU has only the steps
+    monkeypatch.setenv("AITER_LITE_CACHE", str(tmp_path / "shipped"))
+    monkeypatch.setenv("AITER_LITE_NO_JIT", "1")
+    monkeypatch.setattr(module_fused, "_loaded", {})
+    torch.testing.assert_close(call_fused(device), expected, rtol=0, atol=0)
 
 
 @pytest.mark.slow

@@ -111,6 +111,12 @@ def test_a_sweeps_dtype_takes_nothing_from_a_model():
     assert [options for options in chosen("--model qwen3") if options not in both] == []
 
 
+@pytest.mark.parametrize(("arch", "gates", "aligns"), [("sm_90", 3, 2), ("gfx942", 3, 2), (CPU.arch, 0, 0)])
+def test_a_model_has_fused_modules_where_they_have_kernels(arch, gates, aligns):
+    operators = [options["op"] for options in chosen("--model qwen3 --arch", arch)]
+    assert (operators.count("gate"), operators.count("route_and_align")) == (gates, aligns)
+
+
 def test_all_models_share_their_samplers():
     every = chosen("--model all")
     assert {options.get("num_experts") for options in every} >= {each.num_experts for each in models.table().values()}
