@@ -1,8 +1,9 @@
 """Generates text with a Granite MoE model, with its own routers and patched, and compares the tokens and the time.
 
 The texts can differ. In bfloat16 experts often have equal logits: torch.topk picks any of them, and aiter_lite the
-lowest id. So every routing decision is also compared with transformers' on the same input. The exit code is 1 if one
-differs by more than a tie or rounding, or if there is no router to patch.
+lowest id. On a GPU the logits are also summed in another order. So every routing decision is compared with
+transformers' on the same input. The exit code is 1 if one differs by more than a tie or rounding, or if there is no
+router to patch.
 """
 
 import argparse
@@ -37,11 +38,17 @@ def compare_routing(got: tuple[Tensor, ...], expected: tuple[Tensor, ...]) -> li
     """A verdict for each token."""
     if not got[0].is_floating_point():  # older releases of transformers return the ids first
         got, expected = got[::-1], expected[::-1]
-    (_, weights, ids), (logits, own_weights, own_ids) = got, expected
+    (logits, weights, ids), (own_logits, own_weights, own_ids) = got, expected
     rounding = max(torch.finfo(weights.dtype).eps, 2e-5)
-    right = (logits.gather(1, ids) == logits.gather(1, own_ids)) & weights.isclose(own_weights, rounding)
+    close = (logits - own_logits).abs() <= rounding * own_logits.abs().amax(1, keepdim=True)
+    moved = (logits != own_logits).any(1, keepdim=True)
+    best = logits.topk(ids.shape[1]).values
+    due = torch.where(moved, best.softmax(1).type_as(weights), own_weights)  # Granite's weights for these logits
+    right = close.all(1, keepdim=True) & (logits.gather(1, ids) == best) & weights.isclose(due, rounding)
     checks = {
         "wrong": ~right,
+        "other picks, from logits rounded otherwise": moved & (ids != own_ids),
+        "the same picks, from logits rounded otherwise": moved,
         "another expert with an equal logit": ids.sort().values != own_ids.sort().values,
         "equal logits in another order": ids != own_ids,
         "a weight rounded otherwise": weights != own_weights,

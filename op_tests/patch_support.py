@@ -1,6 +1,7 @@
 """Small random models of transformers, and a comparison of their routers' outputs."""
 
 import copy
+from typing import NamedTuple
 
 import pytest
 import torch
@@ -54,6 +55,7 @@ PARTICULAR = {
     "mimo_v2_flash": {"num_attention_heads": 4, "head_dim": 24},
     "nemotron_h": {"layers_block_type": ["attention", "moe", "moe"]},
 }
+ONE_OF_EACH_FORM = list({forms[0]: family for family, _, *forms in reversed(ROUTERS)}.values())
 CLASSES = {family: name for family, name, *_ in ROUTERS}
 TOKENS = randint(0, VOCAB, 2, 6)
 
@@ -93,21 +95,27 @@ def assert_same_outputs(got, expected):
     """Apart from rows in which 16-bit scores may tie."""
     assert [(x.dtype, x.shape, x.device) for x in got] == [(x.dtype, x.shape, x.device) for x in expected]
     (logits, *routing), (own_logits, *own_routing) = split(got), split(expected)
-    assert torch.equal(logits, own_logits)
+    rounding = 1e-5 * logits.is_cuda  # there `gate` may sum in another order
+    torch.testing.assert_close(logits, own_logits, rtol=0, atol=rounding)
     untied = logits.sort().values.diff().ne(0).all(-1)
     assert untied.float().mean() > 0.8
     routing, own_routing = ([x[untied] for x in by_id(*pair)] for pair in (routing, own_routing))
     assert_same_routing(routing, own_routing, rtol=max(2e-5, torch.finfo(routing[0].dtype).eps))
 
 
+class Launch(NamedTuple):
+    operator: str
+    input: torch.Tensor
+
+
 @pytest.fixture(name="launches")
 def record_launches(monkeypatch):
-    """The logits of each call that reaches the kernel."""
-    calls, route = [], integration.route
+    """Each call that reaches `route` or `gate`."""
+    calls = []
 
-    def spy(logits, *arguments, **options):
-        calls.append(logits)
-        return route(logits, *arguments, **options)
+    def spy(operator):
+        return lambda x, *more, **options: calls.append(Launch(operator.__name__, x)) or operator(x, *more, **options)
 
-    monkeypatch.setattr(integration, "route", spy)
+    for operator in (integration.route, integration.gate):
+        monkeypatch.setattr(integration, operator.__name__, spy(operator))
     return calls

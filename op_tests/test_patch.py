@@ -6,6 +6,7 @@ from adapter_support import assert_same_routing, by_id
 from patch_support import (
     CLASSES,
     HIDDEN,
+    ONE_OF_EACH_FORM,
     SMALL,
     TOKENS,
     assert_same_outputs,
@@ -18,10 +19,8 @@ from patch_support import (
 )
 from support import needs_gpu, randn
 
-from aiter_lite.integrations._router_forms import ROUTERS
 from aiter_lite.integrations.transformers import patch, unpatch
 
-ONE_OF_EACH_FORM = list({forms[0]: family for family, _, *forms in reversed(ROUTERS)}.values())
 every_form = pytest.mark.parametrize("family", ONE_OF_EACH_FORM)
 every_family = pytest.mark.parametrize(
     "family", [name if name in ONE_OF_EACH_FORM else pytest.param(name, marks=pytest.mark.slow) for name in CLASSES]
@@ -60,7 +59,7 @@ def test_a_router_keeps_its_outputs_and_their_dtypes_after_a_move(family, dtype,
     router.to(device, dtype)
     hidden = randn(100, HIDDEN, dtype=dtype, device=device, seed=99)
     assert_same_outputs(router(hidden), type(router).forward(router, hidden))
-    assert len(launches) == 1
+    assert [launch.operator for launch in launches] == ["gate" if device.type == "cuda" else "route"]
 
 
 @pytest.mark.slow
@@ -72,7 +71,7 @@ def test_autocast(family, device, launches):
     with torch.autocast(device.type, torch.bfloat16):
         got, expected = router(hidden), type(router).forward(router, hidden)
     assert [x.dtype for x in got] == [x.dtype for x in expected]
-    assert [logits.dtype for logits in launches] == [torch.bfloat16]
+    assert [(operator, x.dtype) for operator, x in launches] == [("route", torch.bfloat16)]
     assert torch.equal(split(got)[0], split(expected)[0])
     # Here DeepSeek-V3's own router rounds its scores to bfloat16 before it ranks them.
     (weights, ids), (own_weights, own_ids) = by_id(*split(got)[1:]), by_id(*split(expected)[1:])
@@ -142,15 +141,16 @@ def test_a_compiled_model(device):
 
 @needs_gpu
 @every_form
+@pytest.mark.parametrize("tokens", [3, 100])
 @torch.no_grad()
-def test_a_cuda_graph_replays_a_router(family, launches):
-    router, hidden = routers_of(make_model(family, "cuda"))[0], torch.zeros(100, HIDDEN, device="cuda")
+def test_a_cuda_graph_replays_a_router(family, tokens, launches):
+    router, hidden = routers_of(make_model(family, "cuda"))[0], torch.zeros(tokens, HIDDEN, device="cuda")
     patch(router)
     router(hidden)
     graph = torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):
         outputs = router(hidden)
-    hidden.copy_(randn(100, HIDDEN, seed=99))
+    hidden.copy_(randn(tokens, HIDDEN, seed=99))
     graph.replay()
     assert_same_routing(by_id(*split(outputs)[1:]), by_id(*split(type(router).forward(router, hidden))[1:]), 1e-4)
-    assert len(launches) == 2
+    assert [launch.operator for launch in launches] == ["gate"] * 2

@@ -75,6 +75,22 @@ def test_generate_tells_ties_from_faults():
     ]
 
 
+def test_generate_tells_rounded_logits_from_faults():
+    def routed(logits):
+        values, ids = logits.topk(2)
+        return logits, values.softmax(1).bfloat16(), ids
+
+    own = torch.tensor([3.0, 2.0, 2 - 2**-7, 0.0]).repeat(4, 1)
+    logits, weights, ids = routed(own + torch.tensor([[0, 0, 0, 2**-7], [0, 0, 2**-6, 0], [0, 0, 0, 0.1], [2**-6] * 4]))
+    ids[3, 1] = 2
+    assert generate.compare_routing((logits, weights, ids), routed(own)) == [
+        "the same picks, from logits rounded otherwise",
+        "other picks, from logits rounded otherwise",
+        "wrong",
+        "wrong",
+    ]
+
+
 def test_decode_speed(device, capsys):
     with torch.cuda.device(device if device.type == "cuda" else -1):
         decode_speed.main([*TINY, f"--device={device}"])

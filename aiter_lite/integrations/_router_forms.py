@@ -1,4 +1,4 @@
-"""transformers' routers, restated around `route`. Each form returns what its routers do, in the same dtypes.
+"""transformers' routers, restated around a gate. Each form returns what its routers do, in the same dtypes.
 
 A form reads the router's tensors and options on every call, so nothing goes stale when they are moved or replaced.
 """
@@ -12,74 +12,82 @@ from torch.nn.functional import linear
 
 Route = Callable[..., tuple[Tensor, Tensor]]
 Outputs = tuple[Tensor, ...]
-Form = Callable[[Route, Any, Tensor], Outputs]
+Gate = Callable[..., tuple[Tensor, Tensor, Tensor]]  # `in_two_steps` without its first argument
+Form = Callable[[Gate, Any, Tensor], Outputs]
 
 
-def mixtral(route: Route, router: Any, hidden: Tensor) -> Outputs:
-    logits = linear(_rows(hidden), router.weight)
-    weights, ids = route(logits, router.top_k, renormalize=True, index_dtype=torch.int64)
-    return logits, weights, ids
+def in_two_steps(
+    route: Route,
+    router: Any,
+    hidden: Tensor,
+    linear_bias: Tensor | None = None,
+    upcast: bool = False,
+    **options: Any,
+) -> tuple[Tensor, Tensor, Tensor]:
+    """The router's own projection, in float32 if `upcast`, and then `route`. Returns (logits, weights, ids)."""
+    weight = router.weight
+    if upcast:
+        hidden, weight = hidden.float(), weight.float()
+    logits = linear(hidden, weight, linear_bias)
+    return logits, *route(logits, router.top_k, index_dtype=torch.int64, **options)
 
 
-def qwen3(route: Route, router: Any, hidden: Tensor) -> Outputs:
-    logits = linear(_rows(hidden), router.weight)
-    weights, ids = route(logits, router.top_k, renormalize=bool(router.norm_topk_prob), index_dtype=torch.int64)
+def mixtral(gate: Gate, router: Any, hidden: Tensor) -> Outputs:
+    return gate(router, _rows(hidden), renormalize=True)
+
+
+def qwen3(gate: Gate, router: Any, hidden: Tensor) -> Outputs:
+    logits, weights, ids = gate(router, _rows(hidden), renormalize=bool(router.norm_topk_prob))
     return logits, weights.type_as(logits), ids
 
 
-def qwen3_5(route: Route, router: Any, hidden: Tensor) -> Outputs:
-    logits, weights, ids = mixtral(route, router, hidden)
+def qwen3_5(gate: Gate, router: Any, hidden: Tensor) -> Outputs:
+    logits, weights, ids = mixtral(gate, router, hidden)
     return logits, weights.type_as(logits), ids
 
 
-def gpt_oss(route: Route, router: Any, hidden: Tensor) -> Outputs:
-    logits = linear(hidden, router.weight, router.bias)
-    weights, ids = route(logits, router.top_k, renormalize=True, index_dtype=torch.int64)
+def gpt_oss(gate: Gate, router: Any, hidden: Tensor) -> Outputs:
+    logits, weights, ids = gate(router, hidden, router.bias, renormalize=True)
     return logits, weights.type_as(logits), ids
 
 
-def granite(route: Route, router: Any, hidden: Tensor) -> Outputs:
-    logits = linear(hidden, router.weight)
-    weights, ids = route(logits, router.top_k, renormalize=True, index_dtype=torch.int64)
+def granite(gate: Gate, router: Any, hidden: Tensor) -> Outputs:
+    logits, weights, ids = gate(router, hidden, renormalize=True)
     return logits.float(), weights.type_as(hidden), ids
 
 
-def granite_ids_first(route: Route, router: Any, hidden: Tensor) -> Outputs:
-    return granite(route, router, hidden)[::-1]
+def granite_ids_first(gate: Gate, router: Any, hidden: Tensor) -> Outputs:
+    return granite(gate, router, hidden)[::-1]
 
 
-def llama4(route: Route, router: Any, hidden: Tensor) -> Outputs:
-    logits = linear(hidden, router.weight, router.bias)
-    weights, ids = route(logits, router.top_k, score="sigmoid", index_dtype=torch.int64)
+def llama4(gate: Gate, router: Any, hidden: Tensor) -> Outputs:
+    logits, weights, ids = gate(router, hidden, router.bias, score="sigmoid")
     return torch.zeros_like(logits).scatter_(-1, ids, weights.type_as(logits)), logits
 
 
-def deepseek_v2(route: Route, router: Any, hidden: Tensor) -> Outputs:
-    logits = linear(_rows(hidden).float(), router.weight.float())
+def deepseek_v2(gate: Gate, router: Any, hidden: Tensor) -> Outputs:
     grouped = router.topk_method == "group_limited_greedy"
-    weights, ids = route(
-        logits,
-        router.top_k,
+    return gate(
+        router,
+        _rows(hidden),
+        upcast=True,
         scale=router.routed_scaling_factor,
         num_groups=router.num_group if grouped else 1,
         topk_groups=router.topk_group if grouped else 1,
-        index_dtype=torch.int64,
     )
-    return logits, weights, ids
 
 
-def deepseek_v3(route: Route, router: Any, hidden: Tensor) -> Outputs:
-    logits = linear(_rows(hidden).float(), router.weight.float())
-    weights, ids = route(
-        logits,
-        router.top_k,
+def deepseek_v3(gate: Gate, router: Any, hidden: Tensor) -> Outputs:
+    logits, weights, ids = gate(
+        router,
+        _rows(hidden),
+        upcast=True,
         score="sigmoid",
         bias=router.e_score_correction_bias,
         renormalize=bool(router.norm_topk_prob),
         scale=router.routed_scaling_factor,
         num_groups=router.num_group,
         topk_groups=router.topk_group,
-        index_dtype=torch.int64,
     )
     return logits, weights.type_as(logits), ids  # autocast makes the logits 16 bits wide
 

@@ -4,13 +4,14 @@ The trial runs in plain torch on a small CPU copy, so it builds no kernel and ne
 """
 
 import copy
+import functools
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from aiter_lite import Router
-from aiter_lite.integrations._router_forms import Form
+from aiter_lite.integrations._router_forms import Form, in_two_steps
 
 TOKENS, HIDDEN = 8, 16
 
@@ -18,13 +19,14 @@ TOKENS, HIDDEN = 8, 16
 @torch.no_grad()
 def try_form(form: Form, router: torch.nn.Module) -> None:
     """Raises unless the form gives the router's values in float32, and its dtypes in bfloat16."""
+    gate = functools.partial(in_two_steps, _route)
     with torch.device("cpu"), torch.autocast("cpu", enabled=False):
         small, hidden = _small_copy(router, torch.float32)
-        for got, expected in zip(form(_route, small, hidden), type(small).forward(small, hidden), strict=True):
+        for got, expected in zip(form(gate, small, hidden), type(small).forward(small, hidden), strict=True):
             # Some routers leave their picks unranked.
             torch.testing.assert_close(got.sort().values, expected.sort().values, rtol=1e-4, atol=0)
         small, hidden = _small_copy(router, torch.bfloat16)
-        for got, expected in zip(form(_route, small, hidden), type(small).forward(small, hidden), strict=True):
+        for got, expected in zip(form(gate, small, hidden), type(small).forward(small, hidden), strict=True):
             if got.dtype != expected.dtype:
                 raise TypeError(f"it returns {expected.dtype} in place of {got.dtype}")
 

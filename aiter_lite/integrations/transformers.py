@@ -1,6 +1,8 @@
 """Fused routers for the MoE models of Hugging Face transformers, and a logits processor for `generate`."""
 
 import functools
+import logging
+import operator
 import warnings
 from types import MethodType
 from typing import Any
@@ -10,21 +12,24 @@ from torch import Tensor, nn
 from torch.autograd import forward_ad
 from transformers import LogitsProcessor
 
-from aiter_lite import mask_logits, route
-from aiter_lite.integrations._router_forms import Form, forms_of
+from aiter_lite import BuildError, gate, mask_logits, route
+from aiter_lite.dispatch import Fusing, Routing
+from aiter_lite.integrations._router_forms import Form, forms_of, in_two_steps
 from aiter_lite.integrations._router_trial import try_form
-from aiter_lite.ops import arguments
+from aiter_lite.ops import arguments, loading
 from aiter_lite.ops.module_sample import LARGEST_INT64
 from aiter_lite.target import is_supported
 
 __all__ = ["MaskLogitsProcessor", "patch", "unpatch"]
 
 _FORM = "_aiter_lite_form"  # the attribute that marks a patched router
+_GATED_DEVICES = ("cuda",)  # on a CPU `gate` is no faster
 _has_target = functools.cache(is_supported)
+_log = logging.getLogger("aiter_lite")
 
 
 def patch(model: nn.Module) -> int:
-    """Makes the model's known routers use `route`, in place, and returns how many now do.
+    """Makes the model's known routers use `gate` or `route`, in place, and returns how many now do.
 
     Each keeps its class, tensors and hooks. It runs transformers' own code in training mode, wherever gradients are
     enabled, and for a dtype or device that `route` lacks. A known router that cannot be patched is left alone, with
@@ -124,9 +129,56 @@ def _forward(router: nn.Module, hidden_states: Tensor) -> Any:
         or not _is_supported(hidden_states.device)
     ):
         return type(router).forward(router, hidden_states)
-    return form(route, router, hidden_states)
+    return form(_gate, router, hidden_states)
+
+
+def _gate(
+    router: Any, hidden: Tensor, linear_bias: Tensor | None = None, upcast: bool = False, **options: Any
+) -> tuple[Tensor, Tensor, Tensor]:
+    """`in_two_steps`, through `gate` where that has a kernel. It needs no casts, since it sums in float32."""
+    if hidden.device.type in _GATED_DEVICES and _is_plain(router, hidden, linear_bias, upcast):
+        weight, dtype = router.weight, torch.float32 if upcast else hidden.dtype
+        sizes = (weight.shape[0], router.top_k, options.get("num_groups", 1), options.get("topk_groups", 1))
+        experts, k, *groups = [operator.index(size) for size in sizes]  # which makes symbols constants
+        bias = getattr(options.get("bias"), "dtype", None)
+        scoring = (options.get("score", "softmax"), options.get("renormalize", False), bias)
+        if _is_fused(hidden.device, hidden.dtype, weight.dtype, dtype, experts, k, *scoring, 0, *groups):
+            options |= {"linear_bias": linear_bias, "logits_dtype": dtype, "index_dtype": torch.int64}
+            weights, ids, logits = gate(hidden, weight, k, return_logits=True, **options)
+            return logits, weights, ids
+    return in_two_steps(route, router, hidden, linear_bias, upcast, **options)
+
+
+def _is_plain(router: Any, hidden: Tensor, linear_bias: Tensor | None, upcast: bool) -> bool:
+    """Whether the projection is an ordinary product of tensors that stay where they are."""
+    weight = router._parameters.get("weight")  # None if it is parametrised, as for LoRA
+    dtypes = arguments.FLOAT_DTYPES if upcast else (hidden.dtype,)
+    for tensor in (weight,) if linear_bias is None else (weight, linear_bias):
+        # Quantised and sharded weights are subclasses.
+        if type(tensor) is not nn.Parameter or tensor.dtype not in dtypes or tensor.layout != torch.strided:
+            return False
+    return "_hf_hook" not in vars(router) and not torch.is_autocast_enabled(hidden.device.type)
 
 
 @torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
 def _is_supported(device: torch.device) -> bool:
     return _has_target(device)  # Dynamo would trace through the cache
+
+
+@torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
+def _is_fused(*shape: Any) -> bool:
+    return _loads_gate(*shape)
+
+
+@functools.cache
+def _loads_gate(device: torch.device, hidden: torch.dtype, weight: torch.dtype, *routing: Any) -> bool:
+    """`routing` has the leading fields of `Routing`, one by one, since Dynamo can pass only constants."""
+    shape = Fusing("gate", Routing(*routing)._replace(dialect="route").without_idle_groups(), hidden, weight)
+    if not loading.most_fused_rows(shape, device):
+        return False
+    try:
+        loading.load(shape, device, "hidden_states")
+    except BuildError as error:  # a deployment without a compiler may have only `route`'s module
+        _log.warning("Patched routers take two steps, for lack of gate's module. %s", error)
+        return False
+    return True
