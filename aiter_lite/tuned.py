@@ -8,6 +8,7 @@ import logging
 import os
 import shutil
 from collections.abc import Callable, Iterator
+from contextvars import ContextVar
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -22,6 +23,7 @@ Entry = dict[str, Any]
 Steps = list[tuple[int | None, Choice]]  # each choice with its `most_rows`
 
 _log = logging.getLogger("aiter_lite")
+_stand_in: ContextVar[Path | None] = ContextVar("stand_in", default=None)
 
 
 class Origin(NamedTuple):
@@ -31,7 +33,17 @@ class Origin(NamedTuple):
 
 def files() -> list[Path]:
     """In order of precedence."""
-    return list(dict.fromkeys(filter(None, [settings.tuning_file(), SHIPPED])))
+    return list(dict.fromkeys(filter(None, [_stand_in.get() or settings.tuning_file(), SHIPPED])))
+
+
+@contextlib.contextmanager
+def as_the_users(file: Path) -> Iterator[None]:
+    """Meanwhile, that file takes the place of the user's table."""
+    token = _stand_in.set(file)
+    try:
+        yield
+    finally:
+        _stand_in.reset(token)
 
 
 def find(arch: str, key: dict[str, Any], legal: Callable[[], list[Choice]]) -> tuple[Steps, Origin] | None:

@@ -270,6 +270,32 @@ def test_a_model_is_its_own_shapes_each_once(pretend, tmp_path, table):
     assert not table.exists()
 
 
+def test_another_table_is_tuned_from_its_own_rows_and_not_from_the_users(pretend, tmp_path, table):
+    other, key = tmp_path / "other", ROUTER.query().key()
+    for file, lanes in ((other, 8), (table, 16)):
+        rows = [{"kernel": "teams", "lanes": lanes, "threads": 64}]
+        tuned.write(file, [{"arch": "sm_90", "query": key, "rows": rows}])
+    before = tuned.read(other)[0]["rows"]
+    pretend(lambda *_: 1.0)
+    assert not changed_sizes(f"{QWEN} --num-tokens 4 --output {other}")
+    assert tuned.read(other)[0]["rows"] == before
+
+
+@pytest.mark.parametrize(
+    ("error", "jobs", "code", "kept"),
+    [(torch.OutOfMemoryError, 3, 1, ["bfloat16", "float32"]), (KeyboardInterrupt, 1, 130, ["float32"])],
+)
+def test_a_shape_that_stops_the_run_does_not_cost_the_others(pretend, table, error, jobs, code, kept):
+    def cost(choice, size, spec):
+        if spec.options["dtype"] == "fp16":
+            raise error
+        return 1.0
+
+    pretend(cost)
+    assert command(f"tune --op moe_sum --dtype fp32,fp16,bf16 --device cpu -j {jobs}").code == code
+    assert [entry["query"]["dtype"] for entry in tuned.read(table)] == kept
+
+
 def test_a_shape_with_one_kernel_has_nothing_to_tune(pretend, table):
     pretend(None)
     done = command("tune --op topk_sigmoid --dtype fp32 --num-experts 2000 --topk 2 --device cpu")
@@ -291,6 +317,7 @@ def test_a_cpu_has_nothing_to_tune(table):
         ("--model qwen3 --hidden-size 9999999999", "--hidden-size must be"),
         (f"{QWEN} --output /", "not a file"),
         (f"{QWEN} --output {__file__}", "not valid JSON"),
+        (f"{QWEN} --output {__file__}/tuned.json", "tuned.json cannot be written"),
         (f"{QWEN} --arch sm_80", "unrecognized"),
     ],
 )

@@ -58,11 +58,15 @@ def run(flags: argparse.Namespace) -> int:
     if not file:
         raise ValueError("there is no table to write to: pass --output, or set AITER_LITE_TUNING to a file")
     tuned.read(file)
-    searches = _searches(flags, target)
+    with tuned.as_the_users(file):  # or its rows above the measured sizes would be lost
+        searches = _searches(flags, target)
     tunable = [search for search in searches if len(search.candidates) > 1]
     environment, written = report.environment(flags.device), []
-    if tunable:
-        tuned.write(file, [])  # a folder that is read-only should not cost the measurements
+    try:
+        if tunable:
+            tuned.write(file, [])  # a folder that is read-only should not cost the measurements
+    except OSError as error:
+        raise ValueError(f"{file} cannot be written ({error.strerror}): pass another --output") from error
     with tempfile.TemporaryDirectory(prefix="aiter_lite-tune-") as folder:
         for search in _finished(tunable, Path(folder), flags.jobs):
             tuned.write(file, [_entry(search, environment["device"])])
@@ -109,23 +113,27 @@ def _searches(flags: argparse.Namespace, target: Target) -> list[Search]:
 
 
 def _finished(searches: list[Search], folder: Path, jobs: int) -> Iterator[Search]:
-    """Builds and timings take turns, so that no compiler competes with the launches for the host."""
-    wanted = [[search.spec(), *search.candidate_specs()] for search in searches]
-    built = iter(modules.load_all(list(itertools.chain(*wanted)), folder, jobs))
-    pending = []
-    for number, (search, specs) in enumerate(zip(searches, wanted, strict=True)):
-        report.show_progress(f"measuring: {number} of {len(searches)} done")
-        old, *candidates = itertools.islice(built, len(specs))
-        pending += [search] * search.choose(old, candidates)
-    report.show_progress("")
-    while pending:
-        again = []
-        for search, new in zip(pending, modules.load_all([each.spec() for each in pending], folder, jobs), strict=True):
-            if search.confirm(new):
-                yield search
-            else:
-                again.append(search)
-        pending = again
+    """As many at a time as keep the compilers busy, so that a run that is stopped has written the earlier ones."""
+    for first in range(0, len(searches), jobs):
+        batch, pending = searches[first : first + jobs], []
+        # Builds and timings take turns, so that no compiler competes with the launches for the host.
+        wanted = [[search.spec(), *search.candidate_specs()] for search in batch]
+        built = iter(modules.load_all(list(itertools.chain(*wanted)), folder, jobs))
+        for number, (search, specs) in enumerate(zip(batch, wanted, strict=True), start=first):
+            report.show_progress(f"measuring: {number} of {len(searches)} done")
+            old, *candidates = itertools.islice(built, len(specs))
+            with search.noting_errors():
+                pending += [search] * search.choose(old, candidates)
+        report.show_progress("")
+        while pending:
+            real, again = modules.load_all([search.spec() for search in pending], folder, jobs), []
+            for search, new in zip(pending, real, strict=True):
+                with search.noting_errors():
+                    if search.confirm(new):
+                        yield search
+                    else:
+                        again.append(search)
+            pending = again
 
 
 def _entry(search: Search, gpu: str) -> tuned.Entry:

@@ -1,6 +1,8 @@
 """Tunes one query. Its row counts are cut into spans, each of which keeps its current choice unless one is faster."""
 
+import contextlib
 import itertools
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 
 import torch
@@ -103,6 +105,14 @@ class Search:
             elif max(shares) * WINS > 1:  # a kernel is compiled for the most threads that any of its rows has
                 lost += [other for other in changed if self._symbol(other.chosen) == self._symbol(span.chosen)]
         return self._give_up(lost)
+
+    @contextlib.contextmanager
+    def noting_errors(self) -> Iterator[None]:
+        """A shape that runs out of memory, say, should not cost the others their measurements."""
+        try:
+            yield
+        except RuntimeError as error:
+            self._fail("measuring", error)
 
     def _current(self) -> Steps:
         return [(row.most_rows, row.choice(self.target)) for row in self.query.variants(self.target)]
