@@ -44,11 +44,8 @@ class Query(NamedTuple):
         return choices.legal(self.module, target, self.num_experts, self.k, self.groups, self.hashed)
 
     def key(self) -> dict[str, Any]:
-        """What a tuned entry is found by. Defaults are left out, so that a new field outdates no file."""
-        # All sizes in one of these ranges share a module, which lets a model's prebuild serve a rank with fewer.
-        experts = 256 if self.num_experts <= 256 else 65536
-        query = self._replace(num_experts=experts) if self.module == "moe_align" else self
-        return {name: value for name, value in query._asdict().items() if value != self._field_defaults.get(name)}
+        """What a tuned entry is found by."""
+        return tuned.plain(self._asdict())
 
 
 @dataclass(frozen=True)

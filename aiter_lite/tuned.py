@@ -18,6 +18,7 @@ from aiter_lite.choices import APART, Choice
 FORMAT = 1
 SHIPPED = settings.CONFIGS / "tuned.json"
 MOST_STEPS, LARGEST_THRESHOLD = 256, 2**31 - 1
+_DEFAULTS = [("num_experts", 1), ("k", 1), ("groups", 1), ("hashed", False)]  # of a capability.Query
 
 Entry = dict[str, Any]
 Steps = list[tuple[int | None, Choice]]  # each choice with its `most_rows`
@@ -50,7 +51,7 @@ def find(arch: str, key: dict[str, Any], legal: Callable[[], list[Choice]]) -> t
     """The first entry that can be used. Serving does not need any, so what is wrong is only a warning."""
     for file in files():
         for number, entry in enumerate(_read_once(file), start=1):
-            if entry["arch"] == arch and entry["query"] == key:
+            if _subject(entry) == (arch, key):
                 try:
                     return _steps(entry.get("rows"), legal()), Origin(file, number)
                 except ValueError as error:
@@ -75,10 +76,10 @@ def write(file: Path, entries: list[Entry]) -> None:
     """Replaces the entries for the same arch and query, and keeps the others."""
     file = Path(os.path.realpath(file))  # a link stays one
     file.parent.mkdir(parents=True, exist_ok=True)
-    replaced = [(entry["arch"], entry["query"]) for entry in entries]
+    replaced = list(map(_subject, entries))
     draft = file.with_name(f".{file.name}.{os.urandom(8).hex()}")
     with _locked(file.parent):
-        kept = [entry for entry in read(file) if (entry["arch"], entry["query"]) not in replaced]
+        kept = [entry for entry in read(file) if _subject(entry) not in replaced]
         ordered = sorted([*kept, *entries], key=lambda entry: (entry["arch"], json.dumps(entry["query"])))
         try:
             with draft.open("w", encoding="utf-8") as stream:
@@ -95,6 +96,19 @@ def write(file: Path, entries: list[Entry]) -> None:
 
 def as_rows(steps: Steps) -> list[dict[str, object]]:
     return [({"most_rows": most} if most else {}) | choice.fields() for most, choice in steps]
+
+
+def plain(query: dict[str, Any]) -> dict[str, Any]:
+    """One spelling for each. Defaults are left out, so that a new field outdates no file."""
+    experts = query.get("num_experts", 1)
+    # All sizes in one of these ranges share a module, which lets a model's prebuild serve a rank with fewer.
+    if query.get("module") == "moe_align" and type(experts) is int:
+        query = query | {"num_experts": 256 if experts <= 256 else 65536}
+    return {name: value for name, value in query.items() if (name, value) not in _DEFAULTS}
+
+
+def _subject(entry: Entry) -> tuple[str, dict[str, Any]]:
+    return entry["arch"], plain(entry["query"])
 
 
 @contextlib.contextmanager

@@ -15,8 +15,9 @@ from support import needs_gpu
 from aiter_lite import BuildError, choices, jit, tuned
 from aiter_lite.bench import timing
 from aiter_lite.choices import Choice
-from aiter_lite.dispatch import Routing
+from aiter_lite.dispatch import Fusing, Routing
 from aiter_lite.jit import ffi
+from aiter_lite.ops import module_fused
 from aiter_lite.target import Target, target_named
 from aiter_lite.tuning import command as tune
 from aiter_lite.tuning import modules, workloads
@@ -148,6 +149,16 @@ def test_a_crossover_moves_down_and_back_up(emulate, monkeypatch, table, op, arc
         explained = command(f"explain --op {op.split()[0]} {shape} --arch {arch} --json").json["modules"]
         fused = [each["kernels"][-1]["most_rows"] for each in explained if each["name"].startswith("module_fused")]
         assert fused == [best] * bool(best)
+
+
+def test_a_large_gate_is_timed_where_it_is_still_one_launch():
+    shape = Fusing("gate", ROUTER._replace(num_experts=256), torch.bfloat16, torch.bfloat16)
+    search = Crossover(workloads.of_shape(shape, 1, 7168), HOPPER, torch.device("cpu"), None)
+    rows_per_token, limit = 256 * 7168 / module_fused.TABLE_WEIGHTS, shape.most_rows(HOPPER)
+    assert (search.spans[-1].most, search.steps()[0][0]) == (limit // rows_per_token, limit)
+    for span in search.spans:
+        span.chosen = choices.FUSED if span.most <= 2 else choices.APART
+    assert search.steps()[0][0] // rows_per_token == 2
 
 
 class Pretended:

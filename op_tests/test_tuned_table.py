@@ -60,6 +60,17 @@ def test_an_entry_is_only_for_its_arch_and_query(table):
     assert origins(ROUTER, Target("cuda", "sm_100")) == {None}
 
 
+@pytest.mark.parametrize(
+    ("shape", "row"),
+    [(ROUTER._replace(k=1), GOOD), (Aligning("moe_align", None, 8), {"kernel": "align", "threads": 512})],
+)
+def test_a_query_may_be_spelt_in_full(table, shape, row):
+    tuned.write(table, [entry([row], shape) | {"query": shape.query()._asdict()}])
+    assert origins(shape) == {table}
+    tuned.write(table, [entry([row], shape)])
+    assert tuned.read(table) == [entry([row], shape)]
+
+
 def test_the_users_table_comes_before_the_shipped_one(table, monkeypatch):
     tuned.write(tuned.SHIPPED, [entry([GOOD])])
     assert origins(ROUTER) == {tuned.SHIPPED}

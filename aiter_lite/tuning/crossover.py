@@ -1,6 +1,7 @@
 """Tunes `gate` or `route_and_align`: up to how many rows one launch beats two steps."""
 
 import itertools
+import math
 from typing import cast
 
 import torch
@@ -10,6 +11,7 @@ from aiter_lite.choices import APART, FUSED
 from aiter_lite.dispatch import Fusing
 from aiter_lite.errors import BuildError
 from aiter_lite.ops import module_align, module_topk
+from aiter_lite.ops.module_fused import FEWEST_COLUMNS, TABLE_WEIGHTS
 from aiter_lite.target import Target
 from aiter_lite.tuned import Steps
 from aiter_lite.tuning.judge import Judge
@@ -24,8 +26,16 @@ class Crossover(Search):
         self._shape = cast(Fusing, workload.shape)
         self._listed = [row for row in self._shape.query().listed(target) if row.cluster == 1 or target.has_clusters]
         self._limit = max(row.most_rows or 0 for row in self._listed)
-        super().__init__(workload, target, device, [*(n for n in workload.sizes if n < self._limit), self._limit or 1])
-        self.candidates = [FUSED, APART] if self._limit else [APART]
+        self._most_before = self._shape.most_rows(target)
+        # A table's rows are for a small weight, and `gate` shrinks them for a larger one. Spans count real tokens.
+        weights = max(self._shape.query().num_experts, FEWEST_COLUMNS) * workload.called_with.get("hidden_size", 0)
+        self._rows_per_token = max(weights / TABLE_WEIGHTS, 1)
+        tokens = self._tokens(self._limit)
+        super().__init__(workload, target, device, [*(n for n in workload.sizes if n < tokens), tokens or 1])
+        self.candidates = [FUSED, APART] if tokens else [APART]
+
+    def steps(self) -> Steps:
+        return _fused_up_to(self._most())
 
     def spec(self) -> jit.Spec:
         return self._spec(self._most() or self._limit)
@@ -40,7 +50,8 @@ class Crossover(Search):
         self._steps = tuple(zip(steps, (module_topk, module_align), strict=False))
         self._old = self._plan(old, self._most())
         ways = {FUSED: self._plan(whole, self._limit), APART: self._plan(whole, 0)}
-        if not all(self._passes(str(way), module, self._judges_of([self._limit])) for way, module in ways.items()):
+        sizes = [self.spans[-1].most]
+        if not all(self._passes(str(way), module, self._judges_of(sizes)) for way, module in ways.items()):
             return False
 
         def other_way_wins(span: Span) -> bool:
@@ -59,11 +70,11 @@ class Crossover(Search):
         return super().confirm(new if isinstance(new, BuildError) else self._plan(new, self._most()))
 
     def _current(self) -> Steps:
-        most = self._shape.most_rows(self.target)
-        return [(most, FUSED), (None, APART)] if most else [(None, APART)]
+        return _fused_up_to(self._tokens(self._most_before))
 
     def _is_right(self, new: Module, changed: list[Span]) -> bool:
-        return self._passes("the chosen rows", new, self._judges_of([self._most() or 1, self._most() + 1]))
+        tokens = self._tokens(self._most())
+        return self._passes("the chosen rows", new, self._judges_of([tokens or 1, tokens + 1]))
 
     def _give_up(self, spans: list[Span]) -> bool:
         """All or none, since there is one crossover."""
@@ -74,7 +85,13 @@ class Crossover(Search):
         return [Judge(self.workload.hard(size)) for size in [1, *sizes]]
 
     def _most(self) -> int:
-        return max((span.most for span in self.spans if span.chosen == FUSED), default=0)
+        """The `most_rows` of what is chosen so far."""
+        tokens = max((span.most for span in self.spans if span.chosen == FUSED), default=0)
+        unchanged = tokens == self._tokens(self._most_before)
+        return self._most_before if unchanged else math.ceil(tokens * self._rows_per_token)
+
+    def _tokens(self, most_rows: int) -> int:
+        return int(most_rows / self._rows_per_token)
 
     def _spec(self, most: int) -> jit.Spec:
         return self._shape.spec(self.target, capability.cut(self._listed, most))
@@ -82,3 +99,7 @@ class Crossover(Search):
     def _plan(self, module: Module, most: int) -> Module:
         """As ops/module_fused.py keeps it."""
         return module._replace(run=(most, module.run), helpers=self._steps)
+
+
+def _fused_up_to(most: int) -> Steps:
+    return [(most, FUSED), (None, APART)] if most else [(None, APART)]
