@@ -8,6 +8,7 @@ import logging
 import os
 import shutil
 from collections.abc import Callable, Iterator
+from contextvars import ContextVar
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -17,11 +18,13 @@ from aiter_lite.choices import APART, Choice
 FORMAT = 1
 SHIPPED = settings.CONFIGS / "tuned.json"
 MOST_STEPS, LARGEST_THRESHOLD = 256, 2**31 - 1
+_DEFAULTS = [("num_experts", 1), ("k", 1), ("groups", 1), ("hashed", False)]  # of a capability.Query
 
 Entry = dict[str, Any]
 Steps = list[tuple[int | None, Choice]]  # each choice with its `most_rows`
 
 _log = logging.getLogger("aiter_lite")
+_stand_in: ContextVar[Path | None] = ContextVar("stand_in", default=None)
 
 
 class Origin(NamedTuple):
@@ -31,14 +34,24 @@ class Origin(NamedTuple):
 
 def files() -> list[Path]:
     """In order of precedence."""
-    return list(dict.fromkeys(filter(None, [settings.tuning_file(), SHIPPED])))
+    return list(dict.fromkeys(filter(None, [_stand_in.get() or settings.tuning_file(), SHIPPED])))
+
+
+@contextlib.contextmanager
+def as_the_users(file: Path) -> Iterator[None]:
+    """Meanwhile, that file takes the place of the user's table."""
+    token = _stand_in.set(file)
+    try:
+        yield
+    finally:
+        _stand_in.reset(token)
 
 
 def find(arch: str, key: dict[str, Any], legal: Callable[[], list[Choice]]) -> tuple[Steps, Origin] | None:
     """The first entry that can be used. Serving does not need any, so what is wrong is only a warning."""
     for file in files():
         for number, entry in enumerate(_read_once(file), start=1):
-            if entry["arch"] == arch and entry["query"] == key:
+            if _subject(entry) == (arch, key):
                 try:
                     return _steps(entry.get("rows"), legal()), Origin(file, number)
                 except ValueError as error:
@@ -63,10 +76,10 @@ def write(file: Path, entries: list[Entry]) -> None:
     """Replaces the entries for the same arch and query, and keeps the others."""
     file = Path(os.path.realpath(file))  # a link stays one
     file.parent.mkdir(parents=True, exist_ok=True)
-    replaced = [(entry["arch"], entry["query"]) for entry in entries]
+    replaced = list(map(_subject, entries))
     draft = file.with_name(f".{file.name}.{os.urandom(8).hex()}")
     with _locked(file.parent):
-        kept = [entry for entry in read(file) if (entry["arch"], entry["query"]) not in replaced]
+        kept = [entry for entry in read(file) if _subject(entry) not in replaced]
         ordered = sorted([*kept, *entries], key=lambda entry: (entry["arch"], json.dumps(entry["query"])))
         try:
             with draft.open("w", encoding="utf-8") as stream:
@@ -83,6 +96,19 @@ def write(file: Path, entries: list[Entry]) -> None:
 
 def as_rows(steps: Steps) -> list[dict[str, object]]:
     return [({"most_rows": most} if most else {}) | choice.fields() for most, choice in steps]
+
+
+def plain(query: dict[str, Any]) -> dict[str, Any]:
+    """One spelling for each. Defaults are left out, so that a new field outdates no file."""
+    experts = query.get("num_experts", 1)
+    # All sizes in one of these ranges share a module, which lets a model's prebuild serve a rank with fewer.
+    if query.get("module") == "moe_align" and type(experts) is int:
+        query = query | {"num_experts": 256 if experts <= 256 else 65536}
+    return {name: value for name, value in query.items() if (name, value) not in _DEFAULTS}
+
+
+def _subject(entry: Entry) -> tuple[str, dict[str, Any]]:
+    return entry["arch"], plain(entry["query"])
 
 
 @contextlib.contextmanager

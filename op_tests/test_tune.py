@@ -15,8 +15,9 @@ from support import needs_gpu
 from aiter_lite import BuildError, choices, jit, tuned
 from aiter_lite.bench import timing
 from aiter_lite.choices import Choice
-from aiter_lite.dispatch import Routing
+from aiter_lite.dispatch import Fusing, Routing
 from aiter_lite.jit import ffi
+from aiter_lite.ops import module_fused
 from aiter_lite.target import Target, target_named
 from aiter_lite.tuning import command as tune
 from aiter_lite.tuning import modules, workloads
@@ -150,6 +151,16 @@ def test_a_crossover_moves_down_and_back_up(emulate, monkeypatch, table, op, arc
         assert fused == [best] * bool(best)
 
 
+def test_a_large_gate_is_timed_where_it_is_still_one_launch():
+    shape = Fusing("gate", ROUTER._replace(num_experts=256), torch.bfloat16, torch.bfloat16)
+    search = Crossover(workloads.of_shape(shape, 1, 7168), HOPPER, torch.device("cpu"), None)
+    rows_per_token, limit = 256 * 7168 / module_fused.TABLE_WEIGHTS, shape.most_rows(HOPPER)
+    assert (search.spans[-1].most, search.steps()[0][0]) == (limit // rows_per_token, limit)
+    for span in search.spans:
+        span.chosen = choices.FUSED if span.most <= 2 else choices.APART
+    assert search.steps()[0][0] // rows_per_token == 2
+
+
 class Pretended:
     """A module that runs nothing."""
 
@@ -270,6 +281,32 @@ def test_a_model_is_its_own_shapes_each_once(pretend, tmp_path, table):
     assert not table.exists()
 
 
+def test_another_table_is_tuned_from_its_own_rows_and_not_from_the_users(pretend, tmp_path, table):
+    other, key = tmp_path / "other", ROUTER.query().key()
+    for file, lanes in ((other, 8), (table, 16)):
+        rows = [{"kernel": "teams", "lanes": lanes, "threads": 64}]
+        tuned.write(file, [{"arch": "sm_90", "query": key, "rows": rows}])
+    before = tuned.read(other)[0]["rows"]
+    pretend(lambda *_: 1.0)
+    assert not changed_sizes(f"{QWEN} --num-tokens 4 --output {other}")
+    assert tuned.read(other)[0]["rows"] == before
+
+
+@pytest.mark.parametrize(
+    ("error", "jobs", "code", "kept"),
+    [(torch.OutOfMemoryError, 3, 1, ["bfloat16", "float32"]), (KeyboardInterrupt, 1, 130, ["float32"])],
+)
+def test_a_shape_that_stops_the_run_does_not_cost_the_others(pretend, table, error, jobs, code, kept):
+    def cost(choice, size, spec):
+        if spec.options["dtype"] == "fp16":
+            raise error
+        return 1.0
+
+    pretend(cost)
+    assert command(f"tune --op moe_sum --dtype fp32,fp16,bf16 --device cpu -j {jobs}").code == code
+    assert [entry["query"]["dtype"] for entry in tuned.read(table)] == kept
+
+
 def test_a_shape_with_one_kernel_has_nothing_to_tune(pretend, table):
     pretend(None)
     done = command("tune --op topk_sigmoid --dtype fp32 --num-experts 2000 --topk 2 --device cpu")
@@ -291,6 +328,7 @@ def test_a_cpu_has_nothing_to_tune(table):
         ("--model qwen3 --hidden-size 9999999999", "--hidden-size must be"),
         (f"{QWEN} --output /", "not a file"),
         (f"{QWEN} --output {__file__}", "not valid JSON"),
+        (f"{QWEN} --output {__file__}/tuned.json", "tuned.json cannot be written"),
         (f"{QWEN} --arch sm_80", "unrecognized"),
     ],
 )
