@@ -20,8 +20,8 @@ from aiter_lite.bench import check, check_align, check_routing, check_vocab, tim
 from aiter_lite.bench.align_case import AlignCase
 from aiter_lite.bench.trial import Trial
 from aiter_lite.capability import Row
-from aiter_lite.dispatch import Aligning, Routing, dtype_name
-from aiter_lite.ops import loading, module_align, module_sample, module_topk
+from aiter_lite.dispatch import Aligning, Fusing, Routing, dtype_name
+from aiter_lite.ops import loading, module_align, module_fused, module_sample, module_topk
 from aiter_lite.target import AMD_ARCHS, Target, target_named, target_of
 
 CPU, GPU = torch.device("cpu"), torch.device("cuda")
@@ -51,7 +51,7 @@ def plant(monkeypatch):
             return lambda *arguments: fault(module, *arguments)
 
         monkeypatch.setattr(loading, "load", faulty)
-        for module in (module_align, module_sample, module_topk):
+        for module in (module_align, module_fused, module_sample, module_topk):
             monkeypatch.setattr(module, "_loaded", {})
 
     return planted
@@ -175,6 +175,8 @@ def cannot_launch(module, *arguments):
         ("topk_softmax", "layout=packed", gives_ties_to_the_higher_id, "ids differ in a tie"),
         ("topk_softmax", "layout=packed", rounds_its_results, "weights differ"),
         ("topk_softmax", "layout=packed", cannot_launch, "RuntimeError: no such kernel"),
+        ("gate", "num_tokens=3", writes_nothing, "ids are out of range"),
+        ("route_and_align", "num_tokens=3", writes_nothing, "ids are out of range"),
         ("moe_align", "ids=mapped", ignores_the_map, "sorted_token_ids differ"),
         ("moe_sum", "dtype=fp32", rounds_its_results, "sums differ"),
         ("moe_sum", "layout=strided", ignores_strides, "sums differ"),
@@ -257,6 +259,17 @@ def test_bad_flags(capsys, flags, message):
     assert message in capsys.readouterr().err
 
 
+@pytest.fixture
+def untuned(monkeypatch):
+    monkeypatch.setattr("aiter_lite.tuned.files", list)
+
+
+def rows_of(module, target):
+    if isinstance(module, Fusing):  # the last row stands for two steps
+        return [*module.variants(target), module.query().variants(target)[-1]]
+    return module.variants(target) if isinstance(module, Routing) else module.spec(target).constants["variants"]
+
+
 def reached(target):
     """The lines of the table that the launchers choose for the cases, each with the row counts that do so."""
     counts = {}
@@ -266,16 +279,18 @@ def reached(target):
             counts.setdefault(case.module, set()).add(count)
     lines = set()
     for module, tried in counts.items():
-        rows = module.variants(target) if isinstance(module, Routing) else module.spec(target).constants["variants"]
+        rows = rows_of(module, target)
         assert {row.most_rows + more for row in rows[:-1] for more in (0, 1)} <= tried
         lines |= {next(row.line for row in rows if count <= (row.most_rows or count)) for count in tried}
     return lines
 
 
+@pytest.mark.usefixtures("untuned")
 def test_the_cases_reach_every_row_of_the_table():
     assert set().union(*map(reached, TARGETS)) == {row.line for rows in capability.table().values() for row in rows}
 
 
+@pytest.mark.usefixtures("untuned")
 @pytest.mark.parametrize("target", TARGETS, ids=lambda target: target.arch)
 def test_no_shape_gets_a_row_that_is_not_checked_on_its_target(target):
     lines = reached(target)
@@ -283,15 +298,18 @@ def test_no_shape_gets_a_row_that_is_not_checked_on_its_target(target):
     @settings(max_examples=60)
     @given(
         dtype=st.sampled_from(DTYPES),
+        weight=st.sampled_from(DTYPES),
         size=st.integers(1, 70) | st.integers(1, 2000),
         groups=st.sampled_from([1, 1, 1, 2, 3, 8, 32, 40]),
         k=st.integers(1, 12) | st.integers(1, 100),
         bias=st.sampled_from([None, torch.float32]),
         hashed=st.booleans(),
     )
-    def holds(dtype, size, groups, k, bias, hashed):
+    def holds(dtype, weight, size, groups, k, bias, hashed):
         routing = Routing(dtype, size * groups, min(k, size), "sigmoid", bias=bias, num_groups=groups, hashed=hashed)
-        rows = routing.without_idle_groups().variants(target)
+        routing = routing.without_idle_groups()
+        shapes = [routing, Fusing("gate", routing, dtype, weight), Fusing("route_and_align", routing)]
+        rows = [row for shape in shapes for row in rows_of(shape, target)]
         for module in ("moe_align", "moe_sum", "module_sample"):
             rows += capability.variants(module, target, dtype_name(dtype), size)
         assert {row.line for row in rows} <= lines
@@ -299,9 +317,12 @@ def test_no_shape_gets_a_row_that_is_not_checked_on_its_target(target):
     holds()
 
 
+@pytest.mark.usefixtures("untuned")
 def test_new_rows_are_reached_with_no_edit(monkeypatch):
     new = {
         "route": Row("hip", "sieve", wave=64, dtypes=["float16"], experts=[300, 330], k=[13, 13], groups=[4, 4]),
+        "gate": Row("hip", "scalar", dtypes=["float32"], experts=[40, 50]),
+        "route_and_align": Row("hip", "shares", k=[3, 5], hashed=True),
         "moe_align": Row("hip", "align", experts=[40, 50]),
         "moe_sum": Row("hip", "sum", dtypes=["bfloat16"]),
         "module_sample": Row("hip", "chunks"),
@@ -311,7 +332,7 @@ def test_new_rows_are_reached_with_no_edit(monkeypatch):
         for number, (module, rows) in enumerate(capability.table().items(), start=1)
     }
     monkeypatch.setattr(capability, "table", lambda: table)
-    assert reached(Target("hip", "gfx942")) >= {-1, -2, -3, -4}
+    assert reached(Target("hip", "gfx942")) >= {-1, -2, -3, -4, -5, -6}
     assert -1 not in reached(Target("hip", "gfx1100"))
 
 

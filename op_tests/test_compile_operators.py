@@ -31,6 +31,12 @@ CASES = {
         logits, K, renormalize=True, scale=1.5, is_padding=padding, index_dtype=I64
     ),
     aiter_lite.Router: lambda logits, weights, ids: ROUTER(logits, out=(weights, ids)),
+    aiter_lite.gate: lambda hidden, projection, bias, padding: aiter_lite.gate(
+        hidden, projection, K, linear_bias=bias, return_logits=True, renormalize=True, is_padding=padding
+    ),
+    aiter_lite.route_and_align: lambda logits, expert_map: aiter_lite.route_and_align(
+        logits, K, BLOCK, expert_map=expert_map, renormalize=True
+    ),
     aiter_lite.topk_softmax: lambda weights, ids, sources, logits: aiter_lite.topk_softmax(
         weights, ids, sources, logits, True
     ),
@@ -79,6 +85,7 @@ CASES = {
     vllm.apply_top_k_top_p: lambda masked, counts, shares: vllm.apply_top_k_top_p(masked, counts, shares),
 }
 ONE_FOR_EACH_OP = {vllm.topk_softmax, vllm.moe_align_block_size, aiter_lite.moe_sum, aiter_lite.sample}
+ONE_FOR_EACH_OP |= {aiter_lite.gate, aiter_lite.route_and_align}
 
 
 def name_of(operator):
@@ -92,6 +99,8 @@ def read_tensors(rows):
     token_ids, table = hash_inputs(rows, EXPERTS, K, "cpu")
     return {
         "logits": randn(rows, EXPERTS, seed=rows),
+        "hidden": randn(rows, HIDDEN, seed=rows),
+        "projection": randn(EXPERTS, HIDDEN),
         "bias": small_bias(EXPERTS, "cpu"),
         "padding": every_third(rows, "cpu"),
         "num_valid": torch.tensor([rows - 1]),

@@ -1,5 +1,6 @@
 """Prints the table of docs/targets.md, from the capability table."""
 
+import itertools
 import tomllib
 
 from aiter_lite import capability
@@ -7,6 +8,8 @@ from aiter_lite.target import AMD_ARCHS, Target
 
 EVIDENCE = {"hardware": "**run on hardware**", "emulated": "emulated", "compiled": "only compiled"}
 COLUMNS = ["Archs", "Tested", "Routers (lanes to a row)", "Blocks to a row of logits", "Overlapped launch"]
+FUSED = ["gate", "route_and_align"]
+COLUMNS += [f"Most tokens in one launch of `{operator}`" for operator in FUSED]
 
 
 def cells(arch: str) -> tuple[str, ...]:
@@ -17,8 +20,15 @@ def cells(arch: str) -> tuple[str, ...]:
         lanes = sorted({row.lanes for row in rows["route"] if row.kernel == kernel and row.lanes})
         routers.append(f"{kernel} ({', '.join(map(str, lanes))})" if lanes else kernel)
     blocks = max(row.cluster for row in rows["module_sample"]) if target.has_clusters else 1
-    on_gpu = ("1" if blocks == 1 else f"1 to {blocks}", "yes" if target.has_pdl else "no")
-    return ", ".join(sorted(routers)), *(("", "") if target.backend == "cpu" else on_gpu)
+    on_gpu = ["1" if blocks == 1 else f"1 to {blocks}", "yes" if target.has_pdl else "no"]
+    on_gpu += [str(most_fused_rows(rows[operator], target)) for operator in FUSED]
+    return ", ".join(sorted(routers)), *([""] * len(on_gpu) if target.backend == "cpu" else on_gpu)
+
+
+def most_fused_rows(rows: list[capability.Row], target: Target) -> int:
+    """No shape gets past the first row that stands for two steps."""
+    fused = itertools.takewhile(lambda row: row.kernel != "apart", rows)
+    return max((row.most_rows or 0 for row in fused if row.cluster == 1 or target.has_clusters), default=0)
 
 
 def matrix() -> str:

@@ -9,10 +9,10 @@ from torch import Tensor
 import aiter_lite
 from aiter_lite import reference_gate
 from aiter_lite.bench.check_align import BLOCK_SIZE, AlignCheck
-from aiter_lite.bench.check_routing import BF16, FP16, FP32, RoutingCheck
+from aiter_lite.bench.check_routing import BF16, FP16, FP32, RoutingCheck, candidates
 from aiter_lite.bench.hard_inputs import randint, randn
 from aiter_lite.bench.trial import Tensors, around_thresholds, poisoned
-from aiter_lite.dispatch import Aligning, Fusing, Routing
+from aiter_lite.dispatch import DTYPES, Aligning, Fusing, Routing
 from aiter_lite.target import Target
 
 OPERATORS = ("gate", "route_and_align")
@@ -104,6 +104,18 @@ def case_of(shape: Fusing, tokens: int) -> GateCheck | RouteAndAlignCheck:
 
 
 def cases(target: Target) -> Iterator[GateCheck | RouteAndAlignCheck]:
-    for shape in SHAPES:
+    for shape in [*SHAPES, *_rest_of_the_table(target)]:
         for tokens in dict.fromkeys([3, 1, *around_thresholds(shape.query().variants(target))]):
             yield case_of(shape, tokens)
+
+
+def _rest_of_the_table(target: Target) -> Iterator[Fusing]:
+    """A shape for each row that SHAPES miss."""
+    reached = {row.line for shape in SHAPES for row in shape.query().variants(target)}
+    products = [*((dtype, dtype) for dtype in DTYPES.values()), (BF16, FP32)]
+    gates = (Fusing("gate", routing, *dtypes) for routing in candidates("gate", target) for dtypes in products)
+    aligners = (Fusing("route_and_align", routing) for routing in candidates("route_and_align", target))
+    for shape in [*gates, *aligners]:
+        if new := {row.line for row in shape.query().variants(target) if row.line} - reached:
+            reached |= new
+            yield shape

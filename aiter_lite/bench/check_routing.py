@@ -117,7 +117,7 @@ def cases(target: Target) -> Iterator[RoutingCheck]:
 
 def _rest_of_the_table(target: Target) -> Iterator[Routing]:
     """Each is a module to build, so the one that reaches the most new kernels is taken first."""
-    reach = {routing: _kernels(routing, target) for routing in _candidates(target)}
+    reach = {routing: _kernels(routing, target) for routing in candidates("route", target)}
     left = set().union(*reach.values()).difference(*(_kernels(routing, target) for _, routing in ENTRY_POINTS))
     while left:
         # Among equals, one that fills its lanes, with a k and groups like a model's.
@@ -132,8 +132,9 @@ def _kernels(routing: Routing, target: Target) -> set[object]:
     return {kernel for row in routing.variants(target) for kernel in (row.line, (row.symbol, short_keys))}
 
 
-def _candidates(target: Target) -> Iterator[Routing]:
-    rows = [row for row in capability.table()["route"] if row.backend == target.backend]
+def candidates(module: str, target: Target) -> Iterator[Routing]:
+    """Routers on both sides of every condition in that list of the table."""
+    rows = [row for row in capability.table()[module] if row.backend == target.backend]
     widths = edges((row.experts for row in rows), 128, MOST_EXPERTS)
     ks = edges((row.k for row in rows), 8, MOST_EXPERTS)
     counts = edges((row.groups for row in rows), 1, MOST_EXPERTS)
