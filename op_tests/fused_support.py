@@ -37,12 +37,12 @@ def options_of(name, experts, k, tokens, device):
 
 def thresholds(call, device):
     """The row counts at which the call changes kernel there. Above the last it takes two steps."""
-    with patch.object(module_fused, "_load", wraps=module_fused._load) as load:
+    with patch.object(loading, "most_fused_rows", wraps=loading.most_fused_rows) as asked:
         known = module_fused._loaded
         with patch.object(module_fused, "_loaded", {}):
             call()
             known.update(module_fused._loaded)
-    shape = load.call_args.args[0]
+    shape = asked.call_args.args[0]
     return [row.most_rows for row in shape.variants(loading.target_of(device))]
 
 

@@ -1,5 +1,7 @@
 """What `gate` and `route_and_align` refuse, in one launch and in two steps alike, before anything is written."""
 
+import itertools
+
 import pytest
 import torch
 from support import is_untouched, poisoned, randn, refuses
@@ -41,7 +43,7 @@ ALIGN_FAULTS = [
     (lambda _: {"expert_map": range(8)}, TypeError, "expert_map must be a torch.Tensor"),
     (lambda on: {"expert_map": torch.arange(7, device=on)}, ValueError, "expert_map must have shape [8]"),
     (lambda on: {"expert_map": randn(8, device=on)}, TypeError, "expert_map must have dtype torch.int32"),
-    (lambda _: {"expert_map": torch.arange(8, device="meta")}, ValueError, "expert_map must be on the device"),
+    (lambda _: {"expert_map": torch.arange(8, device="meta")}, ValueError, "must be on the device of logits"),
 ]
 
 
@@ -72,6 +74,9 @@ def test_a_bad_argument(device, tokens, operator, make_call, faults):
         with refuses(exception, message):
             operator(**call | fault(device))
         assert all(map(is_untouched, call["out"]))
+        if "out[" not in message:
+            with refuses(exception, message):
+                operator(**call | fault(device) | {"out": None})
     operator(**call)
     assert not any(map(is_untouched, call["out"]))
 
@@ -97,3 +102,33 @@ def test_a_bad_output(device, tokens):
         assert all(map(is_untouched, out))
     with refuses(TypeError, "out must be a (weights, ids, sorted_token_ids, expert_ids, num_tokens_post_pad) tuple"):
         route_and_align(**call | {"out": out[:2]})
+
+
+def test_an_output_in_the_memory_of_an_input(device, tokens):
+    """Each of two steps knows only its own inputs."""
+    memory = torch.zeros(16 * 300, dtype=INT32, device=device)
+
+    def within(tensor):
+        return memory.view(tensor.dtype)[: tensor.numel()].view(tensor.shape)
+
+    gating = gate_call(tokens, device) | {"linear_bias": randn(8, device=device)}
+    aligning = align_call(tokens, device) | {"expert_map": torch.arange(8, device=device)}
+    aligning["is_padding"] = torch.zeros(tokens, dtype=torch.bool, device=device)
+    for operator, call, names in [
+        (gate, gating, ["hidden", "weight", "linear_bias"]),
+        (route_and_align, aligning, ["logits", "expert_map", "is_padding"]),
+    ]:
+        for name, (place, output) in itertools.product(names, enumerate(call["out"])):
+            out = [*call["out"][:place], within(output), *call["out"][place + 1 :]]
+            with refuses(ValueError, f"out[{place}] must have memory of its own, got that of {name}"):
+                operator(**call | {name: within(call[name]), "out": out})
+            assert all(map(is_untouched, call["out"]))
+            assert not memory.any()
+
+
+def test_a_workspace_may_hold_inputs_and_outputs_side_by_side(device, tokens):
+    call = align_call(tokens, device)
+    tensors = [call["logits"], *call["out"]]
+    parts = torch.cat([tensor.flatten().view(INT32) for tensor in tensors]).split([t.nbytes // 4 for t in tensors])
+    logits, *out = (part.view(tensor.dtype).view(tensor.shape) for part, tensor in zip(parts, tensors, strict=True))
+    assert all(map(torch.equal, route_and_align(**call | {"logits": logits, "out": out}), route_and_align(**call)))

@@ -31,7 +31,7 @@ def as_tensor(name: str, value: Any) -> Any:
         raise TypeError(f"{name} must be an array of numbers in device memory, got {value.dtype} ({error})") from error
 
 
-def call(operator: Callable[..., Any], first: Any, given: Mapping[str, Any]) -> Any:
+def call(operator: Callable[..., Any], first: Any, given: Mapping[str, Any], has_scratch: bool = False) -> Any:
     """Calls the operator again with views of the `given` arguments, on the device of the array `first`."""
     cupy, originals = sys.modules["cupy"], {}
 
@@ -52,6 +52,12 @@ def call(operator: Callable[..., Any], first: Any, given: Mapping[str, Any]) -> 
     else:
         stream = torch.cuda.get_stream_from_external(pointer, device)
     with torch.cuda.stream(stream):
+        # torch would hand the scratch memory out again, while the graph's replays still write to it.
+        if has_scratch and torch.cuda.is_current_stream_capturing():
+            raise RuntimeError(
+                f"{operator.__name__} needs scratch memory, so a call on CuPy arrays cannot be captured: "
+                "pass tensors, inside torch.cuda.graph"
+            )
         results = operator(**arguments)
         if results is None:
             return None

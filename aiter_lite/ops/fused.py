@@ -48,7 +48,8 @@ def gate(  # type: ignore[misc]  # the overloads leave the options unlisted
     """Routes by the logits `hidden @ weight.T + linear_bias`, summed in float32. Returns (weights, ids).
 
     For few tokens on a GPU that is one launch; otherwise it is torch's GEMM and then `route`. The last bits of the
-    logits may differ between the two. The results are always exactly `route`'s for the logits.
+    logits may differ between the two, and more if torch is allowed TF32, which only its GEMM uses.
+    The results are always exactly `route`'s for the logits.
 
     Args:
         hidden: [..., H] in float32, float16 or bfloat16.
@@ -61,7 +62,7 @@ def gate(  # type: ignore[misc]  # the overloads leave the options unlisted
     The other options are `route`'s.
     """
     if not isinstance(hidden, Tensor) and cupy_arrays.is_array(hidden):
-        return cupy_arrays.call(gate, hidden, locals())
+        return cupy_arrays.call(gate, hidden, locals(), has_scratch=True)
     columns = module_fused.check_projection(hidden, weight, linear_bias)
     if logits_dtype is not torch.float32:
         arguments.one_of("logits_dtype", logits_dtype, arguments.FLOAT_DTYPES)
@@ -114,7 +115,9 @@ def route_and_align(
     """
     if not isinstance(logits, Tensor) and cupy_arrays.is_array(logits):
         return cupy_arrays.call(route_and_align, logits, locals())
-    shared = module_topk.count_shared("logits", logits, num_shared_experts)
+    shared = num_shared_experts
+    if type(shared) is not int or shared:
+        shared = module_topk.count_shared("logits", logits, shared)
     columns = module_topk.count_experts("logits", logits)
     k = module_topk.check_k("k", k, columns - shared)
     steps = module_gate.gate(routing.NAMES, "route", num_groups, topk_groups, num_valid, hash_table, token_ids, softcap)
@@ -123,5 +126,5 @@ def route_and_align(
     routed = Routed.checked(weights, ids, is_padding, bias, score, k, renormalize, scale, shared, steps)
     _, block_size, blocks = module_align.count_blocks(ids, columns, block_size, "the ids")
     sorted_ids, expert_ids, total = given[2:] if given else module_align.empty_outputs(ids, blocks, block_size)
-    module_fused.route_and_align(logits, expert_map, sorted_ids, expert_ids, total, block_size, routed)
+    module_fused.route_and_align(logits, expert_map, sorted_ids, expert_ids, total, block_size, routed, bool(given))
     return weights, ids, sorted_ids, expert_ids, total

@@ -145,6 +145,19 @@ def check_before_routing(
     _run(aligning, names, (*_ALIGN_ROLES, "weights"), tensors, num_experts, block_size, False, weights)
 
 
+def align_after_routing(
+    names: Mapping[str, str],
+    topk_ids: Tensor,
+    num_experts: int,
+    block_size: int,
+    expert_map: Tensor | None,
+    outputs: Sequence[Tensor],
+) -> None:
+    """An eager `align`, for a caller that has checked the types and made the map contiguous."""
+    tensors = (topk_ids.contiguous(), expert_map, *outputs, None)
+    _run(Aligning("moe_align", None, num_experts), names, _ALIGN_ROLES, tensors, num_experts, block_size, False)
+
+
 def _run(
     aligning: Aligning, names: Mapping[str, str], roles: Sequence[str], tensors: tuple[Any, ...], *others: object
 ) -> None:

@@ -13,6 +13,8 @@ from aiter_lite.ops import arguments, loading, module_align, module_gate, module
 # since they leave most of the GPU idle.
 TABLE_WEIGHTS, FEWEST_COLUMNS = 2**20, 128
 _MAIL_BYTES = 64  # for each logit: MOST_SLICES halves of a Letter, in kernels/fused/jobs.h
+# For so few rows a CPU widens the weight in pieces of so many values, which stay in its cache.
+_FEW_ROWS, _PIECE = 8, 2**18
 
 _PROJECTION_NAMES = {"logits": "hidden", "weight": "weight", "linear_bias": "linear_bias"}
 _GATE_NAMES = routing.NAMES | _PROJECTION_NAMES
@@ -22,6 +24,7 @@ _ALIGN_NAMES |= {"padded_total": "out[4]"}
 _ROUTED_ROLES = ("weights", "ids", "padding", "bias", "num_valid", "hash_table", "token_ids")
 _GATE_ROLES = (*_PROJECTION_NAMES, "logits_out")
 _ALIGN_ROLES = ("logits", "map", "sorted", "block_experts", "padded_total")
+_WRITTEN_ROLES = ("sorted", "block_experts", "padded_total", "weights", "ids")
 
 
 class Routed(NamedTuple):
@@ -78,11 +81,12 @@ class Routed(NamedTuple):
             steps.softcap,
         )
 
-    def shape(self, dtype: torch.dtype, columns: int) -> Routing:
+    def shape(self, dtype: torch.dtype, columns: int) -> tuple[Any, ...]:
+        """The fields of a Routing. Every call looks them up, and a plain tuple is quicker to make."""
         bias, experts = None if self.bias is None else self.bias.dtype, columns - self.num_shared
         plain = (dtype, experts, self.k, self.score, self.renormalize, bias, self.num_shared)
         flags = (self.softcap > 0, self.hash_table is not None, self.num_valid is not None)
-        return Routing(*plain, self.num_groups, self.topk_groups, *flags, "route")
+        return (*plain, self.num_groups, self.topk_groups, *flags, "route")
 
     def steps(self) -> module_gate.Gate:
         tensors = (self.num_valid, self.hash_table, self.token_ids)
@@ -95,7 +99,9 @@ class Routed(NamedTuple):
 
     def run(self, names: Mapping[str, str], logits: Tensor) -> None:
         options = (self.k, self.renormalize, None, self.bias, self.padding, self.scale, True, self.num_shared)
-        module_topk.run(names, self.score, logits, self.weights, self.ids, *options, self.steps())
+        plain = self.num_groups == 1 and self.num_shared == self.softcap == 0
+        steps = None if plain and self.num_valid is self.hash_table is None else self.steps()
+        module_topk.run(names, self.score, logits, self.weights, self.ids, *options, steps)
 
 
 class _Plan(NamedTuple):
@@ -103,7 +109,7 @@ class _Plan(NamedTuple):
     module: Callable[..., Any] | None
 
 
-_loaded: dict[tuple[Fusing, torch.device], _Plan] = {}
+_loaded: dict[tuple[tuple[Any, ...], torch.device], _Plan] = {}
 
 
 def check_projection(hidden: Any, weight: Any, linear_bias: Any) -> int:
@@ -137,7 +143,7 @@ def gate(
         operands = tracing.operands(_GATE_NAMES, tensors, (*_GATE_ROLES, *_ROUTED_ROLES))
         return _gate_op(logits_dtype, *operands, *routed[len(_ROUTED_ROLES) :])
     (columns, depth), device = weight.shape, hidden.device
-    fusing = Fusing("gate", routed.shape(logits_dtype, columns), hidden.dtype, weight.dtype)
+    fusing = ("gate", routed.shape(logits_dtype, columns), hidden.dtype, weight.dtype)
     most_rows, module = _loaded.get((fusing, device)) or _load(fusing, device, "hidden", routed)
     rows, weights = depth and hidden.numel() // depth, max(columns, FEWEST_COLUMNS) * depth
     if module and 0 < rows * max(weights, TABLE_WEIGHTS) <= most_rows * TABLE_WEIGHTS:
@@ -147,7 +153,7 @@ def gate(
                 return
         except Exception as error:
             raise _named(error, _GATE_NAMES, _by_role(_GATE_ROLES, (hidden, weight, linear_bias), routed)) from None
-    arguments.same_device(_GATE_NAMES, _by_role(_GATE_ROLES, (hidden, weight, linear_bias), routed))
+    _check_together(_GATE_NAMES, _GATE_ROLES, (hidden, weight, linear_bias), routed)
     logits = empty_logits(hidden, columns, logits_dtype) if logits is None else logits
     _project(hidden, weight, linear_bias, logits)
     routed.run(_AFTER_GEMM_NAMES, logits)
@@ -161,19 +167,21 @@ def route_and_align(
     padded_total: Tensor,
     block_size: int,
     routed: Routed,
+    given: bool = True,
 ) -> None:
-    """For a `block_size` that `module_align.count_blocks` has passed."""
+    """For a `block_size` that `module_align.count_blocks` has passed. Outputs need checks only if they were `given`."""
     if expert_map is not None:
         expert_map = arguments.tensor("expert_map", expert_map).contiguous()
     outputs = (sorted_ids, block_experts, padded_total)
-    for role, output in zip(_ALIGN_ROLES[2:], outputs, strict=True):
-        arguments.tensor(_ALIGN_NAMES[role], output)
+    if given:
+        for role, output in zip(_ALIGN_ROLES[2:], outputs, strict=True):
+            arguments.tensor(_ALIGN_NAMES[role], output)
     if tracing.is_traced(logits):
         tensors = _by_role(_ALIGN_ROLES, (logits, expert_map, *outputs), routed)
         operands = tracing.operands(_ALIGN_NAMES, tensors, (*_ALIGN_ROLES, *_ROUTED_ROLES))
         return _align_op(block_size, *operands, *routed[len(_ROUTED_ROLES) :])
     columns, device = logits.shape[-1], logits.device
-    fusing, rows = Fusing("route_and_align", routed.shape(logits.dtype, columns)), logits.numel() // columns
+    fusing, rows = ("route_and_align", routed.shape(logits.dtype, columns)), logits.numel() // columns
     most_rows, module = _loaded.get((fusing, device)) or _load(fusing, device, "logits", routed)
     if module and 0 < rows <= most_rows:
         try:
@@ -181,18 +189,38 @@ def route_and_align(
                 return
         except Exception as error:
             raise _named(error, _ALIGN_NAMES, _by_role(_ALIGN_ROLES, (logits, expert_map, *outputs), routed)) from None
+    if given or expert_map is not None:
+        _check_together(_ALIGN_NAMES, _ALIGN_ROLES, (logits, expert_map, *outputs), routed)
     aligning = (_ALIGN_NAMES, routed.ids, columns, block_size, expert_map, outputs)
-    arguments.same_device(_ALIGN_NAMES, {"logits": logits, "weights": routed.weights, "ids": routed.ids})
-    if routed.ids.numel() == rows * (routed.k + routed.num_shared):  # or else routing refuses them
+    if given and routed.ids.numel() == rows * (routed.k + routed.num_shared):  # or else routing refuses them
         module_align.check_before_routing(*aligning, routed.weights)
     routed.run(_ALIGN_NAMES, logits)
-    module_align.align(*aligning)
+    module_align.align_after_routing(*aligning)
 
 
-def _load(fusing: Fusing, device: torch.device, argument: str, routed: Routed) -> _Plan:
+def _check_together(names: Mapping[str, str], roles: tuple[str, ...], own: tuple[Any, ...], routed: Routed) -> None:
+    """What one launch checks and neither of two steps can: all is on one device, and no output lies in an input."""
+    tensors = [tensor for tensor in own + routed[: len(_ROUTED_ROLES)] if tensor is not None]
+    if len({each.device for each in tensors}) == 1 and len(set(map(Tensor.untyped_storage, tensors))) == len(tensors):
+        return
+    from aiter_lite.fallback.checks import Call
+
+    by_role = _by_role(roles, own, routed)
+    try:
+        call = Call(1, **by_role)
+        for role in _WRITTEN_ROLES:
+            if role in by_role and by_role[role].numel():
+                call.check_apart(role)
+    except ValueError as error:
+        raise _named(error, names, by_role) from None
+
+
+def _load(fusing: tuple[Any, ...], device: torch.device, argument: str, routed: Routed) -> _Plan:
     """Builds the modules of the two steps as well, so that no later batch size has to."""
-    module_gate.check_groups(routing.NAMES, routed.steps(), fusing.routing.num_experts, routed.k)
-    shape = fusing._replace(routing=fusing.routing.without_idle_groups())
+    operator, fields, *dtypes = fusing
+    router = Routing(*fields)
+    module_gate.check_groups(routing.NAMES, routed.steps(), router.num_experts, routed.k)
+    shape = Fusing(operator, router.without_idle_groups(), *dtypes)
     for step in shape.steps():
         loading.load(step, device, argument)
     most_rows = loading.most_fused_rows(shape, device)
@@ -200,23 +228,33 @@ def _load(fusing: Fusing, device: torch.device, argument: str, routed: Routed) -
     return plan
 
 
-@torch.no_grad()
 def _project(hidden: Tensor, weight: Tensor, bias: Tensor | None, logits: Tensor) -> None:
     """torch's GEMM. Every call has an `out`, which keeps autocast away."""
-    out = logits.view(-1, len(weight))
-    rows, columns = hidden.reshape(len(out), weight.shape[1]), weight.T
+    rows, columns, out = _detached(hidden), _detached(weight).t(), logits
+    bias = None if bias is None else _detached(bias)
+    if rows.ndim != 2:
+        out = logits.view(-1, len(weight))
+        rows = rows.reshape(len(out), weight.shape[1])
     if hidden.dtype == weight.dtype == out.dtype and (bias is None or bias.dtype == out.dtype):
         torch.mm(rows, columns, out=out) if bias is None else torch.addmm(bias, rows, columns, out=out)
         return
     sums = out if out.dtype == torch.float32 else torch.empty_like(out, dtype=torch.float32)
     if hidden.dtype == weight.dtype != sums.dtype and _has_widening_gemm(hidden):
         torch.mm(rows, columns, sums.dtype, out=sums)
+    elif weight.is_cpu and weight.dtype != sums.dtype and weight.numel() > _PIECE and len(rows) <= _FEW_ROWS:
+        rows, width = rows.float(), max(_PIECE // len(columns), 1)
+        for piece, its_sums in zip(columns.split(width, 1), sums.split(width, 1), strict=True):
+            torch.mm(rows, piece.float(), out=its_sums)
     else:
         torch.mm(rows.float(), columns.float(), out=sums)
     if bias is not None:
         torch.add(sums, bias, out=out)
     elif sums is not out:
         out.copy_(sums)
+
+
+def _detached(tensor: Tensor) -> Tensor:
+    return tensor.detach() if tensor.requires_grad else tensor
 
 
 def _has_widening_gemm(hidden: Tensor) -> bool:

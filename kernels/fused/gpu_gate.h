@@ -97,7 +97,8 @@ class Gate {
     // The other waves have time for the rest.
     constexpr int OTHERS = THREADS - wave::SIZE;
     const u32 other = threadIdx.x - wave::SIZE;
-    NO_UNROLL for (u32 i = other; i < job.slices * PAIRS; i += OTHERS) store_racing(mailbox(job, token, 0, i)->words, 0, 0);
+    NO_UNROLL for (u32 i = other; i < job.slices * PAIRS; i += OTHERS)
+      store_racing(mailbox(job, token, 0, i)->words, 0, 0);
     NO_UNROLL for (u32 column = other; column < COLUMNS && job.logits_out; column += OTHERS) {
       const u32 bits = load_bits<Op::LOGITS>(logits.bytes + column * SIZE);
       store_bits<Op::LOGITS>(job.logits_out + (token * COLUMNS + column) * SIZE, bits);

@@ -24,7 +24,9 @@ struct DepthRun {
     const char* start = row + depth * size_of(DTYPE);
     UNROLL for (int i = 0; i < VECTORS; i++) load_vector_if<VECTORS == 1>(exists, words[i], start + 16 * i);
   }
-  INLINE float operator[](int i) const { return decode<DTYPE>(words[i / PER_WORD / 4][i / PER_WORD % 4], i % PER_WORD); }
+  INLINE float operator[](int i) const {
+    return decode<DTYPE>(words[i / PER_WORD / 4][i / PER_WORD % 4], i % PER_WORD);
+  }
 };
 
 // For any dtypes, on any GPU. A lane reads its run of every token.
