@@ -1,11 +1,13 @@
 """What the tests of `gate` and `route_and_align` share."""
 
+import contextlib
 from unittest.mock import patch
 
 import torch
 from support import randint, randn
 
-from aiter_lite.ops import loading, module_fused
+from aiter_lite.jit.cache import entry_name
+from aiter_lite.ops import loading, module_align, module_fused, module_topk
 
 
 def options_of(name, experts, k, tokens, device):
@@ -44,6 +46,16 @@ def thresholds(call, device):
             known.update(module_fused._loaded)
     shape = asked.call_args.args[0]
     return [row.most_rows for row in shape.variants(loading.target_of(device))]
+
+
+def modules_loaded_by(call):
+    """With nothing loaded before it."""
+    with contextlib.ExitStack() as stack:
+        for module in (module_align, module_fused, module_topk):
+            stack.enter_context(patch.object(module, "_loaded", {}))
+        load = stack.enter_context(patch.object(loading, "load", wraps=loading.load))
+        call()
+    return {entry_name(each.args[0].spec(loading.target_of(each.args[1]))) for each in load.call_args_list}
 
 
 def takes_one_launch(call):

@@ -5,7 +5,7 @@ import torch
 
 from aiter_lite import capability, tuned
 from aiter_lite.capability import Row
-from aiter_lite.dispatch import Aligning, Routing, Sampling
+from aiter_lite.dispatch import Aligning, Fusing, Routing, Sampling
 from aiter_lite.target import Target, cpu_archs, target_named
 
 HOPPER = Target("cuda", "sm_90")
@@ -43,6 +43,22 @@ def test_the_other_operators_rows_are_among_their_choices(arch):
     target, aligners = target_named(arch), [Aligning("moe_align", None, experts) for experts in (1, 256, 257)]
     for shape in [*aligners, Aligning("moe_sum", torch.float16), Sampling("topk", torch.float32)]:
         assert {row.choice(target) for row in shape.query().variants(target)} <= set(shape.query().choices(target))
+
+
+@pytest.mark.parametrize("arch", ["sm_90", "sm_80", "sm_75", "gfx942", "gfx1100"])
+def test_the_fused_rows_are_ones_that_their_kernels_can_run(arch, monkeypatch):
+    monkeypatch.setattr(tuned, "files", list)
+    target, dtypes = target_named(arch), [torch.float32, torch.bfloat16]
+    for dtype, size, k, groups in itertools.product(dtypes, [1, 32, 33, 1024, 1025], [1, 24, 25, 64, 65], [1, 32, 33]):
+        routing = Routing(dtype, size * groups, k, "softmax", num_groups=groups)
+        gates, aligners = Fusing("gate", routing, dtype, dtype), Fusing("route_and_align", routing)
+        for shape in (gates, aligners):
+            rows = shape.variants(target)
+            # The launcher sizes the gate's grid by its first row, and rows with one symbol share a block size.
+            assert len({(row.kernel, row.lanes, row.threads) for row in rows}) <= 1
+            assert not rows or routing.variants(target)[0].kernel != "general"
+        for row in aligners.variants(target):
+            assert row.most_rows <= row.cluster * row.threads // 2 // row.lanes  # half of each block routes
 
 
 def test_the_first_match_wins_for_each_row_count(monkeypatch):

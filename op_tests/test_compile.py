@@ -10,7 +10,7 @@ from torch._inductor.utils import run_and_get_code
 from torch.utils._pytree import tree_leaves
 from torch.utils.checkpoint import checkpoint
 
-from aiter_lite import Router, jit, mask_logits, moe_align, moe_sum, route, sample, topk
+from aiter_lite import Router, gate, jit, mask_logits, moe_align, moe_sum, route, route_and_align, sample, topk
 from aiter_lite.compat import vllm
 from aiter_lite.ops import module_align, module_fused, module_sample, module_topk
 
@@ -69,9 +69,10 @@ def routing(logits, **options):
 def layer(logits):
     """Reaches every op."""
     weights, ids = routing(logits)
-    total = torch.empty_like(logits)
+    total, weight = torch.empty_like(logits), torch.eye(EXPERTS, device=logits.device).flip(0)
     moe_sum(logits.unsqueeze(-2).expand(*ids.shape, -1), total, ids)
-    return weights, ids, moe_align(ids, EXPERTS, 4), total, sample(logits, top_k=5)
+    fused = gate(logits, weight, K, renormalize=True), route_and_align(logits, K, 4, renormalize=True)
+    return weights, ids, moe_align(ids, EXPERTS, 4), total, fused, sample(logits, top_k=5)
 
 
 @each_backend
@@ -113,6 +114,21 @@ def test_outputs_that_share_a_workspace(device, backend):
 
     def inputs(rows):
         return [randn(rows, EXPERTS, device=device), poisoned(rows, 9, dtype=I32, device=device)]
+
+    assert_one_graph_acts_as_eager(call, inputs, backend)
+
+
+@each_backend
+def test_the_fused_operators_write_to_given_outputs(device, backend):
+    def call(hidden, weight, weights, ids, *aligned):
+        logits = gate(hidden, weight, K, renormalize=True, return_logits=True, out=(weights[:, :K], ids[:, :K]))[2]
+        route_and_align(-logits, K, 1, renormalize=True, out=(weights[:, K:], ids[:, K:], *aligned))
+
+    def inputs(rows):
+        depth = 24 + 8 * rows  # one graph serves every hidden size too
+        routed = [poisoned(rows, 2 * K, dtype=dtype, device=device) for dtype in (F32, I32)]
+        aligned = [poisoned(length, dtype=I32, device=device) for length in (rows * K, rows * K, 1)]
+        return [randn(rows, depth, device=device), randn(EXPERTS, depth, device=device, seed=1), *routed, *aligned]
 
     assert_one_graph_acts_as_eager(call, inputs, backend)
 
@@ -239,6 +255,8 @@ BAD_TENSORS = [
     (lambda x, bad: vllm.topk_softmax(bad, bad[:, :K] + 1, None, x, True), TypeError, "topk_weights must have dtype"),
     (lambda x, bad: vllm.apply_top_k_top_p(x, bad, None), ValueError, "k must have shape [7], a value for each row"),
     (lambda x, bad: moe_align(x, EXPERTS, 4), TypeError, "topk_ids must have dtype torch.int32, torch.uint32 or"),
+    (lambda x, bad: gate(x, x, K, out=(x[:, :K] * 2, bad)), ValueError, "out[1] must have shape [7, 2], a row"),
+    (lambda x, bad: route_and_align(x, K, 4, expert_map=bad), ValueError, "expert_map must have shape [16]"),
     (lambda x, bad: moe_sum(x[:, None], bad), TypeError, "output must have the dtype of input, torch.float32"),
 ]
 

@@ -11,7 +11,7 @@ from launcher_support import needs_clang
 from support import DTYPES, needs_cupy
 
 from aiter_lite import BuildError, capability, jit
-from aiter_lite.dispatch import Aligning, Routing, Sampling
+from aiter_lite.dispatch import Aligning, Fusing, Routing, Sampling
 from aiter_lite.jit.cuda import Cuda
 from aiter_lite.jit.hip import Hip
 from aiter_lite.target import AMD_ARCHS, target_named
@@ -90,6 +90,30 @@ def test_each_router(target, tmp_path, monkeypatch):
 def test_align_and_sum(target, tmp_path):
     for shape in [*(Aligning("moe_align", None, n) for n in (8, 896)), *(Aligning("moe_sum", t) for t in DTYPES)]:
         assert not overflows(shape.spec(target).render("device"), target, tmp_path), shape
+
+
+def hardest_fusings():
+    """Each kind of tile and each picker, at the table's limits. docs/targets.md lists the shapes known to spill."""
+    fp32, bf16 = torch.float32, torch.bfloat16
+    router = Routing(fp32, 1023, 63, "softmax", True, fp32, 1, capped=True, counted=True, dialect="route")
+    grouped = router._replace(num_experts=992, k=64, num_shared=0, num_groups=32, topk_groups=31)
+    return [
+        Fusing("gate", router, bf16, bf16),
+        Fusing("gate", grouped, fp32, fp32),
+        Fusing("route_and_align", router._replace(k=23)),
+        Fusing("route_and_align", router._replace(k=23, hashed=True)),
+    ]
+
+
+@pytest.mark.slow
+@each_of(MATRIX)
+def test_the_fused_operators(target, tmp_path, monkeypatch):
+    monkeypatch.setattr("aiter_lite.tuned.files", list)
+    for shape in hardest_fusings():
+        assert shape.most_rows(target)
+        found = overflows(shape.spec(target).render("device"), target, tmp_path)
+        # Waves of 64 run out of scalar registers. Those spill to the lanes of a vector register, and not to memory.
+        assert all(target.wave_size == 64 and use[0] == "sgpr_spill_count" for use in found), (shape, found)
 
 
 @pytest.mark.slow

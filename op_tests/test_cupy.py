@@ -32,6 +32,10 @@ def each_operator():
     return [
         (aiter.route, (x.half(), 4), {"is_padding": padding, "index_dtype": torch.uint32}),
         (aiter.route, (x, 4), {"hash_table": table, "token_ids": tokens, "num_valid": torch.tensor(5)}),
+        (aiter.gate, (x[:3], randn(16, 64), 4), {"linear_bias": bias[:16], "return_logits": True}),
+        (aiter.gate, (randn(300, 64), randn(16, 64), 4), {}),
+        (aiter.route_and_align, (x, 4, 16), {"expert_map": torch.arange(64).flip(0), "is_padding": padding}),
+        (aiter.route_and_align, (randn(300, 64), 4, 16), {}),
         (aiter.topk_sigmoid, (weights, ids, x), {}),
         (aiter.topk_softmax, (weights, ids, sources, x, True), {}),
         (aiter.topk_gating, (weights, ids, x, bias), {}),
@@ -136,6 +140,23 @@ def test_cupys_graph_capture():
         logits.set(wanted.cpu().numpy())
         graph.launch()
         assert_same_bits(tensors(*out), [part.cpu() for part in expected])
+
+
+def test_cupys_graph_capture_takes_route_and_align_and_refuses_gate():
+    wanted, logits = randn(8, 64, device="cuda"), cupy.zeros((8, 64), cupy.float32)
+    expected, out = aiter.route_and_align(wanted, 4, 16), aiter.route_and_align(logits, 4, 16)
+    torch.cuda.synchronize()
+    with cupy.cuda.Stream(non_blocking=True) as stream:
+        stream.begin_capture()
+        try:
+            aiter.route_and_align(logits, 4, 16, out=out)
+            with refuses(RuntimeError, "gate needs scratch memory, so a call on CuPy arrays cannot be captured"):
+                aiter.gate(logits, logits, 4, out=out[:2])
+        finally:
+            graph = stream.end_capture()
+        logits.set(wanted.cpu().numpy())
+        graph.launch()
+        assert all(map(torch.equal, tensors(*out), [part.cpu() for part in expected]))
 
 
 def test_errors_name_the_argument():

@@ -1,13 +1,16 @@
 """`gate`: its logits against a float64 product, and its picks against `route` on those logits."""
 
+import functools
+
 import pytest
 import torch
-from fused_support import options_of, takes_one_launch, thresholds
+from fused_support import modules_loaded_by, options_of, takes_one_launch, thresholds
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from support import (
     INF,
     NAN,
+    POISON,
     assert_same_bits,
     backend_of,
     is_untouched,
@@ -18,6 +21,7 @@ from support import (
 )
 
 from aiter_lite import gate, reference, reference_gate, route
+from aiter_lite.ops import module_fused
 
 pytestmark = pytest.mark.contract
 FP32, FP16, BF16 = torch.float32, torch.float16, torch.bfloat16
@@ -149,6 +153,36 @@ def test_one_launch_gives_a_row_the_same_bits_in_any_batch_and_on_every_run(devi
     for row in (0, most // 2, most - 1):
         assert torch.equal(gated(hidden[row : row + 1], weight, 4)[2][0], expected[row])
     assert torch.equal(gated(hidden[:most], weight, 4)[2], expected)
+
+
+def test_a_weight_that_a_cpu_widens_in_pieces(device):
+    hidden, weight = layer(2, 37, 16384, device)
+    checked(hidden, weight, 4, randn(37, device=device))
+    checked(hidden.view(2, 1, -1), weight.T.contiguous().T, 4)
+
+
+def test_no_batch_size_or_hidden_size_needs_a_module_that_the_first_call_did_not_load(device):
+    calls = [layer(tokens, 37, depth, device) for tokens, depth in [(1, 328), (3, 64), (2, 13), (300, 328), (0, 8)]]
+    first, *others = (modules_loaded_by(functools.partial(gate, *operands, 4)) for operands in calls)
+    assert all(modules == first for modules in others)
+
+
+def test_no_seal_is_left_for_a_later_launch_to_find(device, monkeypatch):
+    hidden, weight = layer(3, 37, 2048, device)
+    monkeypatch.setattr(module_fused, "_loaded", {})
+    if not takes_one_launch(lambda: gate(hidden, weight, 4)):
+        pytest.skip("it always takes torch's GEMM here")
+    ((key, plan),), left = module_fused._loaded.items(), set()
+
+    def watched(*arguments):
+        mail = arguments[-1].view(torch.int32).fill_(POISON)
+        served = plan.module(*arguments)
+        left.update(mail.tolist())
+        return served
+
+    module_fused._loaded[key] = plan._replace(module=watched)
+    checked(hidden, weight, 4)
+    assert left == {0, POISON}, "a letter was left"
 
 
 def test_parameters_are_accepted_and_autocast_changes_nothing(device):

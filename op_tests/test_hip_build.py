@@ -15,7 +15,7 @@ from launcher_support import CLANG, needs_clang
 from support import output_of, refuses, start_python
 
 from aiter_lite import BuildError, jit
-from aiter_lite.dispatch import Aligning
+from aiter_lite.dispatch import Aligning, Fusing, Routing
 from aiter_lite.jit import hip
 from aiter_lite.ops import loading
 from aiter_lite.target import Target, is_supported, target_of
@@ -198,6 +198,18 @@ def test_a_model_is_prebuilt_with_no_gpu_and_no_cupy(cache):
     script = f"{NO_CUPY}from aiter_lite import cli; sys.exit(cli.main({words.split()}))"
     assert json.loads(output_of(start_python("-c", script)))["built"] == len(entries(cache)) > 3
     assert jit.build(Aligning("moe_align", None, 256).spec(Target("hip", "gfx942"))).parent in entries(cache)
+
+
+@needs_clang
+@pytest.mark.slow
+@pytest.mark.parametrize(("operator", "dtype"), [("gate", torch.bfloat16), ("route_and_align", None)])
+def test_a_fused_module_builds_and_loads(rocm, operator, dtype):
+    shape = Fusing(operator, Routing(torch.float32, 8, 2, "softmax"), dtype, dtype)
+    assert loading.most_fused_rows(shape, GPU)
+    with refuses(RuntimeError, "this module was built for other logits"):
+        loading.load(shape, GPU, "logits")(
+            torch.ones(1, 8), *[None] * 5, 1.0, True, *[None] * 5, *[torch.ones(8, 8)] * 9
+        )
 
 
 def test_without_an_arch_gpus_with_no_kernels_are_skipped_unless_all_are_such(rocm, cache):

@@ -24,7 +24,7 @@ from support import (
 from vocab_support import FILTERS, checked_sample, hard_rows
 
 import aiter_lite
-from aiter_lite import reference, reference_align, target
+from aiter_lite import reference, reference_align, reference_gate, target
 from aiter_lite.compat import sglang, vllm
 from aiter_lite.fallback import philox as fallback_philox
 from aiter_lite.integrations import vllm_patching
@@ -125,6 +125,18 @@ def test_align_and_sum(on_npu, id_dtype):
     assert torch.equal(output, reference_align.moe_sum(slots, ids, expert_map))
 
 
+def test_the_fused_operators(on_npu):
+    hidden, weight = randn(5, 24, dtype=torch.bfloat16), randn(64, 24, dtype=torch.bfloat16, seed=1)
+    weights, ids, logits = on_npu(aiter_lite.gate, hidden, weight, 4, linear_bias=BIAS, return_logits=True)
+    reference_gate.check_logits(hidden, weight, logits, BIAS)
+    reference.check(logits, weights, ids)
+
+    expert_map = randint(-1, 8, 64)
+    weights, ids, *aligned = on_npu(aiter_lite.route_and_align, LOGITS, 4, 16, expert_map=expert_map)
+    reference.check(LOGITS, weights, ids)
+    assert all(map(torch.equal, aligned, reference_align.moe_align(ids, 64, 16, expert_map)))
+
+
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
 def test_the_vocabulary_operators(on_npu, dtype):
     logits = hard_rows(300, dtype)
@@ -174,6 +186,8 @@ def results(device):
     return {
         "route": ops.route(logits, 3, renormalize=True),
         "grouped": ops.route(logits, 3, score="sigmoid", bias=logits[0], num_groups=4, topk_groups=2),
+        "gate": ops.gate(logits[None], randn(8, 60, device=device, seed=1) / 8, 3, linear_bias=logits[0, :8]),
+        "route_and_align": ops.route_and_align(logits, 3, 4, renormalize=True),
         "moe_align": ops.moe_align(ids, 8, 4),
         "moe_sum": sums,
         "topk": ops.topk(logits, 4),

@@ -1,8 +1,10 @@
 """`route_and_align` against `route` and the reference of `moe_align`, bit for bit."""
 
+import functools
+
 import pytest
 import torch
-from fused_support import options_of, takes_one_launch, thresholds
+from fused_support import modules_loaded_by, options_of, takes_one_launch, thresholds
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from support import assert_same_bits, hard_logits, is_untouched, poisoned, randint, randn
@@ -96,3 +98,9 @@ def test_any_layout(device):
         assert results[0].shape == results[1].shape == (*logits.shape[:-1], 2)
         for got, wanted in zip(results, checked(logits, 2, 4, expert_map, renormalize=True), strict=True):
             assert torch.equal(got.flatten(), wanted.flatten())
+
+
+def test_no_batch_size_or_block_size_needs_a_module_that_the_first_call_did_not_load(device):
+    calls = [(randn(tokens, 8, dtype=BF16, device=device), 2, block) for tokens, block in [(1, 4), (9, 3), (300, 64)]]
+    first, *others = (modules_loaded_by(functools.partial(route_and_align, *call, renormalize=True)) for call in calls)
+    assert all(modules == first for modules in others)

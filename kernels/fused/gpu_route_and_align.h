@@ -14,7 +14,9 @@ class OwnShare {
 
  public:
   INLINE OwnShare(int* values, u32 whole, u32 share)
-      : values(values), first(min(blockIdx.x * share, whole)), length(min(share, whole - first)) {}
+      : values(values), first(min(blockIdx.x * share, whole)), length(min(share, whole - first)) {
+    hold_in_each_lane(this->values, first, length);  // they would crowd AMD's scalar registers while the row is routed
+  }
 
   INLINE void fill(u32 thread, int threads, int value) const {
     NO_UNROLL for (u32 at = thread; at < length; at += threads) values[first + at] = value;

@@ -1,0 +1,51 @@
+"""The fused kernels in the default tier, which runs no contract test on a platform."""
+
+import platforms
+import pytest
+import test_fused_gate
+import test_route_and_align
+import torch
+from fused_support import takes_one_launch
+from platforms import emulated
+from support import hard_logits, randint
+
+from aiter_lite import reference
+
+pytestmark = pytest.mark.skipif(bool(emulated.missing()), reason=f"needs {emulated.missing()}")
+CPU = torch.device("cpu")
+
+
+def gate():
+    hidden, weight = test_fused_gate.layer(3, 37, 2048, CPU)
+    weights, ids, logits = test_fused_gate.checked(hidden, weight, 4)
+    reference.check(logits, weights, ids)
+
+
+def route_and_align(tokens=7):
+    logits = hard_logits(8, torch.bfloat16)[:tokens]
+    for expert_map in (None, randint(-1, 3, 8)):
+        weights, ids, *_ = test_route_and_align.checked(logits, 2, 4, expert_map, renormalize=True)
+        reference.check(logits, weights, ids, renormalize=True)
+
+
+@pytest.mark.parametrize("case", [gate, route_and_align])
+@pytest.mark.parametrize("name", ["wave64", "clusters"])
+def test_the_kernels_as_they_are(monkeypatch, name, case):
+    platforms.ALL[name].take_over(monkeypatch)
+    assert takes_one_launch(case)
+
+
+@pytest.mark.parametrize("tokens", [9, 32, 33, 64])
+def test_route_and_align_in_clusters(monkeypatch, tokens):
+    platforms.ALL["clusters"].take_over(monkeypatch)
+    assert takes_one_launch(lambda: route_and_align(tokens))
+
+
+@pytest.mark.slow
+def test_a_seal_that_is_not_broken_is_caught(monkeypatch):
+    def edit(source):
+        return source.replace("i < job.slices * PAIRS", "i < PAIRS")
+
+    emulated.emulated("planted", emulated.TARGETS["wave64"], edit=edit).take_over(monkeypatch)
+    with pytest.raises(AssertionError, match="a letter was left"):
+        test_fused_gate.test_no_seal_is_left_for_a_later_launch_to_find(CPU, monkeypatch)
