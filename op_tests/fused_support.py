@@ -1,11 +1,13 @@
 """What the tests of `gate` and `route_and_align` share."""
 
+import contextlib
 from unittest.mock import patch
 
 import torch
 from support import randint, randn
 
-from aiter_lite.ops import loading, module_fused
+from aiter_lite.jit.cache import entry_name
+from aiter_lite.ops import loading, module_align, module_fused, module_topk
 
 
 def options_of(name, experts, k, tokens, device):
@@ -37,13 +39,23 @@ def options_of(name, experts, k, tokens, device):
 
 def thresholds(call, device):
     """The row counts at which the call changes kernel there. Above the last it takes two steps."""
-    with patch.object(module_fused, "_load", wraps=module_fused._load) as load:
+    with patch.object(loading, "most_fused_rows", wraps=loading.most_fused_rows) as asked:
         known = module_fused._loaded
         with patch.object(module_fused, "_loaded", {}):
             call()
             known.update(module_fused._loaded)
-    shape = load.call_args.args[0]
+    shape = asked.call_args.args[0]
     return [row.most_rows for row in shape.variants(loading.target_of(device))]
+
+
+def modules_loaded_by(call):
+    """With nothing loaded before it."""
+    with contextlib.ExitStack() as stack:
+        for module in (module_align, module_fused, module_topk):
+            stack.enter_context(patch.object(module, "_loaded", {}))
+        load = stack.enter_context(patch.object(loading, "load", wraps=loading.load))
+        call()
+    return {entry_name(each.args[0].spec(loading.target_of(each.args[1]))) for each in load.call_args_list}
 
 
 def takes_one_launch(call):
