@@ -54,8 +54,8 @@ def test_the_fused_rows_are_ones_that_their_kernels_can_run(arch, monkeypatch):
         gates, aligners = Fusing("gate", routing, dtype, dtype), Fusing("route_and_align", routing)
         for shape in (gates, aligners):
             rows = shape.variants(target)
-            # The launcher sizes the gate's grid by its first row, and rows with one symbol share a block size.
-            assert len({(row.kernel, row.lanes, row.threads) for row in rows}) <= 1
+            # The launcher sizes the gate's grid by its first row, and its kernel is built for one block size.
+            assert len({(row.kernel, row.lanes, shape == gates and row.threads) for row in rows}) <= 1
             assert not rows or routing.variants(target)[0].kernel != "general"
         for row in aligners.variants(target):
             assert row.most_rows <= row.cluster * row.threads // 2 // row.lanes  # half of each block routes

@@ -103,7 +103,7 @@ def test_every_shipped_entry_can_be_used(monkeypatch):
 def test_a_fused_operators_entry_only_cuts_the_tables_rows(table, caplog):
     shape, apart = Fusing("route_and_align", ROUTER), {"kernel": "apart"}
     listed = steps(shape)
-    for most, expected in [(12, [listed[0], (12, listed[1][1]), listed[-1]]), (10**6, listed)]:
+    for most, expected in [(12, [*listed[:2], (12, listed[2][1]), listed[-1]]), (10**6, listed)]:
         tuned.write(table, [entry([{"most_rows": most, "kernel": "fused"}, apart], shape)])
         assert (steps(shape), origins(shape)) == (expected, {table})
     for rows in ([{"kernel": "fused"}], [apart | {"most_rows": 4}, apart]):

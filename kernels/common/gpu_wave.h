@@ -28,11 +28,11 @@ INLINE u32 team_sum(u32 value) {
   else return team_sum<LANES, u32>(value);
 }
 
-// The sum over the lanes below this one.
-template <class T>
+// The sum over the team's lanes below this one.
+template <int LANES = SIZE, class T>
 INLINE T sum_before(T value) {
   T before = 0;
-  UNROLL for (int distance = 1; distance < SIZE; distance *= 2) {
+  UNROLL for (int distance = 1; distance < LANES; distance *= 2) {
     const T other = exchange(value, distance);
     if (lane() & distance) before += other;
     value += other;

@@ -85,6 +85,7 @@ int route_and_align_on_gpu(const TVMFFIAny* args, TVMFFIAny* result, const gpu::
   job.packed = is_packed<Op>(job);
   job.alignment = align.alignment();
   job.divide_by(job.alignment.block_size);
+  job.block_each = !Op::HASHED && !align.map && job.rows <= job.alignment.block_size;
 
   // More blocks write the padding sooner, and all of them must run at once.
   constexpr u32 PER_BLOCK = 512, MOST_BLOCKS = 64;
@@ -93,5 +94,5 @@ int route_and_align_on_gpu(const TVMFFIAny* args, TVMFFIAny* result, const gpu::
   const u32 blocks = gpu::pieces(wanted, variant.cluster) * variant.cluster;
   job.sorted_share = gpu::pieces(job.alignment.sorted_length, blocks * 32) * 32;
   job.blocks_share = gpu::pieces(job.alignment.blocks, blocks);
-  return served(result, variant.launch(call.device(), blocks, job));
+  return served(result, variant.launch(call.device(), blocks + variant.cluster, job));
 }

@@ -2,7 +2,8 @@
 //
 // Every cluster routes all the rows for itself, and each of its blocks learns all the picks. A block then writes its
 // own share of the outputs: padding first, while the logits are on their way, and then the positions that land there.
-// The time is that of the longest chain of instructions, so half of a block routes and the other half does the rest.
+// The time is that of the longest chain of instructions. So half of a block routes while the other half pads, and the
+// weights are left to a last cluster, which has no share.
 #pragma once
 #include "fused/jobs.h"
 #include "topk/gpu_team.h"
@@ -10,130 +11,167 @@
 // A block's part of an output.
 class OwnShare {
   int* values;
-  u32 first, length;
+  u32 whole, share, first;
 
  public:
   INLINE OwnShare(int* values, u32 whole, u32 share)
-      : values(values), first(min(blockIdx.x * share, whole)), length(min(share, whole - first)) {
-    hold_in_each_lane(this->values, first, length);  // they would crowd AMD's scalar registers while the row is routed
+      : values(values), whole(whole), share(share), first(blockIdx.x * share) {
+    // They would crowd AMD's scalar registers while the row is routed.
+    hold_in_each_lane(this->values, this->whole, this->share, first);
   }
 
-  INLINE void fill(u32 thread, int threads, int value) const {
-    NO_UNROLL for (u32 at = thread; at < length; at += threads) values[first + at] = value;
+  INLINE void fill(u32 thread, u32 threads, int value) const {
+    NO_UNROLL for (u32 at = first + thread; at < min(first + share, whole); at += threads) values[at] = value;
   }
   INLINE void store_if(bool condition, u32 at, int value) const {
-    if (condition & (at - first < length)) values[at] = value;
+    if (condition & (at - first < share)) values[at] = value;
   }
 };
 
-template <class Picker, class Op, int LANES, int THREADS, int MOST_ROWS>
+// A block has a power of two of threads, and a cluster two teams for each row.
+template <class Picker, class Op, int LANES, int MOST_THREADS, int MOST_ROWS>
 class RouteAndAlign {
   static constexpr int WIDTH = Op::K + Op::SHARED_IDS, EXPERTS = Op::EXPERTS + Op::SHARED_IDS;
-  static constexpr int HALF = THREADS / 2, TEAMS = HALF / LANES, BLOCK_POSITIONS = TEAMS * WIDTH;
-  static constexpr int PER_THREAD = ceil_div(MOST_ROWS * WIDTH, THREADS);  // positions
+  static constexpr int MOST_TEAMS = MOST_THREADS / 2 / LANES, WORDS = ceil_power_of_two(ceil_div(EXPERTS, 32));
   static constexpr int PER_LANE = ceil_div(EXPERTS, wave::SIZE), BINS = PER_LANE * wave::SIZE;
-  static_assert(MOST_ROWS <= 64 && MOST_ROWS * WIDTH <= RoutedAlignment::MOST_POSITIONS);
-  using Team = ::Team<Op, LANES, HALF, Layout::any>;
+  static_assert(MOST_ROWS <= 64 && MOST_ROWS * WIDTH <= RoutedAlignment::MOST_POSITIONS && WIDTH <= LANES);
+  using Team = ::Team<Op, LANES, MOST_THREADS / 2, Layout::any>;
 
   struct Shared {
     alignas(16) u32 counts[BINS], first_blocks[BINS];
     alignas(8) u32 tokens[BINS][2];    // a bit for each token that has the expert
-    int picked[BLOCK_POSITIONS];       // by this block's teams; -1 is skipped
+    u32 used[WORDS];                   // a bit for each expert that has a token
+    int picked[MOST_TEAMS * WIDTH];    // by this block's teams
     short experts[MOST_ROWS * WIDTH];  // of every position
   };
+
+  const RoutedAlignment& job;
+  Shared& shared;
+  const Alignment& out = job.alignment;
+  const OwnShare sorted{out.sorted, out.sorted_length, job.sorted_share};
+  const OwnShare block_experts{out.block_experts, out.blocks, job.blocks_share};
+  const u32 half = blockDim.x / 2, teams = half / LANES;
+
+  INLINE RouteAndAlign(const RoutedAlignment& job, Shared& shared) : job(job), shared(shared) {}
 
  public:
   static INLINE void run(const RoutedAlignment& job) {
     __shared__ Shared shared;
-    const Alignment& out = job.alignment;
-    const OwnShare sorted{out.sorted, out.sorted_length, job.sorted_share};
-    const OwnShare block_experts{out.block_experts, out.blocks, job.blocks_share};
-    for (int bin = threadIdx.x; bin < BINS; bin += THREADS)
+    NO_UNROLL for (u32 bin = threadIdx.x; bin < BINS; bin += blockDim.x)
       shared.counts[bin] = shared.tokens[bin][0] = shared.tokens[bin][1] = 0;
-
-    const bool in_cluster = MOST_ROWS > TEAMS && cluster::size() > 1;
-    const u32 row = cluster::rank() * TEAMS + threadIdx.x / LANES;
-    const bool routes = threadIdx.x < HALF && row - wave::lane() / LANES < job.rows;  // the same for a whole wave
-    Team team(job, row);
-    typename Team::Picks picks;
-    if (routes) {
-      picks = team.template pick<Picker>();
-      list(out.experts, team, picks, shared.picked + threadIdx.x / LANES * WIDTH);
-    } else if (threadIdx.x >= HALF) {
-      sorted.fill(threadIdx.x - HALF, HALF, out.positions);
-      block_experts.fill(threadIdx.x - HALF, HALF, -1);
-    }
-    if (in_cluster) cluster::sync_own_writes();
-    else __syncthreads();
-
-    const u32 first_position = THREADS - 1 - threadIdx.x;
-    Array<int, PER_THREAD> experts;
-    UNROLL for (int i = 0; i < PER_THREAD; i++) {
-      const u32 position = first_position + i * THREADS;
-      int* picked = shared.picked + position % BLOCK_POSITIONS;
-      if (position >= out.positions) experts[i] = -1;
-      else experts[i] = in_cluster ? *cluster::in_block(position / BLOCK_POSITIONS, picked) : *picked;
-    }
-    UNROLL for (int i = 0; i < PER_THREAD; i++) {
-      const u32 position = first_position + i * THREADS;
-      if (position < out.positions) tally(shared, position, experts[i]);
-    }
+    if (threadIdx.x < WORDS) shared.used[threadIdx.x] = 0;
     __syncthreads();
-    if (in_cluster) cluster::let_others_leave();
-
-    if (wave::index() == HALF / wave::SIZE) find_first_blocks(job, shared);
-    if (routes && cluster::index() == 0) team.store(picks);
-    Array<u32, PER_THREAD> ranks;
-    UNROLL for (int i = 0; i < PER_THREAD; i++)
-      ranks[i] = experts[i] < 0 ? 0 : rank_of(shared, first_position + i * THREADS, experts[i]);
-    __syncthreads();
-
-    UNROLL for (int i = 0; i < PER_THREAD; i++) {
-      if (experts[i] < 0) continue;
-      const u32 first_block = shared.first_blocks[experts[i]], begun = job.blocks_for(ranks[i]);
-      sorted.store_if(true, first_block * out.block_size + ranks[i], first_position + i * THREADS);
-      block_experts.store_if(begun * out.block_size == ranks[i], first_block + begun, experts[i]);
-    }
-    if (in_cluster) cluster::await_others();
+    RouteAndAlign(job, shared).route();
   }
 
  private:
-  static INLINE void list(const Experts& experts, const Team& team, const typename Team::Picks& picks, int* picked) {
-    const auto put = [&](int rank, int id) { picked[rank] = team.padded ? -1 : experts.map ? experts.mapped(id) : id; };
-    UNROLL for (int slot = 0; slot < Team::SLOTS; slot++) {
-      if (slot * LANES + team.lane < Op::K) put(slot * LANES + team.lane, picks.ids[slot]);
+  INLINE void route() const {
+    const u32 row = cluster::rank() * teams + threadIdx.x / LANES;
+    const bool routes = threadIdx.x < half && row - wave::lane() / LANES < job.rows;  // the same for a whole wave
+    Team team(job, row);
+    team.weighs = blockIdx.x + cluster::size() >= gridDim.x;
+    const bool has_pick = threadIdx.x < half && row < job.rows && team.lane < WIDTH;
+    int pick = -1;  // which is skipped
+    if (routes) {
+      const typename Team::Picks picks = team.template pick<Picker>();
+      if (team.weighs) team.store(picks);
+      if (has_pick && !team.padded) pick = team.lane < Op::K ? picks.ids[0] : Op::EXPERTS - Op::K + team.lane;
+      if (out.experts.map) pick = out.experts.mapped(pick);
+    } else if (threadIdx.x >= half) {
+      sorted.fill(threadIdx.x - half, half, out.positions);
+      block_experts.fill(threadIdx.x - half, half, -1);
     }
-    for (int i = team.lane; i < Op::SHARED_IDS; i += LANES) put(Op::K + i, Op::EXPERTS + i);
+    if (team.weighs) return;
+    if (MOST_ROWS <= MOST_TEAMS || cluster::size() == 1)
+      return align<false, 1>(has_pick ? row * WIDTH + team.lane : out.positions, {pick});
+
+    if (has_pick) shared.picked[threadIdx.x / LANES * WIDTH + team.lane] = pick;
+    cluster::sync_own_writes();
+    constexpr int PER_THREAD = ceil_div(cluster::LARGEST * WIDTH, 2 * LANES);
+    Array<int, PER_THREAD> experts;
+    UNROLL for (int i = 0; i < PER_THREAD; i++) {
+      const u32 position = threadIdx.x + i * blockDim.x, block = position / WIDTH >> lowest_set_bit(teams);
+      int* picked = shared.picked + (position - block * teams * WIDTH);
+      experts[i] = position < out.positions ? *cluster::in_block(block, picked) : -1;
+    }
+    align<true>(threadIdx.x, experts);
+    cluster::await_others();
   }
 
-  static INLINE void tally(Shared& shared, u32 position, int expert) {
+  // A thread has the experts of some positions, which lie blockDim.x apart.
+  template <bool IN_CLUSTER, int N>
+  INLINE void align(u32 first_position, const Array<int, N>& experts) const {
+    const bool has_work = wave::any(first_position < out.positions);
+    UNROLL for (int i = 0; i < N; i++) tally(first_position + i * blockDim.x, experts[i]);
+    __syncthreads();
+    if constexpr (IN_CLUSTER) cluster::let_others_leave();
+
+    if (job.block_each) {  // then an expert's block is its rank among those that are used
+      if (!has_work) return;
+      const u32 own = bit_count(shared.used[wave::lane() % WORDS]), before = wave::sum_before<WORDS>(own);
+      UNROLL for (int i = 0; i < N; i++) {
+        const u32 position = first_position + i * blockDim.x, expert = max(experts[i], 0);
+        const u32 in_word = bit_count(shared.used[expert / 32] & ~(~0u << expert % 32));
+        const u32 block = wave::team_read<WORDS>(before, expert / 32) + in_word;
+        place(position, experts[i], block, earlier_tokens(position, expert), 0);
+      }
+      if (blockIdx.x == 0 && threadIdx.x == WORDS - 1) *out.padded_total = (before + own) * out.block_size;
+      return;
+    }
+
+    if (wave::index() == blockDim.x / wave::SIZE - 1) find_first_blocks();
+    Array<u32, N> ranks;
+    UNROLL for (int i = 0; i < N; i++)
+      ranks[i] = experts[i] < 0 ? 0 : rank(first_position + i * blockDim.x, experts[i]);
+    __syncthreads();
+    UNROLL for (int i = 0; i < N; i++) {
+      const u32 first_block = shared.first_blocks[max(experts[i], 0)];
+      place(first_position + i * blockDim.x, experts[i], first_block, ranks[i], job.blocks_for(ranks[i]));
+    }
+  }
+
+  INLINE void tally(u32 position, int expert) const {
     const u32 token = position / WIDTH;
-    shared.experts[position] = expert;
+    if (!job.block_each && position < out.positions) shared.experts[position] = expert;
     if (expert < 0) return;
-    atomicAdd(&shared.counts[expert], 1);
     atomicOr(&shared.tokens[expert][token / 32], 1u << token % 32);
+    if (job.block_each) atomicOr(&shared.used[expert / 32], 1u << expert % 32);
+    else atomicAdd(&shared.counts[expert], 1);
+  }
+
+  // The expert's earlier positions have `begun` so many blocks.
+  INLINE void place(u32 position, int expert, u32 first_block, u32 rank, u32 begun) const {
+    sorted.store_if(expert >= 0, first_block * out.block_size + rank, position);
+    block_experts.store_if((expert >= 0) & (begun * out.block_size == rank), first_block + begun, expert);
   }
 
   // By one wave.
-  static INLINE void find_first_blocks(const RoutedAlignment& job, Shared& shared) {
+  INLINE void find_first_blocks() const {
     const int first = wave::lane() * PER_LANE;
     Array<u32, PER_LANE + 1> before = {};
     UNROLL for (int i = 0; i < PER_LANE; i++) before[i + 1] = before[i] + job.blocks_for(shared.counts[first + i]);
     const u32 start = wave::sum_before(before[PER_LANE]);
     UNROLL for (int i = 0; i < PER_LANE; i++) shared.first_blocks[first + i] = start + before[i];
     if (blockIdx.x == 0 && wave::lane() == wave::SIZE - 1)
-      *job.alignment.padded_total = (start + before[PER_LANE]) * job.alignment.block_size;
+      *out.padded_total = (start + before[PER_LANE]) * out.block_size;
+  }
+
+  INLINE u32 count_tokens(int expert, u64 among) const {
+    const u32 low = shared.tokens[expert][0], high = MOST_ROWS > 32 ? shared.tokens[expert][1] : 0;
+    return bit_count(low & u32(among)) + bit_count(high & u32(among >> 32));
+  }
+
+  INLINE u32 earlier_tokens(u32 position, int expert) const {
+    return count_tokens(expert, ~(~0ull << position / WIDTH % 64));
   }
 
   // How many earlier positions have the expert.
-  static INLINE u32 rank_of(const Shared& shared, u32 position, int expert) {
-    const u32 low = shared.tokens[expert][0], high = MOST_ROWS > 32 ? shared.tokens[expert][1] : 0;
-    const u64 earlier = (u64(high) << 32 | low) & ((1ull << position / WIDTH) - 1);
-    if (__builtin_expect(bit_count(low) + bit_count(high) == shared.counts[expert], true))
-      return bit_count(u32(earlier)) + bit_count(u32(earlier >> 32));
+  INLINE u32 rank(u32 position, int expert) const {
+    if (__builtin_expect(count_tokens(expert, ~0ull) == shared.counts[expert], true))
+      return earlier_tokens(position, expert);
     // A hash table or the map has given some token this expert twice.
-    u32 rank = 0;
-    NO_UNROLL for (u32 other = 0; other < position; other++) rank += shared.experts[other] == expert;
-    return rank;
+    u32 earlier = 0;
+    NO_UNROLL for (u32 other = 0; other < position; other++) earlier += shared.experts[other] == expert;
+    return earlier;
   }
 };

@@ -28,6 +28,7 @@ struct Projection : Batch {
 
 // For `route_and_align`.
 struct RoutedAlignment : Batch {
+  bool block_each;  // no token has an expert twice, and no expert needs a second block
   Alignment alignment;
   u32 sorted_share, blocks_share;  // how much of those two outputs each thread block writes
   u32 rounder, inverse;            // they divide by the block size

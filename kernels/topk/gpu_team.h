@@ -65,6 +65,7 @@ class Team {
   Share<Deal, Op::LOGITS> logits;
   Share<Deal, Op::BIAS> biases;
   bool padded;
+  bool weighs = true;  // false if only the ids are wanted
 
   // Teams past the last row repeat it and store nothing, which keeps their wave together.
   INLINE Team(const Batch& batch, u32 number, const char* staged = nullptr)
@@ -72,8 +73,9 @@ class Team {
         row(batch, STAGED ? staged : batch.logits[index], LAYOUT != Layout::any, LAYOUT == Layout::packed),
         is_spare(number != index) {
     if constexpr (LANES == wave::SIZE) pin(out.weights), pin(out.ids), pin(out.sources), pin(is_spare);
+    const u64 lookup = Op::HASHED ? u64(batch.hash.token_ids[index]) | batch.hash.vocabulary : 0;
     await_previous_kernel(STAGED ? nullptr : own_logits, own_biases, batch.padding[index], out.weights, out.ids,
-                          out.sources, out.source, batch.release_early);
+                          out.sources, out.source, batch.release_early, lookup);
     release_next_kernel_if(batch.release_early);  // after the loads, the compiler may have it wait for their data
     if constexpr (READS_ROW && !STAGED) load_logits();
     if constexpr (READS_ROW && Scorer::HAS_BIAS) biases.load(own_biases, row.bias_step, lane, is_packed());
@@ -102,7 +104,8 @@ class Team {
   // The sum_by_halves of the K ranks.
   INLINE float sum(Array<float, SLOTS> scores) const {
     UNROLL for (int slot = 0; slot < SLOTS; slot++) scores[slot] = slot * LANES + lane < Op::K ? scores[slot] : 0.0f;
-    return Op::RENORMALIZE ? wave::team_sum<at_most(LANES, ceil_power_of_two(Op::K))>(sum_by_halves(scores)) : 0.0f;
+    if (!Op::RENORMALIZE || !weighs) return 0.0f;
+    return wave::team_sum<at_most(LANES, ceil_power_of_two(Op::K))>(sum_by_halves(scores));
   }
 
   INLINE void store(const Picks& picks) const {
