@@ -56,6 +56,13 @@ def test_large_vocabularies(device, dtype, vocab):
         checked_topk(x, k)
 
 
+@pytest.mark.parametrize(("rows", "k"), [(1, 2049), (1, 9001), (3, 5000), (12, 9000)])
+@pytest.mark.large
+def test_a_long_list_of_few_rows_is_sorted_in_parts(device, rows, k):
+    for x in hard_rows(20001, torch.bfloat16 if k % 2 else torch.float32, device).split(rows):
+        checked_topk(x, k, largest=rows != 3)
+
+
 @pytest.mark.slow
 @pytest.mark.large
 def test_the_longest_row(device):

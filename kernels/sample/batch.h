@@ -32,6 +32,7 @@ struct Batch {
   i64 first_row, row_step;     // where the rows lie among all the call's
   u32 rows;
   int columns;
+  int part_shift;  // on a GPU, 2^part_shift clusters share the ranks of a row's topk
   Option options[OPTIONS];
   Report report;
   bool negate;         // rank the smallest first

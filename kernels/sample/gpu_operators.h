@@ -9,7 +9,7 @@ struct Job {
   using Row = ::Row<DTYPE, OPERATOR == Operator::topk>;
   const Batch& batch;
   const Crew crew = Crew::whole_cluster();
-  const u32 number = cluster::index();
+  const u32 number = cluster::index() >> part_shift();
   const Row row{batch, number};
   char *ranked_ids = batch.ids[number], *ranked_values = batch.values[number];  // topk's results
 
@@ -29,6 +29,8 @@ struct Job {
   }
 
  private:
+  INLINE int part_shift() const { return OPERATOR == Operator::topk ? batch.part_shift : 0; }
+
   INLINE bool row_is_empty() const { return shared.peak < value_key_in(LOWEST_FINITE_KEY); }
 
   // For the wave with the least of the row to read. Each lane fetches an option, so that they arrive together.
@@ -54,13 +56,21 @@ struct Job {
   INLINE void topk(int k) const {
     if (k <= LONGEST_LIST) return store_list(0, shortlist(row, k, row.lowest_key()));
     Range rest = {row.lowest_key(), highest_with(shared.peak)};
-    for (int done = 0; done < k;) {
-      const int page = at_most(LONGEST_LIST, k - done);
-      const Key floor = bracket_rank(Tokens<Row>{row}, rest, page, SLOTS - LONGEST_LIST).range.low;
-      const int count = gather_sorted(row, {floor, rest.high}, NO_KEYS);
-      if (crew.rank == 0) store_list(done, at_most(count, k - done));
+    const int part = cluster::index() - (number << part_shift());
+    const int first = part * i64(k) >> part_shift(), end = (part + 1) * i64(k) >> part_shift();
+    int done = 0;
+    // A later part first skips to a little before its ranks, and writes those few as the part before does.
+    for (bool skips = first > 0; done < end; skips = false) {
+      const int page = skips ? first + 1 : at_most(LONGEST_LIST, end - done);
+      const Bracket bracket = bracket_rank(Tokens<Row>{row}, rest, page, SLOTS - LONGEST_LIST);
+      if (skips) {
+        done = bracket.above, rest.high = bracket.range.high;
+        continue;
+      }
+      const int count = gather_sorted(row, {bracket.range.low, rest.high}, NO_KEYS);
+      if (crew.rank == 0) store_list(done, at_most(count, end - done));
       done += count;
-      rest.high = floor - 1;
+      rest.high = bracket.range.low - 1;
     }
   }
 
