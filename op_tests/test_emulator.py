@@ -35,6 +35,7 @@ def vocabulary():
     logits = hard_rows(9001, torch.float32)[4:12]
     checked_topk(logits, 20)
     checked_topk(logits, 1100)
+    checked_topk(logits[:1], 2100)  # in parts
 
 
 def sampling():

@@ -85,7 +85,7 @@ def test_with_a_bias(device, score, experts, k, dtype, bias_dtype):
         assert_right_at_every_batch_size(logits, k, score=score, bias=bias.to(bias_dtype), renormalize=True, scale=2.5)
 
 
-@pytest.mark.parametrize(("experts", "k"), [(1025, 1), (9000, 8), (5000, 5000), (65536, 3), (65536, 65536)])
+@pytest.mark.parametrize(("experts", "k"), [(1025, 1), (2049, 64), (9000, 8), (5000, 5000), (65536, 3), (65536, 65536)])
 def test_past_the_tuned_range(device, experts, k):
     checked(hard_logits(experts, torch.bfloat16, device)[::5], k, renormalize=k > 8)
 

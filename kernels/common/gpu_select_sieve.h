@@ -6,8 +6,9 @@
 #include "common/keys.h"
 #include "common/network.h"
 
-// Only LIVE_LANES of the lanes may hold winners.
-template <class Deal, int K, int LIVE_LANES, int MOST_THREADS>
+// Only LIVE_LANES of the lanes may hold winners. With IDS_ONLY a candidate's key is read from the row again, which
+// takes fewer instructions than listing it, but more time for a lone wave.
+template <class Deal, int K, int LIVE_LANES, int MOST_THREADS, bool IDS_ONLY>
 class Sieve {
   static constexpr int LANES = Deal::LANES, PER_LANE = Deal::PER_LANE, CAPACITY = 2 * LANES;
   static_assert(K <= CAPACITY && PER_LANE <= 32);
@@ -28,11 +29,11 @@ class Sieve {
     release_next_kernel_if(count > 0);  // true, but not known sooner
   }
 
-  // score_of(id) is worked out while the ranks are counted.
-  template <class ScoreOf>
-  INLINE void rank(ScoreOf score_of) {
-    if (__builtin_expect(wave::any(count > LANES), K > LANES * 5 / 8)) rank_candidates<2>(score_of);
-    else rank_candidates<1>(score_of);
+  // The row's scores are worked out while the ranks are counted.
+  template <class Row>
+  INLINE void rank(const Row& row) {
+    if (__builtin_expect(wave::any(count > LANES), K > LANES * 5 / 8)) rank_candidates<2>(row);
+    else rank_candidates<1>(row);
     wave::sync();
   }
 
@@ -84,7 +85,10 @@ class Sieve {
     const int start = before[PER_LANE] ? atomicAdd(&lists.count, before[PER_LANE]) : 0;
     if (start + before[PER_LANE] > CAPACITY) floor = INFINITE;
     UNROLL for (int i = 0; i < PER_LANE; i++) {
-      if (merits[i] > floor) (lists.candidates + start)[before[i]] = {unstaggered(i), merits[i]};
+      if (!(merits[i] > floor)) continue;
+      Entry& entry = (lists.candidates + start)[before[i]];
+      if constexpr (IDS_ONLY) entry.id = unstaggered(i);
+      else entry = {unstaggered(i), merits[i]};
     }
     wave::sync();
   }
@@ -112,8 +116,8 @@ class Sieve {
   // Distinct, and in the range that is_below() takes.
   static INLINE u64 ordinal(int key, int id) { return 1ull << 62 | LongKey::make(key, id); }
 
-  template <int SLOTS, class ScoreOf>
-  INLINE void rank_candidates(ScoreOf score_of) {
+  template <int SLOTS, class Row>
+  INLINE void rank_candidates(const Row& row) {
     // So many are compared without a loop. Fewer peaks let more through.
     constexpr int STEP = 4, LIKELY = (ceil_div(2 * K, STEP) + (OFFERED < 3 * K)) * STEP;
     constexpr int USUAL = SLOTS > 1 ? LANES + STEP : at_most(LANES, LIKELY);
@@ -123,9 +127,10 @@ class Sieve {
       const int at = slot * LANES + lane;
       own[slot] = lists.candidates[min(at, count - 1)];
       own[slot].id = Deal::staggered(own[slot].id);
-      const int key = select(at < count, key_of(own[slot].value), LOWEST_INT);  // spare entries rank past K
+      const int listed = IDS_ONLY ? row.key_of_expert(own[slot].id) : key_of(own[slot].value);
+      const int key = select(at < count, listed, LOWEST_INT);  // spare entries rank past K
       lists.ordinals[at] = ordinals[slot] = ordinal(key, own[slot].id);
-      own[slot].value = score_of(own[slot].id);
+      own[slot].value = row.score_of(own[slot].id);
     }
     wave::sync();
 

@@ -1,8 +1,51 @@
 // The GPU router for any E, k and groups: a block a row, with no memory but its own shared memory.
-// It finds the key of the next PAGE-th rank by radix selection, gathers the keys down to it and sorts them.
+// A small k is sieved out. Otherwise it finds the key of the next PAGE-th rank by radix selection, gathers the keys
+// down to it and sorts them.
 #pragma once
 #include "common/gpu_block.h"
 #include "topk/gpu_row.h"
+
+// Calls visit(expert) for this thread's experts, with several loads in flight.
+template <int EXPERTS, int THREADS, class Visit>
+INLINE void for_own_experts(Visit visit) {
+  constexpr int IN_FLIGHT = at_most(8, ceil_div(EXPERTS, THREADS));
+  NO_UNROLL for (int first = 0; first < EXPERTS; first += IN_FLIGHT * THREADS) {
+    UNROLL for (int i = 0; i < IN_FLIGHT; i++) {
+      const int expert = first + i * THREADS + threadIdx.x;
+      if (EXPERTS % (IN_FLIGHT * THREADS) == 0 || expert < EXPERTS) visit(expert);
+    }
+  }
+}
+
+// Puts the ids of the K best in order, unless ties or crowding leave more candidates than threads.
+// Each wave has K / WAVES peaks of its lanes that reach the floor, so K keys do.
+template <int EXPERTS, int K, int THREADS, class KeyOf>
+INLINE bool sieve(KeyOf key_of_expert, int* winners) {
+  __shared__ u64 candidates[THREADS];
+  __shared__ int count;
+  if (threadIdx.x == 0) count = 0;
+  int peak = LOWEST_INT, floor;
+  for_own_experts<EXPERTS, THREADS>([&](int expert) { peak = larger(peak, key_of_expert(expert)); });
+  UNROLL for (int round = 0; round < ceil_div(K, THREADS / wave::SIZE); round++) {
+    floor = wave::team_max<wave::SIZE>(peak);
+    if (peak == floor) peak = LOWEST_INT;
+  }
+  floor = ~block::max<THREADS>(~floor);
+  for_own_experts<EXPERTS, THREADS>([&](int expert) {
+    const int key = key_of_expert(expert);
+    if (key < floor) return;
+    if (const int slot = take_slots(&count, 1); slot < THREADS) candidates[slot] = LongKey::make(key, expert);
+  });
+  __syncthreads();
+  if (count > THREADS) return false;
+  if (threadIdx.x < count) {
+    int rank = 0;
+    for (int other = 0; other < count; other++) rank += candidates[other] > candidates[threadIdx.x];
+    if (rank < K) winners[rank] = LongKey::id(candidates[threadIdx.x]);
+  }
+  __syncthreads();
+  return true;
+}
 
 // Bit g of the result is set if group g is among the best.
 template <class Op, int THREADS>
@@ -46,12 +89,20 @@ INLINE void for_each_winner(const Row<Op>& row, Take take) {
 
   const u32* kept = nullptr;
   if constexpr (Op::GROUPS > 1) kept = best_groups<Op, THREADS>(row);
-  const auto key_of_expert = [&](int expert) {
+  const auto short_key = [&](int expert) {
     const int group = expert / (E / Op::GROUPS);
     const bool eligible = Op::GROUPS == 1 || kept[group / 32] >> group % 32 & 1;
-    return LongKey::make(eligible ? row.key_of_expert(expert) : LOWEST_INT, expert);
+    return eligible ? row.key_of_expert(expert) : LOWEST_INT;
   };
+  if constexpr (K <= THREADS / 4) {
+    __shared__ int winners[K];
+    if (sieve<E, K, THREADS>(short_key, winners)) {
+      if (thread < K) take(thread, winners[thread]);
+      return;
+    }
+  }
 
+  const auto key_of_expert = [&](int expert) { return LongKey::make(short_key(expert), expert); };
   u64 ceiling = ~0ull;
   for (int done = 0; done < K; done += PAGE) {
     const int count = at_most(PAGE, K - done);
@@ -78,13 +129,13 @@ INLINE void route_general(const Batch& batch) {
   release_next_kernel_if(batch.release_early);
 
   if constexpr (Scorer<Op>::SOFTMAX) {
-    int peak = LOWEST_INT;
-    for (int expert = thread; expert < E; expert += THREADS) peak = larger(peak, key_of(row.logit_of(expert)));
-    row.set_peak(value_of(block::max<THREADS>(peak)));
+    float peak = -LARGEST_FLOAT;
+    for_own_experts<E, THREADS>([&](int expert) { peak = larger(row.logit_of(expert), peak); });
+    row.set_peak(value_of(block::max<THREADS>(key_of(peak))));
   }
   if constexpr (Scorer<Op>::NEEDS_TOTAL) {
     double total = 0;  // a float would drift over a thread's hundreds of terms
-    for (int expert = thread; expert < E; expert += THREADS) total += row.term(row.logit_of(expert));
+    for_own_experts<E, THREADS>([&](int expert) { total += row.term(row.logit_of(expert)); });
     row.set_total(block::sum<THREADS>(total));
   }
 

@@ -26,13 +26,14 @@ struct SievePicker {
     using Op = typename Team::Op;
     using Deal = typename Team::Deal;
     constexpr int LANES = Team::LANES, GROUP_LANES = Deal::GROUP_LANES, LIVE_LANES = Op::TOP_GROUPS * GROUP_LANES;
-    using Sieve = ::Sieve<Deal, Op::K, LIVE_LANES, Team::MOST_THREADS>;
+    constexpr bool RANKS_STORED = !Team::Scorer::HAS_BIAS && !Op::CAPPED;  // the sieve takes NaN for -inf anyway
+    using Sieve = ::Sieve<Deal, Op::K, LIVE_LANES, Team::MOST_THREADS, RANKS_STORED && LANES < wave::SIZE>;
     static_assert(!Op::HASHED);
 
     typename Sieve::Merits merits;
     BestTwo best;
     UNROLL for (int i = 0; i < Deal::PER_LANE; i++) {
-      merits[i] = team.row.merit(team.logit(i), team.bias(i));
+      merits[i] = RANKS_STORED ? team.logits[i] : team.row.merit(team.logit(i), team.bias(i));
       best.add(Op::GROUPS_BY_PAIR || Sieve::PEAKS > 1 ? without_nan(merits[i]) : merits[i]);
     }
     int place = team.lane;  // the lanes of better groups come first
@@ -42,7 +43,7 @@ struct SievePicker {
     }
 
     Sieve sieve(merits, {best.first, best.second}, place);
-    sieve.rank([&](int id) { return team.row.score_of(id); });
+    sieve.rank(team.row);
 
     Array<int, Team::SLOTS> ids;
     Array<float, Team::SLOTS> scores;
