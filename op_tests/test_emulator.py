@@ -31,11 +31,21 @@ def general():
     checked(randn(2, 80), 3, num_groups=40, topk_groups=3, bias=randn(80))
 
 
+def past_the_tuned_range():
+    checked(hard_logits(1100, torch.float32)[::5], 9)  # rows that the sieve settles, and ties that overflow it
+
+
+def narrow_sieve():
+    # With no bias, and a team of less than a wave, only ids are listed. On sm_90 that takes this many rows.
+    logits = hard_logits(96, torch.float32).repeat(2, 1)
+    checked(logits, 6, renormalize=True, num_groups=6, topk_groups=3)
+
+
 def vocabulary():
     logits = hard_rows(9001, torch.float32)[4:12]
     checked_topk(logits, 20)
     checked_topk(logits, 1100)
-    checked_topk(logits[:1], 2100)  # in parts
+    checked_topk(logits[[0, 2]], 2100)  # in parts, which in the second row begin within a tie
 
 
 def sampling():
@@ -56,7 +66,9 @@ def gives_a_wrong_result():
     return pytest.raises(AssertionError, check=lambda error: "planted anew" not in str(error))
 
 
-@pytest.mark.parametrize("case", [align, gate, router, general, vocabulary, sampling])
+@pytest.mark.parametrize(
+    "case", [align, gate, router, general, past_the_tuned_range, narrow_sieve, vocabulary, sampling]
+)
 @pytest.mark.parametrize("name", emulated.TARGETS)
 def test_the_kernels_as_they_are(monkeypatch, name, case):
     platforms.ALL[name].take_over(monkeypatch)

@@ -41,6 +41,12 @@ def test_route_and_align_in_clusters(monkeypatch, tokens):
     assert takes_one_launch(lambda: route_and_align(tokens))
 
 
+@pytest.mark.parametrize(("name", "tokens"), [("wave64", 7), ("clusters", 4), ("clusters", 13), ("clusters", 64)])
+def test_route_and_align_on_both_sides_of_a_full_block(monkeypatch, name, tokens):
+    platforms.ALL[name].take_over(monkeypatch)
+    assert takes_one_launch(lambda: test_route_and_align.test_both_sides_of_a_full_block(CPU, tokens))
+
+
 @pytest.mark.slow
 def test_a_seal_that_is_not_broken_is_caught(monkeypatch):
     def edit(source):

@@ -90,6 +90,16 @@ def test_any_block_size_and_map(device, tokens, block_size, spread, targets, ind
     checked(logits, 2, block_size, expert_map, index_dtype, renormalize=True)
 
 
+@pytest.mark.parametrize("tokens", [4, 7, 13, 64])
+def test_both_sides_of_a_full_block(device, tokens):
+    """Every token has the shared expert. While it needs one block, a GPU ranks the used experts in a bitmap."""
+    logits = randn(tokens, 301, dtype=BF16, device=device)
+    rows = torch.arange(tokens, device=device)
+    for block_size in (tokens - 1, tokens):
+        for is_padding in (rows < 0, rows % 3 == 0, rows >= 0):
+            checked(logits, 20, block_size, renormalize=True, num_shared_experts=1, is_padding=is_padding)
+
+
 def test_any_layout(device):
     wide = randn(2, 2, 2, 17, dtype=BF16, device=device)
     expert_map = randint(0, 8, 16, device=device).int()[::2]
