@@ -57,8 +57,12 @@ def test_the_fused_rows_are_ones_that_their_kernels_can_run(arch, monkeypatch):
             # The launcher sizes the gate's grid by its first row, and its kernel is built for one block size.
             assert len({(row.kernel, row.lanes, shape == gates and row.threads) for row in rows}) <= 1
             assert not rows or routing.variants(target)[0].kernel != "general"
-        for row in aligners.variants(target):
+        rows = aligners.variants(target)
+        for row in rows:
+            teams = max(other.threads for other in rows) // 2 // row.lanes
             assert row.most_rows <= row.cluster * row.threads // 2 // row.lanes  # half of each block routes
+            # The kernel has no code for clusters if its largest block could hold every token.
+            assert row.cluster == 1 or rows[-1].most_rows > teams
 
 
 def test_the_first_match_wins_for_each_row_count(monkeypatch):
