@@ -126,5 +126,6 @@ def route_and_align(
     routed = Routed.checked(weights, ids, is_padding, bias, score, k, renormalize, scale, shared, steps)
     _, block_size, blocks = module_align.count_blocks(ids, columns, block_size, "the ids")
     sorted_ids, expert_ids, total = given[2:] if given else module_align.empty_outputs(ids, blocks, block_size)
-    module_fused.route_and_align(logits, expert_map, sorted_ids, expert_ids, total, block_size, routed, bool(given))
+    is_given = out is not None  # torch 2.11 cannot trace bool() of a tuple
+    module_fused.route_and_align(logits, expert_map, sorted_ids, expert_ids, total, block_size, routed, is_given)
     return weights, ids, sorted_ids, expert_ids, total
