@@ -85,8 +85,9 @@ def test_whole_numbers_are_exact_on_both_sides_of_every_threshold(device, dtypes
         ("plain", 1100, 4, 64),
     ],
 )
-def test_each_kind_of_router(device, kind, experts, k, depth):
-    for tokens in (1, 3, 70):
+@pytest.mark.parametrize("batches", [(1, 3), (70,)], ids=["few_tokens", "many_tokens"])
+def test_each_kind_of_router(device, kind, experts, k, depth, batches):
+    for tokens in batches:
         hidden, weight = layer(tokens, experts + (kind == "shared"), depth, device)
         options = options_of(kind, experts, k, tokens, device)
         weights, ids, logits = checked(hidden, weight, k, **options)
