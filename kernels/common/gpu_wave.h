@@ -32,9 +32,11 @@ INLINE u32 team_sum(u32 value) {
 template <int LANES = SIZE, class T>
 INLINE T sum_before(T value) {
   T before = 0;
+  int own = lane();
+  hold_in_each_lane(own);  // or a mask for each distance takes scalar registers all through the caller's loop
   UNROLL for (int distance = 1; distance < LANES; distance *= 2) {
     const T other = exchange(value, distance);
-    if (lane() & distance) before += other;
+    if (own & distance) before += other;
     value += other;
   }
   return before;

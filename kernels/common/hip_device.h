@@ -70,9 +70,10 @@ INLINE void load_racing(u64 (&loaded)[2], const u64 (&words)[2]) {
 }
 
 // For values that all lanes share, where the scalar registers would not hold all that follows from them.
+// It is volatile, so that what follows is not moved out of a loop either.
 template <class... Values>
 INLINE void hold_in_each_lane(Values&... values) {
-  ([](auto& value) { asm("" : "+v"(value)); }(values), ...);
+  ([](auto& value) { asm volatile("" : "+v"(value)); }(values), ...);
 }
 
 INLINE void forget_loads() { asm volatile("" ::: "memory"); }
