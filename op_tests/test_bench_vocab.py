@@ -131,6 +131,8 @@ def test_the_tables_list_a_module_once_and_name_the_peer_they_lack(device, capsy
     _, times, *_, builds, notes = (part.splitlines() for part in capsys.readouterr().out.split("\n\n"))
     assert len(times[2:]) == 6
     assert [line.split()[:2] for line in builds] == [["Cold", "build"], ["op", "dtype"], ["sample", "fp32"]]
+    if device.type == "cuda":
+        assert notes.pop(0).startswith("The floor is")
     assert [note.split(":")[0] for note in notes] == ["flashinfer was not run"]
 
 
