@@ -104,7 +104,12 @@ def test_a_bad_output(device, tokens):
         route_and_align(**call | {"out": out[:2]})
 
 
-def test_an_output_in_the_memory_of_an_input(device, tokens):
+# Through DLPack, as from CuPy, a view has a storage of its own.
+kinds_of_views = pytest.mark.parametrize("borrow", [torch.Tensor.detach, torch.from_dlpack], ids=["view", "dlpack"])
+
+
+@kinds_of_views
+def test_an_output_in_the_memory_of_an_input(device, tokens, borrow):
     """Each of two steps knows only its own inputs."""
     memory = torch.zeros(16 * 300, dtype=INT32, device=device)
 
@@ -119,16 +124,17 @@ def test_an_output_in_the_memory_of_an_input(device, tokens):
         (route_and_align, aligning, ["logits", "expert_map", "is_padding"]),
     ]:
         for name, (place, output) in itertools.product(names, enumerate(call["out"])):
-            out = [*call["out"][:place], within(output), *call["out"][place + 1 :]]
+            out = [*call["out"][:place], borrow(within(output)), *call["out"][place + 1 :]]
             with refuses(ValueError, f"out[{place}] must have memory of its own, got that of {name}"):
                 operator(**call | {name: within(call[name]), "out": out})
             assert all(map(is_untouched, call["out"]))
             assert not memory.any()
 
 
-def test_a_workspace_may_hold_inputs_and_outputs_side_by_side(device, tokens):
+@kinds_of_views
+def test_a_workspace_may_hold_inputs_and_outputs_side_by_side(device, tokens, borrow):
     call = align_call(tokens, device)
     tensors = [call["logits"], *call["out"]]
     parts = torch.cat([tensor.flatten().view(INT32) for tensor in tensors]).split([t.nbytes // 4 for t in tensors])
-    logits, *out = (part.view(tensor.dtype).view(tensor.shape) for part, tensor in zip(parts, tensors, strict=True))
+    logits, *out = (borrow(part.view(t.dtype).view(t.shape)) for part, t in zip(parts, tensors, strict=True))
     assert all(map(torch.equal, route_and_align(**call | {"logits": logits, "out": out}), route_and_align(**call)))

@@ -27,6 +27,7 @@ import aiter_lite
 from aiter_lite import reference, reference_align, reference_gate, target
 from aiter_lite.compat import sglang, vllm
 from aiter_lite.fallback import philox as fallback_philox
+from aiter_lite.fallback.checks import Call
 from aiter_lite.integrations import vllm_patching
 from aiter_lite.reference_random import philox, uniforms
 from aiter_lite.reference_sampling import Distribution, check_topk
@@ -171,6 +172,13 @@ def test_a_bad_output_is_refused_before_any_is_written(on_npu):
     with pytest.raises(ValueError, match=r"topk_indices must have shape \[\d+, 2\], a row for each row of gating"):
         on_npu(aiter_lite.topk_sigmoid, weights, ids[:1].clone(), LOGITS)
     assert is_untouched(weights)
+
+
+def test_without_addresses_overlap_is_found_within_a_storage():
+    memory, other = torch.empty(8, device="meta"), torch.empty(8, device="meta")
+    Call(logits=memory[:4], bias=other, weights=memory[4:]).check_apart("weights")
+    with pytest.raises(ValueError, match="must have memory of its own"):
+        Call(logits=memory[:5], weights=memory[4:]).check_apart("weights")
 
 
 def test_torchs_lazy_device_gives_the_cpus_values():

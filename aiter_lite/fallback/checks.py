@@ -63,10 +63,12 @@ def overlaps_itself(tensor: Tensor) -> bool:
 
 
 def _share_memory(first: Tensor, second: Tensor) -> bool:
-    """By offsets in one storage, since on MPS `data_ptr` is no address."""
-    if first.untyped_storage() is not second.untyped_storage():
+    if first.is_cpu or first.is_cuda:  # where two storages may borrow the same memory
+        start, other_start = first.data_ptr(), second.data_ptr()
+    elif first.untyped_storage() is second.untyped_storage():  # on MPS `data_ptr` is no address
+        start, other_start = (int(tensor.storage_offset()) * tensor.itemsize for tensor in (first, second))
+    else:
         return False
-    start, other_start = (int(tensor.storage_offset()) * tensor.itemsize for tensor in (first, second))
     if not (first.is_contiguous() and second.is_contiguous()):  # they may be interleaved
         return start == other_start
     return start < other_start + second.nbytes and other_start < start + first.nbytes

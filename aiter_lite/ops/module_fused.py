@@ -1,10 +1,11 @@
 """The path from `gate` and `route_and_align` into module_fused, or into their two steps where that does not serve."""
 
 from collections.abc import Callable, Mapping
+from itertools import pairwise
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, UntypedStorage
 
 from aiter_lite.dispatch import Fusing, Routing
 from aiter_lite.ops import arguments, loading, module_align, module_gate, module_topk, routing, tracing
@@ -201,7 +202,7 @@ def route_and_align(
 def _check_together(names: Mapping[str, str], roles: tuple[str, ...], own: tuple[Any, ...], routed: Routed) -> None:
     """What one launch checks and neither of two steps can: all is on one device, and no output lies in an input."""
     tensors = [tensor for tensor in own + routed[: len(_ROUTED_ROLES)] if tensor is not None]
-    if len({each.device for each in tensors}) == 1 and len(set(map(Tensor.untyped_storage, tensors))) == len(tensors):
+    if len({each.device for each in tensors}) == 1 and _have_separate_storages(tensors):
         return
     from aiter_lite.fallback.checks import Call
 
@@ -213,6 +214,17 @@ def _check_together(names: Mapping[str, str], roles: tuple[str, ...], own: tuple
                 call.check_apart(role)
     except ValueError as error:
         raise _named(error, names, by_role) from None
+
+
+def _have_separate_storages(tensors: list[Tensor]) -> bool:
+    storages = set(map(Tensor.untyped_storage, tensors))
+    if len(storages) < len(tensors):
+        return False
+    # One that cannot be resized may borrow another's memory, as those of CuPy's and NumPy's arrays do.
+    if all(map(UntypedStorage.resizable, storages)) or not (tensors[0].is_cpu or tensors[0].is_cuda):
+        return True
+    spans = sorted((storage.data_ptr(), storage.nbytes()) for storage in storages)
+    return all(start + size <= next_start for (start, size), (next_start, _) in pairwise(spans))
 
 
 def _load(fusing: tuple[Any, ...], device: torch.device, argument: str, routed: Routed) -> _Plan:
