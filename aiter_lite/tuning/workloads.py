@@ -78,7 +78,7 @@ def _route(shape: Routing) -> Workload:
         return functools.partial(aiter_lite.route, out=out, **_options(shape, tokens, device)), inputs
 
     hard = functools.partial(check_routing.RoutingCheck, "route", shape)
-    sizes = [16, 128, 512, 1024, 2048, 4096, 8192, 16384]
+    sizes = [1, 4, 16, 128, 512, 1024, 2048, 4096, 8192, 16384]  # on an H100 one token wants another pdl than 16
     cases: list[Case] = [hard(), hard(layout="strided")]
     return Workload(shape, module_topk, sizes, MOST_LOGITS // shape.num_experts, timed, hard, cases, {})
 
