@@ -82,6 +82,14 @@ def on_its_platform(request, monkeypatch):
         monkeypatch.setattr(request.function, "_hypothesis_internal_use_settings", fewer)
 
 
+@pytest.fixture(autouse=True)
+def gpu_memory_given_back():
+    """Workers share the GPU, and each would keep as much as its largest test took."""
+    yield
+    if torch.cuda.is_initialized() and torch.cuda.memory_reserved() > 2**30:
+        torch.cuda.empty_cache()
+
+
 @pytest.fixture
 def cache(tmp_path, monkeypatch):
     """An empty cache, in this process and its children."""

@@ -118,6 +118,8 @@ def test_each_family_routes_as_transformers_does(file, family, flipped):
     for seed, (name, values) in enumerate(router.state_dict().items()):
         values.copy_(bias if name.endswith("correction_bias") else randn(*values.shape, seed=seed) / 4)
     logits, *expected = router(randn(200, 16, seed=9), *([bias] if family == "minimax_m2" else []))
+    if not logits.is_floating_point():  # in transformers 5.17, Granite's routers return the ids first
+        logits, *expected = reversed([logits, *expected])
     options = {name: getattr(model, name) for name in ("score", "renormalize", "num_groups", "topk_groups")}
     got = route(logits, model.k, bias=bias if model.bias else None, **options)
     assert model.num_experts == 32
