@@ -44,6 +44,7 @@ def pytest_collection_modifyitems(config, items):
     elif any("::" in argument for argument in config.args):
         return
     else:
+        defer_most_sweep_cases(items)
         kept = {item for item in items if not platform_of(item)} | share_of(filter(platform_of, items))
     config.hook.pytest_deselected(items=[item for item in items if item not in kept])
     items[:] = [item for item in items if item in kept]
@@ -60,8 +61,24 @@ def share_of(items):
     return kept
 
 
+def defer_most_sweep_cases(items):
+    """Leaves a seeded quarter of a sweep's CPU cases, rounded down, in the quick tier. The slow tier runs the rest."""
+    cases = collections.defaultdict(list)
+    for item in sorted(items, key=lambda item: item.name):
+        if item.get_closest_marker("sweep") and not item.get_closest_marker("slow") and place_of(item) == "cpu":
+            cases[item.path.name, item.originalname].append(item)
+    for key, found in cases.items():
+        for item in random.Random(str(key)).sample(found, len(found) - len(found) // 4):
+            item.add_marker(pytest.mark.slow)
+
+
+def place_of(item):
+    """The name of the device or platform that a case runs on."""
+    return item.callspec.params.get("device", "cpu") if hasattr(item, "callspec") else "cpu"
+
+
 def platform_of(item):
-    return platforms.ALL.get(item.callspec.params.get("device")) if hasattr(item, "callspec") else None
+    return platforms.ALL.get(place_of(item))
 
 
 @pytest.fixture(scope="session")

@@ -29,6 +29,7 @@ def bench_json(capsys, *flags):
     return json.loads(capsys.readouterr().out)["results"]
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("score", ["sigmoid", "softmax"])
 def test_a_sweep_runs_as_a_script(device, score, tmp_path):
     flags = ["--num-tokens", "1,70", "--num-experts", "8,128", "--topk", "2,9", "--dtype", "bf16", "--device", device]

@@ -291,6 +291,7 @@ def test_one_wrong_value_is_a_mismatch(monkeypatch, capsys, flags, function, out
     assert f"MISMATCH in {flags.split()[1]} " in capsys.readouterr().out
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize(
     ("name", "flags", "rows"),
     [

@@ -75,6 +75,7 @@ def layer(logits):
     return weights, ids, moe_align(ids, EXPERTS, 4), total, fused, sample(logits, top_k=5)
 
 
+@pytest.mark.sweep
 @each_backend
 @pytest.mark.parametrize("shape", [(0,), (), (3, 1)], ids=str)
 def test_any_leading_dimensions(device, backend, shape):

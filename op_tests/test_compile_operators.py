@@ -143,6 +143,7 @@ def test_every_public_operator_has_a_case():
     assert public - {aiter_lite.BuildError, aiter_lite.compat, aiter_lite.distributed} == set(CASES)
 
 
+@pytest.mark.sweep
 @each_backend
 @each_operator
 def test_one_graph_gives_eager_bits_for_any_rows(device, backend, operator):

@@ -54,11 +54,13 @@ def other_cpu(request, monkeypatch):
     platforms.ALL[request.param].take_over(monkeypatch)
 
 
+@pytest.mark.sweep
 @pytest.mark.usefixtures("other_cpu")
 def test_other_cpus():
     check_every_path()
 
 
+@pytest.mark.sweep
 @pytest.mark.usefixtures("other_cpu")
 @pytest.mark.parametrize("turn", [0, *(pytest.param(turn, marks=pytest.mark.slow) for turn in (1, 2))])
 def test_the_vocabulary_operators_on_other_cpus(turn):
@@ -112,6 +114,7 @@ def test_clang_on_arm(monkeypatch):
     check_vocabulary_paths(DTYPES)
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("threads", [1, 3])
 @pytest.mark.parametrize("call", ["route(x, 8)", "sample(x, top_p=0.9, seed=1)"])
 def test_torchs_thread_count_is_used_and_changes_no_bit(call, threads):

@@ -39,6 +39,7 @@ def check_build(module, arch, most_bytes):
     assert not any(name in library for name in (b"libtorch", b"libpython", b"libcudart", b"libnvrtc", b"GLIBC_"))
 
 
+@pytest.mark.sweep
 @needs_cupy
 @pytest.mark.parametrize("arch", ["sm_75", "sm_90"])
 @pytest.mark.parametrize("routing", ROUTINGS, ids=lambda routing: f"e{routing.num_experts}-k{routing.k}")

@@ -54,6 +54,7 @@ def frozen(cache, monkeypatch):
     monkeypatch.setenv("AITER_LITE_NO_JIT", "1")
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("variable", ["AITER_LITE_PREBUILT", "AITER_LITE_CACHE", None])
 def test_a_moved_read_only_install_with_no_home_and_no_compiler(cache, tmp_path, read_only, variable):
     jit.build(SPEC)

@@ -47,6 +47,7 @@ GROUPINGS = [
 ]
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize(("experts", "groups", "best", "k"), GROUPINGS)
 def test_groups_with_a_bias(device, experts, groups, best, k):
     logits, small = hard_logits(experts, torch.float32, device), randn(experts, device=device, seed=1) * 0.1
@@ -55,6 +56,7 @@ def test_groups_with_a_bias(device, experts, groups, best, k):
         assert_right_at_every_batch_size(logits, k, bias=bias, **options)
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize(("experts", "groups", "best", "k"), GROUPINGS)
 def test_groups_break_ties_exactly(device, experts, groups, best, k):
     """Identity scores leave no room for rounding, so the reference excuses nothing."""
@@ -63,6 +65,7 @@ def test_groups_break_ties_exactly(device, experts, groups, best, k):
         checked(logits, k, score="identity", bias=bias, num_groups=groups, topk_groups=best)
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize(("experts", "groups", "best", "k"), GROUPINGS[:3] + GROUPINGS[6:8])
 @pytest.mark.parametrize("renormalize", [False, True])
 def test_groups_without_a_bias(device, experts, groups, best, k, renormalize):
@@ -94,6 +97,7 @@ def test_the_lower_group_wins_a_tie(device):
     assert ids.tolist() == [[31, 63, 95, 127, 0, 1]] * 3
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("score", ["sqrtsoftplus", "identity"])
 @pytest.mark.parametrize(
     ("experts", "k", "dtype", "biased", "renormalize"),
@@ -238,6 +242,7 @@ def test_groups_in_any_layout(device, dtype):
         assert_same_bits(routed(view, 8, bias=bias.repeat_interleave(2)[::2], **options), expected)
 
 
+@pytest.mark.sweep
 @settings(max_examples=40)
 @given(
     data=st.data(),

@@ -15,6 +15,7 @@ def kept(logits, **filters):
     return (mask_logits(logits, **filters) > -INF).nonzero().flatten().tolist()
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
 @pytest.mark.parametrize("vocab", [1, 5, 1000, pytest.param(33001, marks=pytest.mark.large)])
 def test_hard_rows(device, dtype, vocab):

@@ -21,6 +21,7 @@ def topk_sigmoid(logits, k):
     return weights, ids
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
 @pytest.mark.parametrize(("experts", "k"), [(16, 1), (128, 1), (64, 4), (256, 8)])
 def test_matches_the_reference(device, dtype, experts, k):

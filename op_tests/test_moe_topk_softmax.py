@@ -20,6 +20,7 @@ def topk_softmax(logits, k, renormalize, shared=0, scoring=""):
     return weights, ids
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("renormalize", [False, True])
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
 @pytest.mark.parametrize(("experts", "k"), [(8, 2), (128, 8), (256, 8), (512, 10)])

@@ -35,6 +35,7 @@ def table_edges():
     return sorted(edges)
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
 @pytest.mark.parametrize(("experts", "k"), table_edges())
 def test_both_sides_of_every_threshold(device, dtype, experts, k):
@@ -63,6 +64,7 @@ def test_each_kernel_on_a_few_rows(monkeypatch, device, dtype, row, experts, k):
     checked(logits, k // 2 if row.groups else k, renormalize=dtype == torch.float32, **options)
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("score", SCORES)
 @pytest.mark.parametrize(
     ("experts", "k", "dtype", "bias_dtype"),
@@ -85,11 +87,13 @@ def test_with_a_bias(device, score, experts, k, dtype, bias_dtype):
         assert_right_at_every_batch_size(logits, k, score=score, bias=bias.to(bias_dtype), renormalize=True, scale=2.5)
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize(("experts", "k"), [(1025, 1), (2049, 64), (9000, 8), (5000, 5000), (65536, 3), (65536, 65536)])
 def test_past_the_tuned_range(device, experts, k):
     checked(hard_logits(experts, torch.bfloat16, device)[::5], k, renormalize=k > 8)
 
 
+@pytest.mark.sweep
 @settings(max_examples=40)
 @given(
     data=st.data(),
