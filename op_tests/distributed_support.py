@@ -19,7 +19,7 @@ import aiter_lite
 import aiter_lite.distributed
 from aiter_lite.reference_sampling import Distribution
 
-PATIENCE = 120  # seconds, in which a rank may have to compile
+PATIENCE = 600  # seconds: Inductor may take a rank three minutes, while other tests share its core
 LOOPBACK = {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo", "NCCL_IB_DISABLE": "1", "NCCL_RAS_ENABLE": "0"}
 
 
