@@ -85,6 +85,7 @@ def test_every_combination_that_fits_is_run_once(chosen):
     assert requests == [("topk", 9, 5, 1.0, False), *samples]
 
 
+@pytest.mark.sweep
 def test_the_sweep_runs_as_a_script(device, tmp_path):
     flags = ["--batch", "1,3", "--vocab", "1000", "--topk", "0,5", "--dtype", "bf16", "--device", device]
     lines = output_of(start_python(ROOT / "op_tests/test_vocab_topk.py", *flags, cwd=tmp_path)).splitlines()

@@ -116,6 +116,7 @@ def test_only_a_gpu_modules_name_depends_on_the_machine_that_builds_it(monkeypat
     assert len(names) == count
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize(
     "damage",
     [

@@ -135,6 +135,7 @@ def test_identity_is_renormalised_only_by_a_positive_sum(device):
     assert routed(logits, 2, score="identity", renormalize=True, scale=2.0)[0].tolist() == [[3, -1], [2, -6], [4, -4]]
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize(
     ("score", "experts", "k", "dtype", "biased"),
     [
@@ -164,6 +165,7 @@ def test_logits_at_the_cap_tie_and_dead_ones_stay_dead(device):
     assert weights[0].tolist() == pytest.approx([term / sum(terms) for term in terms], rel=1e-6, abs=0)
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize(
     ("experts", "k", "shared", "more"),
     [
@@ -185,6 +187,7 @@ def test_shared_experts(device, experts, k, shared, more):
     assert_same_bits(padded, (weights.masked_fill(padding[:, None], 0), ids.masked_fill(padding[:, None], -1)))
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize(
     ("score", "experts", "k", "renormalize"),
     [
@@ -221,6 +224,7 @@ def test_hash_routing_keeps_the_tables_order_and_trusts_no_id(device):
     assert (route(logits, 3, hash_table=table[:0], token_ids=tokens)[1] == -1).all()
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("dtype", [torch.int32, torch.int64], ids=str)
 @pytest.mark.parametrize(("experts", "options"), [(128, {}), (1500, {}), (256, {"num_groups": 8, "topk_groups": 4})])
 def test_rows_from_num_valid_on_are_padding(device, dtype, experts, options):

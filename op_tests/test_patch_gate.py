@@ -74,6 +74,7 @@ def check_both_sizes(router, device, dtype, launches):
     assert [(operator, x.data_ptr()) for operator, x in launches] == [("gate", x.data_ptr()) for x in (few, many)]
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("family", ONE_OF_EACH_FORM)
 def test_few_tokens_take_one_launch_and_no_cast(family, gpu, launches):
     check_both_sizes(patched(family, gpu), gpu, BF16, launches)

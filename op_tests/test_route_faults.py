@@ -61,6 +61,7 @@ def test_dropped_groups_are_not_masked_with_zero(device):
     assert ids.tolist() == [[0, 1]]
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize(
     ("tokens", "experts", "k"),
     [pytest.param(70000, 384, 8, marks=pytest.mark.large), (50, 160, 8), (50, 1, 1), (0, 128, 8)],

@@ -19,6 +19,7 @@ def test_the_tests_philox_gives_the_published_answers():
     assert philox(2**64 - 1, 2**64 - 1, 2**64 - 1) == 0x6D5451FD_A20BC7C6_41C83B0E_408F276D
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
 @pytest.mark.parametrize("vocab", [1, 5, 1000, pytest.param(33001, marks=pytest.mark.large)])
 def test_hard_rows(device, dtype, vocab):
