@@ -52,24 +52,27 @@ def pytest_collection_modifyitems(config, items):
 
 def share_of(items):
     """At least one case of each test on each platform."""
-    cases, kept = collections.defaultdict(list), set()
-    for item in sorted(items, key=lambda item: item.name):
-        if not (platform_of(item).slow and item.get_closest_marker("large")):
-            cases[platform_of(item).name, item.path.name, item.originalname].append(item)
-    for key, found in cases.items():
+    affordable = [item for item in items if not (platform_of(item).slow and item.get_closest_marker("large"))]
+    kept = set()
+    for key, found in cases_by_test(affordable):
         kept.update(random.Random(str(key)).sample(found, math.ceil(len(found) / platforms.ONE_CASE_IN[key[0]])))
     return kept
 
 
 def defer_most_sweep_cases(items):
     """Leaves a seeded quarter of a sweep's CPU cases, rounded down, in the quick tier. The slow tier runs the rest."""
+    sweeps = [item for item in items if item.get_closest_marker("sweep") and not item.get_closest_marker("slow")]
+    for key, found in cases_by_test(item for item in sweeps if place_of(item) == "cpu"):
+        for item in random.Random(str(key[1:])).sample(found, len(found) - len(found) // 4):
+            item.add_marker(pytest.mark.slow)
+
+
+def cases_by_test(items):
+    """Each (place, file, test) with its cases, sorted so that every worker draws the same ones."""
     cases = collections.defaultdict(list)
     for item in sorted(items, key=lambda item: item.name):
-        if item.get_closest_marker("sweep") and not item.get_closest_marker("slow") and place_of(item) == "cpu":
-            cases[item.path.name, item.originalname].append(item)
-    for key, found in cases.items():
-        for item in random.Random(str(key)).sample(found, len(found) - len(found) // 4):
-            item.add_marker(pytest.mark.slow)
+        cases[place_of(item), item.path.name, item.originalname].append(item)
+    return cases.items()
 
 
 def place_of(item):
