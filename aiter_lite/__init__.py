@@ -1,9 +1,11 @@
 """JIT-compiled selection operators for LLM inference, on NVIDIA and AMD GPUs and on CPUs."""
 
+import typing
+
 from aiter_lite import startup
 
 with startup.collector_paused():
-    from aiter_lite import compat, distributed
+    from aiter_lite import compat, distributed, version
     from aiter_lite.errors import BuildError
     from aiter_lite.ops.aiter_names import biased_grouped_topk, grouped_topk, topk_gating, topk_sigmoid, topk_softmax
     from aiter_lite.ops.fused import gate, route_and_align
@@ -11,7 +13,17 @@ with startup.collector_paused():
     from aiter_lite.ops.routing import Router, route
     from aiter_lite.ops.sampling import mask_logits, sample, top_k_sampling, topk
 
-__version__ = "0.1.0"
+if typing.TYPE_CHECKING:
+    __version__: str
+else:
+
+    def __getattr__(name):
+        """The version is found on first use, since that reads files."""
+        if name == "__version__":
+            return version.version()
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
+
 __all__ = [
     "BuildError",
     "Router",
