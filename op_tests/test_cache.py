@@ -140,8 +140,8 @@ def test_another_modules_code_is_never_loaded(cache, tmp_path, copied):
     entry, other = jit.build(SPEC).parent, jit.build(ROUTING._replace(k=3).spec(SPEC.target), tmp_path).parent
     for name in copied:
         shutil.copy(other / name, entry / name)
-    script = f"{CALL}; print('(deleted)' in ''.join(line for line in open('/proc/self/maps') if 'module_topk' in line))"
-    assert output_of(start_python("-c", script)) == f"{ANSWER}False\n"
+    assert output_of(start_python("-c", CALL)) == ANSWER
+    assert (entry / "module_topk.so").read_bytes() != (other / "module_topk.so").read_bytes()
 
 
 @pytest.mark.parametrize(

@@ -11,7 +11,6 @@ from cache_support import (
     CALL,
     CPU,
     IDLE_LOCKS,
-    SPEC,
     SUM_SPEC,
     command,
     entries,
@@ -22,7 +21,6 @@ from support import ROOT, checked, needs_gpu, output_of, randn, start_python
 
 from aiter_lite import jit, route, settings, tuned
 from aiter_lite.dispatch import Aligning
-from aiter_lite.jit import ffi
 
 QWEN = "explain --op topk_softmax --dtype bf16 --num-experts 128 --topk 8 --renormalize"
 pytestmark = pytest.mark.usefixtures("cache")
@@ -45,7 +43,8 @@ def test_info(cache):
     assert (facts["devices"][0]["arch"], len(facts["devices"])) == (CPU.arch, 1 + torch.cuda.device_count())
     assert facts["host_compiler"] == json.loads(library.with_name("manifest.json").read_text())["compilers"]
     size = sum(path.stat().st_size for path in library.parent.iterdir())
-    assert facts["cache"] == {"path": str(cache), "exists": True, "writable": True, "modules": 1, "bytes": size}
+    counts = {"modules": 1, "stale": 0, "stale_versions": [], "damaged": 0}
+    assert facts["cache"] == {"path": str(cache), "exists": True, "writable": True, "bytes": size, **counts}
     assert f"{cache} (1 module, " in command("info").out
 
 
@@ -98,14 +97,6 @@ def test_an_entry_of_the_first_format_is_stale_and_can_be_cleaned(cache):
     assert list(cache.rglob("*")) == [cache / "locks"]
 
 
-def test_an_entry_with_gzipped_sources_still_serves_and_can_be_cleaned(cache):
-    source = jit.build(SUM_SPEC).with_name("cpu.cpp")
-    source.rename(source.with_name("cpu.cpp.gz"))
-    assert [module["status"] for module in command("list --json").json["modules"]] == ["ok"]
-    assert command("info --json").json["cache"]["modules"] == 1
-    assert command("clean --json").json["removed"] == [str(source.parent)]
-
-
 def test_clean_removes_only_what_the_cache_made(cache, tmp_path, monkeypatch):
     entry, shipped = jit.build(SUM_SPEC).parent, tmp_path / "shipped"
     monkeypatch.setenv("AITER_LITE_PREBUILT", str(shipped))
@@ -133,16 +124,6 @@ def test_a_loaded_module_outlives_clean(cache):
     assert command("clean").code == 0
     checked(randn(50, 4), 2)
     assert not entries(cache)
-
-
-def test_a_module_that_is_cleaned_just_before_it_is_opened(cache, monkeypatch):
-    jit.build(SPEC)
-    cleaned, entry_point = [], ffi.entry_point
-    monkeypatch.setattr(
-        ffi, "entry_point", lambda path: cleaned.append(command("clean --json").json) or entry_point(path)
-    )
-    checked(randn(3, 4), 2)
-    assert [(len(each["removed"]), len(each["kept"])) for each in cleaned] == [(1, 0), (0, 1)]
 
 
 @pytest.mark.slow

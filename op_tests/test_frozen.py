@@ -97,10 +97,10 @@ def test_a_miss_with_nowhere_to_write(cache, read_only):
 def test_an_entry_that_this_user_cannot_read_is_left_to_its_owner(cache):
     (entry := jit.build(SPEC).parent).chmod(0)
     try:
-        message = error_of(start_python("-c", f"{UNPRIVILEGED}{CALL}"))
+        output, log = start_python("-c", f"{UNPRIVILEGED}{CALL}").communicate(timeout=300)
     finally:
         entry.chmod(0o700)
-    assert f"{entry} is damaged or unreadable, and this user may not replace it" in message
+    assert (output, f"Cannot publish {entry} (Permission denied)" in log) == (ANSWER, True)
     assert jit.find(entry_name(SPEC), [cache]).folder == entry
 
 

@@ -1,11 +1,13 @@
 """The package runs away from its checkout, installed from a wheel or from a git URL."""
 
+import json
 import shutil
 import subprocess
 import sys
 import zipfile
 
 import pytest
+from packaging.version import Version
 from support import ROOT, output_of, start_python
 
 pytestmark = pytest.mark.slow
@@ -19,6 +21,7 @@ def source(tmp_path):
     shutil.copytree(
         ROOT, folder, ignore=shutil.ignore_patterns(".*", "build", "*.egg-info", "__pycache__", "module_*-*")
     )
+    shutil.copy(ROOT / ".gitignore", folder)
     git = ["git", "-C", folder, "-c", "user.name=test", "-c", "user.email=test@example.invalid"]
     for command in (["init"], ["add", "."], ["commit", "-m", "Test"]):
         subprocess.run([*git, *command], check=True, capture_output=True)
@@ -35,6 +38,11 @@ def assert_runs_when_installed(requirement, source, tmp_path):
     flags = ["--op", "topk_softmax", "--num-tokens", "3", "--num-experts", "8"]
     assert " ok\n" in output_of(start_python(site / "bin/aiter-lite", "bench", *flags, cwd=tmp_path, **environment))
     assert len(list(home.glob(".cache/aiter_lite/*/module_topk.so"))) == 1
+    (manifest,) = home.glob(".cache/aiter_lite/*/manifest.json")
+    version = json.loads(manifest.read_text())["version"]
+    assert (site / f"aiter_lite-{version}.dist-info").is_dir()
+    assert Version(version) > Version("0.1.0")
+    assert Version(version).local.startswith("g")
 
 
 def test_from_a_wheel(source, tmp_path):

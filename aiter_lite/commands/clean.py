@@ -1,6 +1,8 @@
 """`aiter-lite clean`."""
 
 import argparse
+import os
+from pathlib import Path
 
 from aiter_lite import settings
 from aiter_lite.commands import listing, output, parsing
@@ -8,7 +10,8 @@ from aiter_lite.jit import cleaning
 
 SUMMARY = "Remove the cache's modules, and what killed builds left."
 EPILOG = """It removes only what the cache made, and leaves builds that are under way. Running processes keep the
-modules they have loaded. AITER_LITE_PREBUILT is not touched. Exits with 1 if a removal fails."""
+modules they have loaded. AITER_LITE_PREBUILT is not touched, even if it names this folder.
+Exits with 1 if a removal fails."""
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -23,10 +26,16 @@ def configure(parser: argparse.ArgumentParser) -> None:
     output.add_json(parser)
 
 
+def _prebuilt_folders() -> list[Path]:
+    return [Path(each).expanduser() for each in os.environ.get("AITER_LITE_PREBUILT", "").split(os.pathsep) if each]
+
+
 def run(flags: argparse.Namespace) -> int:
     cache = flags.cache or settings.cache_folder()
     outcomes = list(
-        cleaning.clean(cache, lambda entry: not flags.stale or listing.status(entry) != "ok", flags.dry_run)
+        cleaning.clean(
+            cache, _prebuilt_folders(), lambda entry: not flags.stale or listing.status(entry) != "ok", flags.dry_run
+        )
     )
     removed = [outcome for outcome in outcomes if not outcome.kept_because]
     kept = [{"path": outcome.folder, "reason": outcome.kept_because} for outcome in outcomes if outcome.kept_because]

@@ -12,7 +12,7 @@ import torch
 
 import aiter_lite
 from aiter_lite import settings, tuned
-from aiter_lite.commands import output
+from aiter_lite.commands import listing, output
 from aiter_lite.errors import BuildError
 from aiter_lite.jit import cuda, hip, host
 from aiter_lite.jit.entry import entries_in
@@ -75,11 +75,16 @@ def _arch(device: torch.device) -> str:
 
 def _folder(path: Path) -> dict[str, Any]:
     entries, nearest = entries_in(path), next(place for place in (path, *path.parents) if place.exists())
+    statuses = {entry: listing.status(entry) for entry in entries}
+    counts = Counter(statuses.values())
     return {
         "path": path,
         "exists": nearest == path,
         "writable": os.access(nearest, os.W_OK),
-        "modules": len(entries),
+        "modules": counts["ok"],
+        "stale": counts["stale"],
+        "stale_versions": sorted({entry.builder() for entry in entries if statuses[entry] == "stale"}),
+        "damaged": counts["damaged"],
         "bytes": sum(entry.size() for entry in entries),
     }
 
@@ -129,5 +134,8 @@ def _tuned_text(table: dict[str, Any]) -> str:
 def _folder_text(folder: dict[str, Any]) -> str:
     if not folder["exists"]:
         return f"{folder['path']} (does not exist)"
-    held = f"{output.counted(folder['modules'], 'module')}, {output.megabytes(folder['bytes'])}"
-    return f"{folder['path']} ({held}, {'writable' if folder['writable'] else 'read-only'})"
+    held = [output.counted(folder["modules"], "module")]
+    held += [f"{folder['stale']} stale from {' and '.join(folder['stale_versions'])}"] if folder["stale"] else []
+    held += [f"{folder['damaged']} damaged"] if folder["damaged"] else []
+    held += [output.megabytes(folder["bytes"]), "writable" if folder["writable"] else "read-only"]
+    return f"{folder['path']} ({', '.join(held)})"

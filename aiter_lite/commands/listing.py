@@ -7,13 +7,14 @@ from typing import Any
 from aiter_lite import settings, shapes
 from aiter_lite.commands import output, parsing
 from aiter_lite.jit import cache
-from aiter_lite.jit.entry import Entry, entries_in
+from aiter_lite.jit.entry import FORMAT, Entry, entries_in
 from aiter_lite.jit.spec import as_flags
 from aiter_lite.target import target_named
 
 SUMMARY = "List the modules in the prebuilt folders and the cache."
-EPILOG = """A module is ok, damaged (its checksum fails), or stale (it is for other sources, as of another
-version, or for another kind of GPU host or C library). Exits with 1 if one is damaged or a folder cannot be read."""
+EPILOG = """A module is ok, damaged (its checksum fails, or it cannot be loaded), or stale (it is for
+other sources, as of another version, or for another kind of GPU host or C library).
+Exits with 1 if one is damaged or a folder cannot be read."""
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -38,15 +39,17 @@ def run(flags: argparse.Namespace) -> int:
 
 def status(entry: Entry) -> str:
     facts = entry.facts()
-    if facts.get("format", cache.FORMAT) != cache.FORMAT:
+    if facts.get("format", FORMAT) != FORMAT:
         return "stale"
-    if not entry.is_whole():
+    if not entry.read():
         return "damaged"
     try:
         spec = shapes.parse(facts["options"]).spec(target_named(facts["arch"]))
     except (AttributeError, LookupError, TypeError, ValueError):  # it is for what this version does not have
         return "stale"
-    return "ok" if cache.entry_name(spec) == entry.folder.name else "stale"
+    if cache.entry_name(spec) != entry.folder.name:
+        return "stale"
+    return "damaged" if entry.fault() else "ok"
 
 
 def _describe(entry: Entry) -> dict[str, Any] | None:
@@ -55,6 +58,7 @@ def _describe(entry: Entry) -> dict[str, Any] | None:
     if facts != entry.facts() or not entry.folder.exists():
         return None
     described = {key: facts.get(key) for key in ("arch", "options", "compilers")}
+    described |= {"version": entry.builder() if facts else None, "fault": entry.fault() if state == "damaged" else None}
     return {"status": state, "path": entry.folder, "bytes": entry.size()} | described
 
 
@@ -65,9 +69,12 @@ def _as_text(folder: Path, modules: list[dict[str, Any]]) -> str:
             "status": module["status"],
             "arch": str(module["arch"] or "-"),
             "KB": f"{module['bytes'] / 1000:.0f}",
+            "version": module["version"] or "-",
             "key": Entry(module["path"]).key,
             "module": " ".join(as_flags(module["options"])) if module["status"] == "ok" else module["path"].name,
         }
         for module in modules
     ]
-    return f"{folder}: {output.counted(len(modules), 'module')}, {size}\n{output.table(rows, left=True)}".rstrip()
+    faults = [f"{module['path'].name} {module['fault']}." for module in modules if module["fault"]]
+    heading = f"{folder}: {output.counted(len(modules), 'module')}, {size}"
+    return "\n".join([heading, output.table(rows, left=True), *faults]).rstrip()

@@ -1,19 +1,34 @@
-"""One folder of a cache: its name, what it holds, and its removal."""
+"""One folder of a cache: its name, what it holds, and whether that can be used."""
 
-import contextlib
 import hashlib
 import json
+import platform
 import re
-import shutil
 import uuid
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
+from aiter_lite.errors import BuildError
+from aiter_lite.jit import loadable
+from aiter_lite.target import CPU_MACHINES
+
+FORMAT = 2
+MANIFEST = "manifest.json"
 KEY_DIGITS = 20
 KEY = re.compile(f"[0-9a-f]{{{KEY_DIGITS}}}")
 NAME = re.compile(rf"module_\w+-[\w-]+-{KEY.pattern}")
 HIDDEN_NAME = re.compile(rf"\.({NAME.pattern})\.[0-9a-f]{{32}}")  # while it is built or removed
+
+
+class RemovedError(BuildError):
+    """`clean` took a folder that we were using, and no lock told it so."""
+
+
+class Library(NamedTuple):
+    path: Path
+    code: bytes
+    checksum: str
 
 
 @dataclass(frozen=True)
@@ -35,17 +50,39 @@ class Entry:
     def facts(self) -> dict[str, Any]:
         """Its manifest.json, or nothing if that is unreadable."""
         try:
-            facts = json.loads((self.folder / "manifest.json").read_bytes())
+            facts = json.loads((self.folder / MANIFEST).read_bytes())
         except (OSError, ValueError, RecursionError):
             return {}
         return facts if isinstance(facts, dict) else {}
 
-    def is_whole(self) -> bool:
+    def builder(self) -> str:
+        """The version that built it. Those that recorded none all called themselves 0.1.0."""
+        facts = self.facts()
+        return str(facts.get("version", "0.1.0" if facts else "of unknown version"))
+
+    def read(self) -> Library | None:
+        """Its shared object, unless that is missing or not the one that was built."""
         facts = self.facts()
         try:
-            return facts.get("key") == self.key and facts.get("sha256") == sha256(self.library.read_bytes())
+            code = self.library.read_bytes()
         except OSError:
-            return False
+            return None
+        library = Library(self.library, code, sha256(code))
+        return library if (facts.get("key"), facts.get("sha256")) == (self.key, library.checksum) else None
+
+    def usable(self) -> Library | None:
+        library = self.read()
+        return None if self._fault_of(library) else library
+
+    def fault(self) -> str | None:
+        """Why it is not usable, as the rest of a sentence."""
+        return self._fault_of(self.read())
+
+    def _fault_of(self, library: Library | None) -> str | None:
+        if not library:
+            return "is damaged or unreadable"
+        fault = loadable.fault(library.code, CPU_MACHINES.get(str(self.facts().get("arch"))) or platform.machine())
+        return fault and f"cannot be loaded: {fault}"
 
     def size(self) -> int:
         return size_of(self.folder)
@@ -53,15 +90,6 @@ class Entry:
     def hidden_folder(self) -> Path:
         """A new name beside the entry, which no process will look for."""
         return self.folder.with_name(f".{self.folder.name}.{uuid.uuid4().hex}")
-
-    def remove(self) -> None:
-        """Takes the entry away at once, so that no process sees a part of it."""
-        with contextlib.suppress(FileNotFoundError):
-            hidden = self.folder.rename(self.hidden_folder())
-            if hidden.is_dir() and not hidden.is_symlink():
-                shutil.rmtree(hidden)
-            else:
-                hidden.unlink()
 
 
 def entries_in(cache: Path) -> list[Entry]:
