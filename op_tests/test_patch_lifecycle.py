@@ -15,7 +15,7 @@ from patch_support import (
     routers_of,
     transformers,
 )
-from support import randn, refuses
+from support import needs_gpu, randn, refuses
 from torch.autograd import forward_ad
 
 from aiter_lite import jit
@@ -148,6 +148,35 @@ def test_a_copy_is_patched_and_independent(model, router, clone, launches):
     assert len(launches) == 1
     assert unpatch(twin) == 2
     assert "forward" not in vars(own)
+
+
+@pytest.mark.parametrize("clone", [copy.copy, lambda x: x._replicate_for_data_parallel()], ids=["copy", "replica"])
+@torch.no_grad()
+def test_a_shallow_copy_uses_its_own_weight_and_options(router, clone, device, launches):
+    patch(router.to(device))
+    twin, hidden = clone(clone(router)), STATES.to(device)
+    vars(twin).update(_parameters={}, weight=-router.weight, top_k=3)  # a replica's weight is a plain attribute
+    assert_same_outputs(twin(hidden), unpatched(twin, hidden))
+    assert unpatch(twin) == 1
+    assert_same_outputs(router(hidden), unpatched(router, hidden))
+    assert len(launches) == 2
+
+
+@needs_gpu
+@torch.no_grad()
+def test_data_parallel(router, launches):
+    patch(router.cuda())
+    hidden, last = STATES.cuda(), torch.cuda.device_count() - 1
+    assert_same_outputs(torch.nn.DataParallel(router, [0, last])(hidden), unpatched(router, hidden))
+    assert len(launches) == 2
+
+
+@torch.no_grad()
+def test_a_functional_call_uses_the_weight_that_it_is_given(router, launches):
+    patch(router)
+    got = torch.func.functional_call(router, {"weight": -router.weight}, STATES)
+    assert_same_outputs(got, unpatched(router, -STATES))
+    assert len(launches) == 1
 
 
 @torch.no_grad()

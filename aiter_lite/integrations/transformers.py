@@ -10,14 +10,15 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.autograd import forward_ad
-from transformers import LogitsProcessor
 
-from aiter_lite import BuildError, gate, mask_logits, route
+from aiter_lite import BuildError, gate, route
 from aiter_lite.dispatch import Fusing, Routing
+from aiter_lite.integrations._logits_processor import MaskLogitsProcessor
+from aiter_lite.integrations._router_binding import bind, unbind
+from aiter_lite.integrations._router_calls import calls, functions_of, is_hook
 from aiter_lite.integrations._router_forms import Form, forms_of, in_two_steps
 from aiter_lite.integrations._router_trial import try_form
 from aiter_lite.ops import arguments, loading
-from aiter_lite.ops.module_sample import LARGEST_INT64
 from aiter_lite.target import is_supported
 
 __all__ = ["MaskLogitsProcessor", "patch", "unpatch"]
@@ -32,21 +33,25 @@ def patch(model: nn.Module) -> int:
     """Makes the model's known routers use `gate` or `route`, in place, and returns how many now do.
 
     Each keeps its class, tensors and hooks. It runs transformers' own code in training mode, wherever gradients are
-    enabled, and for a dtype or device that `route` lacks. A known router that cannot be patched is left alone, with
-    a warning.
+    enabled, and for a dtype or device that `route` lacks. A known router that cannot be patched, or that the module
+    which holds it does not call, is left alone, with a warning.
     """
-    modules = _modules(model)
+    routers = _routers(model)
+    served = 0
     forms: dict[nn.Module, Form] = {}
-    for module in modules:
-        if forms_of(module) and _FORM not in vars(module):
-            try:
-                forms[module] = _choose_form(module)
-            except ValueError as error:
-                warnings.warn(f"{type(module).__name__} is not patched: {error}", stacklevel=2)
+    for router, holders in routers.items():
+        try:
+            _require_call(holders)
+            if _FORM not in vars(router) or _forward not in functions_of(router):
+                forms[router] = _choose_form(router)
+        except ValueError as error:
+            warnings.warn(f"{type(router).__name__} is not patched: {error}", stacklevel=2)
+        else:
+            served += 1
     for router, form in forms.items():
-        # Unlike a closure or a bound method, a partial follows its router through deepcopy and pickle.
-        vars(router).update({_FORM: form, _slot(router): functools.partial(_forward, router)})
-    return sum(_FORM in vars(module) for module in modules)
+        vars(router)[_FORM] = form
+        bind(router, _slot(router), _forward)
+    return served
 
 
 def unpatch(model: nn.Module) -> int:
@@ -54,38 +59,9 @@ def unpatch(model: nn.Module) -> int:
     routers = [module for module in _modules(model) if _FORM in vars(module)]
     for router in routers:
         delattr(router, _FORM)  # which suffices where another library has since wrapped `forward`
-        slot = _slot(router)
-        if getattr(getattr(router, slot), "func", None) is _forward:
-            delattr(router, slot)
-            if slot != "forward":
-                setattr(router, slot, _own_forward(router))
+        if "_old_forward" in unbind(router):
+            vars(router)["_old_forward"] = _own_forward(router)
     return len(routers)
-
-
-class MaskLogitsProcessor(LogitsProcessor):
-    """Divides the scores by `temperature`, then applies `mask_logits`' three filters in one launch.
-
-    `generate` runs its own warpers afterwards: top_k=50 by default, and any in the model's generation config. Pass it
-    `temperature=None, top_k=None, top_p=None, min_p=None` to turn them off.
-    """
-
-    def __init__(self, *, temperature: float = 1.0, top_k: int = 0, top_p: float = 1.0, min_p: float = 0.0) -> None:
-        self.temperature = arguments.finite("temperature", temperature)
-        if self.temperature <= 0:
-            raise ValueError(f"temperature must be above 0, got {temperature}: to be greedy, pass do_sample=False")
-        self.top_k = arguments.integer("top_k", top_k, -LARGEST_INT64, LARGEST_INT64)
-        self.top_p, self.min_p = _share("top_p", top_p), _share("min_p", min_p)
-
-    def __call__(self, input_ids: Tensor, scores: Tensor) -> Any:  # the base class promises a FloatTensor
-        if self.temperature != 1:
-            scores = scores / self.temperature
-        return mask_logits(scores, top_k=self.top_k, top_p=self.top_p, min_p=self.min_p)
-
-
-def _share(name: str, value: float) -> float:
-    if not 0 <= (number := arguments.finite(name, value)) <= 1:
-        raise ValueError(f"{name} must be from 0 to 1, got {value}")
-    return number
 
 
 def _modules(model: object) -> list[nn.Module]:
@@ -94,9 +70,32 @@ def _modules(model: object) -> list[nn.Module]:
     return list(model.modules())
 
 
+def _routers(model: nn.Module) -> dict[nn.Module, list[tuple[nn.Module, str]]]:
+    """Each known router, with the modules that hold it and their names for it."""
+    modules = _modules(model)
+    routers: dict[nn.Module, list[tuple[nn.Module, str]]] = {
+        module: [] for module in modules if forms_of(module) or _FORM in vars(module)
+    }
+    for holder in modules:
+        for name, child in holder._modules.items():
+            if child is not None and child in routers:
+                routers[child].append((holder, name))
+    return routers
+
+
+def _require_call(holders: list[tuple[nn.Module, str]]) -> None:
+    if holders and not any(calls(*holder) for holder in holders):
+        holder, name = holders[0]
+        raise ValueError(
+            f"the forward that {type(holder).__name__} runs uses {name}.weight itself, or shows no call of {name}(). "
+            "If it does call the router, pass that to patch"
+        )
+
+
 def _slot(router: nn.Module) -> str:
     """accelerate's hooks take `forward`, fetch the weights, and then call `_old_forward`."""
-    return "_old_forward" if "_old_forward" in vars(router) else "forward"
+    is_hooked = any(map(is_hook, functions_of(router)))  # a hook that was replaced leaves its attributes behind
+    return "_old_forward" if is_hooked else "forward"
 
 
 def _own_forward(router: nn.Module) -> MethodType:
@@ -104,8 +103,9 @@ def _own_forward(router: nn.Module) -> MethodType:
 
 
 def _choose_form(router: nn.Module) -> Form:
-    if getattr(router, _slot(router)) != _own_forward(router):
+    if getattr(router, _slot(router), None) != _own_forward(router):
         raise ValueError("something else has replaced its forward")
+    cause = "its class has changed"
     for form in forms_of(router):
         try:
             try_form(form, router)
