@@ -87,7 +87,7 @@ def _score(x: Tensor, score: str, bias: Tensor | None, capped: bool) -> Scored:
         return Scored(scores, logits + 0.0, logit_errors, drift)
 
     # Keys are float32, and those that round to the same value tie.
-    keys = _without_nan(scores.float() + bias.float()).double() + 0.0
+    keys = _without_nan(scores.float() + bias.float()).double().masked_fill(x.isnan(), -INF) + 0.0
     if score == "identity" and not capped:
         return Scored(scores, keys, logit_errors, drift)
     # A float32 score's error grows with its exponent, and adding the bias rounds once more.

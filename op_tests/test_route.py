@@ -153,11 +153,11 @@ def test_infinities_and_nans(device):
     assert weights.tolist() == [[0.5, 0.5, 0], [0, 0, 0], [1, 0, 0]]
 
 
-def test_a_dead_logit_is_ranked_by_its_bias(device):
-    logits, bias = torch.tensor([[[NAN, -INF, 0, 9]], [[1, 2, 0.25, NAN]]], device=device)
+def test_a_bias_lifts_a_logit_of_minus_infinity_and_no_nan(device):
+    logits, bias = torch.tensor([[[NAN, -INF, 0, 9]], [[50, 2, 0.25, NAN]]], device=device)
     weights, ids = routed(logits, 3, score="sigmoid", bias=bias[0])
-    assert ids.tolist() == [[1, 0, 2]]
-    assert weights.tolist() == [[0, 0, 0.5]]
+    assert ids.tolist() == [[1, 2, 0]]
+    assert weights.tolist() == [[0, 0.5, 0]]
 
 
 @pytest.mark.parametrize("index_dtype", [torch.int32, torch.uint32, torch.int64], ids=str)

@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from support import DTYPES, INF, NAN, assert_same_bits, checked, randn, routed
+from support import DTYPES, INF, NAN, assert_right_at_every_batch_size, assert_same_bits, checked, randn, routed
 
 pytestmark = pytest.mark.contract
 
@@ -76,3 +76,24 @@ def test_the_row_stride_counts(device, dtype):
     wide = randn(4, 136, dtype=dtype, device=device)
     wide[:, 128:] = 1e4
     assert_same_bits(routed(wide[:, :128], 8), checked(wide[:, :128].contiguous(), 8))
+
+
+@pytest.mark.sweep
+@pytest.mark.parametrize("score", ["softmax", "sigmoid", "sqrtsoftplus", "identity"])
+@pytest.mark.parametrize(
+    ("experts", "options"),
+    [(16, {}), (16, {"softcap": 3.0}), (256, {"num_groups": 8, "topk_groups": 4}), (1500, {})],
+    ids=str,
+)
+def test_a_nan_logit_ranks_last_whatever_its_bias(device, experts, options, score):
+    logits, bias = randn(8, experts, device=device), torch.zeros(experts, device=device)
+    logits[:, [0, 9]], logits[1::2, 3], bias[[0, 3, 9]] = NAN, -INF, 50
+    logits[0, 10:], logits[0, 1:3], logits[0, 5:9] = NAN, NAN, NAN
+    logits[2].view(torch.int32)[0] = 0x7F800001  # a signalling one
+    options = options | {"score": score, "bias": bias, "renormalize": True}
+    ids = checked(logits, 4, **options)[1].tolist()
+    assert ids[0] == [3, 4, 0, 1]
+    assert not {0, 9} & {expert for row in ids[1:] for expert in row}
+    assert [row[0] == 3 for row in ids[1::2]] == [score != "identity"] * 4
+    if device.type == "cuda":
+        assert_right_at_every_batch_size(logits, 4, **options)

@@ -77,7 +77,7 @@ def _scores_and_merits(shape: Routing, x: Tensor, bias: Tensor | None) -> tuple[
     if bias is not None and shape.bias_on_logits:
         x, bias = x + bias.float(), None
     scores = _SCORES[shape.score](x)
-    return scores, without_nan(x if bias is None else scores + bias.float())
+    return scores, without_nan(x if bias is None else x.where(x.isnan(), scores + bias.float()))
 
 
 def _best(shape: Routing, merits: Tensor) -> Tensor:

@@ -54,8 +54,8 @@ struct Tile {
 
  private:
   INLINE Floats largest_logits() const {
-    Floats peak = logits[0];
-    for (int expert = 1; expert < E; expert++) peak = larger(peak, logits[expert]);
+    Floats peak = splat(-LARGEST_FLOAT);
+    for (int expert = 0; expert < E; expert++) peak = larger(logits[expert], peak);
     return peak;
   }
 
