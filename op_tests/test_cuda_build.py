@@ -7,6 +7,7 @@ from support import DTYPES, needs_cupy, randn
 import aiter_lite
 from aiter_lite import BuildError, jit
 from aiter_lite.dispatch import Aligning, Routing, Sampling
+from aiter_lite.jit import cuda
 from aiter_lite.ops import module_sample
 from aiter_lite.target import Target
 
@@ -83,3 +84,16 @@ def test_a_new_shape_or_option_of_a_vocabulary_operator_compiles_nothing(device,
         aiter_lite.mask_logits(logits, top_k=k, top_p=p)
         aiter_lite.compat.vllm.apply_top_k_top_p(logits, ks, ps)
     assert requested == ["topk-float32", "sample-float32", "mask_logits-float32"]
+
+
+@needs_cupy
+@pytest.mark.parametrize(("arch", "built"), [("sm_103", 100), ("sm_121", 120), ("sm_110", None)])
+def test_an_arch_that_nvrtc_lacks_gets_the_binary_of_its_family(cache, monkeypatch, arch, built):
+    monkeypatch.setattr(cuda._nvrtc(), "getSupportedArchs", lambda: (75, 80, 86, 89, 90, 100, 120))
+    spec = Aligning("moe_sum", torch.float32).spec(Target("cuda", arch))
+    if built is None:
+        with pytest.raises(BuildError, match=r"NVRTC [0-9.]+ cannot compile for sm_110, only for sm_75, "):
+            jit.build(spec)
+    else:
+        library = jit.build(spec).read_bytes()
+        assert built in library[library.index(b"\x7fELF", 1) :][48:50]

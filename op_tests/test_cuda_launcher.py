@@ -61,6 +61,14 @@ def test_the_row_count_picks_the_tables_kernel(launch, arch, pdl):
         assert line.startswith(f"topk_{symbol} blocks={blocks} threads={row.threads} pdl={pdl} cluster=0 ")
 
 
+@pytest.mark.parametrize(("fitting", "cluster"), [(6, 4), (2, 2), (1, 1), (0, 1), (16, 8)])
+def test_a_slice_of_a_gpu_gets_the_clusters_that_it_holds(launch, fitting, cluster):
+    calls = [{"device": device, "tokens": 3, "vocab": LONG_ROW} for device in (0, 1, 1, 0)]
+    launches = map(numbers_in, launch(*calls, module=SAMPLING, SLICE_CLUSTER=fitting)[::2])
+    whole, part = (3 * 8, 8), (3 * cluster, cluster if cluster > 1 else 0)
+    assert [(each["blocks"], each["cluster"]) for each in launches] == [whole, part, part, whole]
+
+
 def sample_launches(launch, arch, shapes):
     """The blocks, cluster size (0 if none is asked for) and pdl of the one launch for each (rows, vocab)."""
     calls = [{"device": 0, "tokens": rows, "vocab": vocab} for rows, vocab in shapes]

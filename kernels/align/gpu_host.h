@@ -8,7 +8,7 @@ inline int align_on_gpu(const TVMFFIAny* args, int count, const gpu::Variant* va
   if (!call.check(gpu::DEVICE_TYPE)) return -1;
   if (call.weights) return 0;
   Alignment job = call.alignment();
-  const gpu::Variant& variant = gpu::variant_for(job.positions, variants);
+  const gpu::Variant variant = gpu::variant_for(job.positions, variants).fitted_to(call.device());
   job.slice = gpu::pieces(job.positions, MOST_PLACERS * variant.threads) * variant.threads;
   job.placers = job.slice ? gpu::pieces(job.positions, job.slice) : 0;
   const u32 clusters = gpu::pieces(job.placers + PADDERS, variant.cluster);

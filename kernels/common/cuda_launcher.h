@@ -33,6 +33,8 @@ struct Driver : Library {
   Function<void**> pop_context{this, "cuCtxPopCurrent_v2"};
   Function<void**, const void*, void*, void*, unsigned, void*, void*, unsigned> load{this, "cuLibraryLoadData"};
   Function<void**, void*, const char*> get_kernel{this, "cuLibraryGetKernel"};
+  Function<void**, void*> get_function{this, "cuKernelGetFunction"};
+  Function<int*, void*, const LaunchConfig*> largest_cluster{this, "cuOccupancyMaxPotentialClusterSize"};
   Function<const LaunchConfig*, void*, void**, void**> launch{this, "cuLaunchKernelEx"};
 
   template <class... Args, class... Given>
@@ -53,6 +55,7 @@ inline const Driver& driver() {
 struct Kernel {
   const char* name;
   void* handle = nullptr;  // belongs to no context, so it serves every device
+  u64 last_answer = 0;     // of `largest_cluster`, in the low byte, below the stream and the device that it holds for
 
   bool load() {
     static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
@@ -67,32 +70,59 @@ struct Kernel {
     return ok;
   }
 
-  bool launch_in_context(Launch launch) {
-    if (!__atomic_load_n(&handle, __ATOMIC_ACQUIRE) && !load()) return false;
-    void* stream = TVMFFIEnvGetStream(DEVICE_TYPE, launch.ordinal);
+  bool launch(Launch launch) {
     Attribute attributes[2];
     unsigned count = 0;
     if (launch.pdl != Pdl::off) attributes[count++] = {PROGRAMMATIC_STREAM_SERIALIZATION, {1}};
     if (launch.cluster > 1) attributes[count++] = {CLUSTER_DIMENSION, {int(launch.cluster), 1, 1}};
+    void* stream = TVMFFIEnvGetStream(DEVICE_TYPE, launch.ordinal);
     const LaunchConfig config = {{launch.blocks, 1, 1}, {launch.threads, 1, 1}, 0, stream, attributes, count};
-    return driver().run(driver().launch, &config, handle, &launch.parameter, nullptr);
+    const Driver& cuda = driver();
+    const auto start = [&] { return cuda.run(cuda.launch, &config, handle, &launch.parameter, nullptr); };
+    return on_device(launch.ordinal, start);
   }
 
-  // Leaves the thread's current context as it was.
-  bool launch(Launch launch) {
+  // A stream may have only some of its device's multiprocessors.
+  u32 largest_cluster(int ordinal, u32 threads) {
+    constexpr unsigned LARGEST = 8;
+    void* stream = TVMFFIEnvGetStream(DEVICE_TYPE, ordinal);
+    const u64 question = (reinterpret_cast<u64>(stream) << 8 | ordinal) << 8;
+    const u64 answer = __atomic_load_n(&last_answer, __ATOMIC_RELAXED) ^ question;
+    if (answer - 1 < LARGEST) return answer;
+
+    const Driver& cuda = driver();
+    const LaunchConfig config = {{LARGEST, 1, 1}, {threads, 1, 1}, 0, stream, nullptr, 0};
+    int blocks = 0;
+    const auto ask = [&] {
+      void* function;
+      return cuda.run(cuda.get_function, &function, handle) &&
+             cuda.run(cuda.largest_cluster, &blocks, function, &config);
+    };
+    if (!on_device(ordinal, ask)) return 1;  // the launch reports what is wrong, if it is wrong for that too
+    u32 size = LARGEST;
+    while (size > 1 && int(size) > blocks) size /= 2;
+    __atomic_store_n(&last_answer, question | size, __ATOMIC_RELAXED);
+    return size;
+  }
+
+ private:
+  // Does the work with the kernel loaded, and leaves the thread's current context as it was.
+  template <class Work>
+  bool on_device(int ordinal, const Work& work) {
     const Driver& cuda = driver();
     if (cuda.missing)
       return fail("RuntimeError", "%s not found: install an NVIDIA driver for CUDA 12 or later", cuda.missing);
+    const auto load_and_work = [&] { return (__atomic_load_n(&handle, __ATOMIC_ACQUIRE) || load()) && work(); };
     int device, current;
-    if (!cuda.run(cuda.get_device, &device, launch.ordinal)) return false;
-    if (cuda.current_device.call(&current) == 0 && current == device) return launch_in_context(launch);
+    if (!cuda.run(cuda.get_device, &device, ordinal)) return false;
+    if (cuda.current_device.call(&current) == 0 && current == device) return load_and_work();
 
     // Another device is current, or a new thread has no context yet.
     void* context;
     if (!cuda.run(cuda.retain_context, &context, device)) return false;
     bool ok = cuda.run(cuda.push_context, context);
     if (ok) {
-      ok = launch_in_context(launch);
+      ok = load_and_work();
       cuda.pop_context.call(&context);
     }
     cuda.release_context.call(device);
@@ -101,5 +131,8 @@ struct Kernel {
 };
 
 inline bool start(Kernel& kernel, Launch launch) { return kernel.launch(launch); }
+inline u32 largest_cluster(Kernel& kernel, int ordinal, u32 threads, u32 wanted) {
+  return at_most(wanted, kernel.largest_cluster(ordinal, threads));
+}
 
 }  // namespace gpu

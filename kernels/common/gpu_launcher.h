@@ -52,12 +52,20 @@ struct Launch {
 // Each backend defines these. A kernel is made from its name, and starts on the caller's stream of that device.
 struct Kernel;
 inline bool start(Kernel& kernel, Launch launch);
+// How many of the `wanted` blocks fit one cluster there, as a power of two. A slice of a GPU may hold fewer than 8.
+inline u32 largest_cluster(Kernel& kernel, int ordinal, u32 threads, u32 wanted);
 
 // A row of the capability table.
 struct Variant {
   Kernel* kernel;
   u32 most_rows, threads, lanes, cluster;
   Pdl pdl;
+
+  Variant fitted_to(int ordinal) const {
+    Variant fitted = *this;
+    if (cluster > 1) fitted.cluster = largest_cluster(*kernel, ordinal, threads, cluster);
+    return fitted;
+  }
 
   template <class Parameter>
   bool launch(int ordinal, u32 blocks, Parameter& parameter) const {

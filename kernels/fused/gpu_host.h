@@ -90,6 +90,7 @@ int route_and_align_on_gpu(const TVMFFIAny* args, TVMFFIAny* result, const gpu::
   // More blocks write the padding sooner, and all of them must run at once.
   constexpr u32 PER_BLOCK = 512, MOST_BLOCKS = 64;
   const gpu::Variant& variant = gpu::variant_for(job.rows, variants);
+  if (variant.fitted_to(call.device()).cluster < variant.cluster) return 0;  // its teams would be too few for the rows
   const u32 wanted = at_most(MOST_BLOCKS, gpu::pieces(job.alignment.sorted_length, PER_BLOCK));
   const u32 blocks = gpu::pieces(wanted, variant.cluster) * variant.cluster;
   job.sorted_share = gpu::pieces(job.alignment.sorted_length, blocks * 32) * 32;

@@ -22,6 +22,7 @@ int select_on_gpu(const TVMFFIAny* args, const gpu::Variant* variants) {
     gpu::Variant variant = gpu::variant_for(batch.rows, variants);
     variant.threads = THREADS;
     while (variant.cluster > 1 && batch.columns < int(variant.cluster) * LEAST_COLUMNS_PER_BLOCK) variant.cluster /= 2;
+    variant = variant.fitted_to(call.device());
     if (OPERATOR == Operator::topk) share_pages(batch, variant);
     return variant.launch(call.device(), batch.rows * variant.cluster << batch.part_shift, batch);
   };

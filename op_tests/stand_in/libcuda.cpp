@@ -12,6 +12,7 @@ static T field(const void* base, int offset) {
 }
 
 static constexpr int INVALID_VALUE = 1, INVALID_DEVICE = 101, INVALID_CONTEXT = 201, LAUNCH_FAILED = 719;
+static constexpr int INVALID_CLUSTER_SIZE = 912;
 static constexpr int CLUSTER_DIMENSION = 4, PROGRAMMATIC_STREAM_SERIALIZATION = 6, FIRST_HANDLE = 40;
 static int contexts[2] = {FIRST_HANDLE, FIRST_HANDLE + 1}, retained[2];
 static thread_local std::vector<int*> stack;
@@ -32,6 +33,16 @@ int cuLibraryLoadData(const void** library, const char* code) {
   return memcmp(code, "\177ELF", 4) != 0;
 }
 int cuLibraryGetKernel(const char** kernel, void*, const char* name) { return *kernel = name, 0; }
+int cuKernelGetFunction(const char** function, const char* kernel) {
+  return stack.empty() ? INVALID_CONTEXT : (*function = kernel, 0);
+}
+
+// Device 1 may be a slice of a GPU.
+static int largest_cluster() {
+  const char* of_slice = getenv("SLICE_CLUSTER");
+  return of_slice && stack.back() == contexts + 1 ? atoi(of_slice) : 8;
+}
+int cuOccupancyMaxPotentialClusterSize(int* blocks) { return *blocks = largest_cluster(), 0; }
 
 int current_ordinal() { return stack.empty() ? -1 : stack.back() - contexts; }
 void select_ordinal(int ordinal) { stack = {contexts + ordinal}; }
@@ -49,6 +60,7 @@ int cuLaunchKernelEx(const void* config, const char* kernel) {
     else if (id == CLUSTER_DIMENSION && field<int>(attribute, 12) == 1 && field<int>(attribute, 16) == 1) cluster = x;
     else return INVALID_VALUE;
   }
+  if (cluster > largest_cluster()) return INVALID_CLUSTER_SIZE;
   printf("%s blocks=%u threads=%u pdl=%d cluster=%d device=%d stream=%ld\n", kernel, field<unsigned>(config, 0),
          field<unsigned>(config, 12), pdl, cluster, current_ordinal(), field<long>(config, 32));
   return fflush(stdout);
