@@ -4,9 +4,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import ClassVar
 
-import torch
-
-from aiter_lite.jit import host
+from aiter_lite.jit import host, threads
 from aiter_lite.target import CPU_MACHINES
 
 
@@ -22,4 +20,4 @@ class Cpu:
         return host.version(CPU_MACHINES[arch])
 
     def bind(self, run: Callable[..., None]) -> Callable[..., None]:
-        return lambda *arguments: run(*arguments, torch.get_num_threads())
+        return lambda *arguments: run(*arguments, threads.count())

@@ -4,9 +4,12 @@ import os
 from collections.abc import Callable
 from pathlib import Path
 
-# Without this switch the import starts the CUDA driver, which a forked child then cannot use. It skips patches for
-# versions of torch older than ours and, in some releases, one for ROCm's current stream, which Hip.bind passes itself.
-_SWITCH = "TVM_FFI_DISABLE_TORCH_C_DLPACK"
+import torch
+
+# The import asks torch whether there is a GPU. That starts the driver, which a forked child then cannot use.
+# It asks in order to patch torch, for every library in the process. A torch for CUDA that we support needs no patch, so
+# there the step is skipped. Any other may, as ROCm's does for its current stream, so it answers without the driver.
+_SWITCH = "TVM_FFI_DISABLE_TORCH_C_DLPACK" if torch.version.cuda else "PYTORCH_NVML_BASED_CUDA_CHECK"
 _chosen = os.environ.get(_SWITCH)
 os.environ[_SWITCH] = "1"
 try:
