@@ -7,7 +7,18 @@ from aiter_lite import startup
 with startup.collector_paused():
     from aiter_lite import compat, distributed, version
     from aiter_lite.errors import BuildError
-    from aiter_lite.ops.aiter_names import biased_grouped_topk, grouped_topk, topk_gating, topk_sigmoid, topk_softmax
+    from aiter_lite.ops.aiter_names import (
+        biased_grouped_topk,
+        biased_grouped_topk_hip,
+        grouped_topk,
+        moe_fused_gate,
+        topk_gating,
+        topk_sigmoid,
+        topk_softmax,
+        topk_softmax_asm,
+        topk_softplus,
+    )
+    from aiter_lite.ops.aiter_references import biased_grouped_topk_torch, grouped_topk_torch
     from aiter_lite.ops.fused import gate, route_and_align
     from aiter_lite.ops.module_align import moe_align, moe_sum
     from aiter_lite.ops.routing import Router, route
@@ -28,12 +39,16 @@ __all__ = [
     "BuildError",
     "Router",
     "biased_grouped_topk",
+    "biased_grouped_topk_hip",
+    "biased_grouped_topk_torch",
     "compat",
     "distributed",
     "gate",
     "grouped_topk",
+    "grouped_topk_torch",
     "mask_logits",
     "moe_align",
+    "moe_fused_gate",
     "moe_sum",
     "route",
     "route_and_align",
@@ -43,4 +58,6 @@ __all__ = [
     "topk_gating",
     "topk_sigmoid",
     "topk_softmax",
+    "topk_softmax_asm",
+    "topk_softplus",
 ]

@@ -13,8 +13,9 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from aiter_lite import overlap
 from aiter_lite.native import LARGEST_FLOAT32, OPTION_DTYPES, Options, Report
-from aiter_lite.ops import arguments, module_sample, sampling, tracing
+from aiter_lite.ops import arguments, module_sample, sampling, tracing, writes
 from aiter_lite.ops.module_sample import LARGEST_INT64, MOST_COLUMNS
 from aiter_lite.ops.sampling import SAMPLE_NAMES
 
@@ -75,6 +76,8 @@ def sample(
         _draw_from_candidates(shard, sizes, group, options, raw, k, *results)
     else:
         _draw_from_whole_rows(shard, sizes, group, options, raw, *results)
+    if logprobs.requires_grad:
+        writes.replace_history(logprobs)
     return tokens, logprobs
 
 
@@ -247,8 +250,8 @@ def _check_per_row(logits: Tensor, options: Options, outputs: Mapping[str, Tenso
     if tracing.is_traced(logits) or 0 in leading:  # no addresses to compare
         return
     for name, output in outputs.items():
-        if any(size > 1 and stride == 0 for size, stride in zip(output.shape, output.stride(), strict=True)):
+        if overlap.overlaps_itself(output):
             raise ValueError(f"{name} must have elements that do not overlap, got strides {output.stride()}")
         for other, tensor in [("logits", logits), *tensors.items()]:
-            if other != name and tensor.data_ptr() == output.data_ptr():
+            if other != name and overlap.share_memory(output, tensor):
                 raise ValueError(f"{name} must have memory of its own, got that of {other}")

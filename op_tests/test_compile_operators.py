@@ -50,6 +50,15 @@ CASES = {
     aiter_lite.biased_grouped_topk: lambda logits, bias, weights, ids: aiter_lite.biased_grouped_topk(
         logits, bias, weights, ids, 4, 2, True, 2.5
     ),
+    aiter_lite.topk_softmax_asm: lambda weights, ids, sources, logits: aiter_lite.topk_softmax_asm(
+        weights, ids, sources, logits, True
+    ),
+    aiter_lite.biased_grouped_topk_hip: lambda logits, bias, weights, ids: aiter_lite.biased_grouped_topk_hip(
+        logits, bias, weights, ids, 4, 2, True, 2.5
+    ),
+    aiter_lite.moe_fused_gate: lambda logits, bias, weights, ids: aiter_lite.moe_fused_gate(
+        logits, bias, weights, ids, 4, 2, K, 0, 2.5
+    ),
     aiter_lite.moe_align: lambda picks, expert_map: aiter_lite.moe_align(picks, EXPERTS, BLOCK, expert_map=expert_map),
     aiter_lite.moe_sum: lambda slots, sums, picks, expert_map: aiter_lite.moe_sum(slots, sums, picks, expert_map),
     aiter_lite.topk: lambda vocab: aiter_lite.topk(vocab, 5, largest=False),
@@ -68,7 +77,7 @@ CASES = {
         logits, K, True, weights, ids
     ),
     sglang.topk_softmax: lambda weights, ids, logits, bias: sglang.topk_softmax(weights, ids, logits, True, 1.5, bias),
-    sglang.topk_sigmoid: lambda weights, ids, logits: sglang.topk_sigmoid(weights, ids, logits),
+    sglang.topk_sigmoid: lambda weights, ids, logits: sglang.topk_sigmoid(weights, ids, logits, True, None, 2.5, 1),
     sglang.moe_fused_gate: lambda logits, bias, num_valid: sglang.moe_fused_gate(
         logits, bias, K + 1, "Sigmoid", 1, True, 2.5, False, 0.0, 4, 2, num_token_non_padded=num_valid, packed_out=None
     ),
@@ -140,7 +149,8 @@ def inputs_of(case, rows, device):
 
 def test_every_public_operator_has_a_case():
     public = {getattr(module, name) for module in (aiter_lite, infiniops, sglang, vllm) for name in module.__all__}
-    assert public - {aiter_lite.BuildError, aiter_lite.compat, aiter_lite.distributed} == set(CASES)
+    plain_torch = {aiter_lite.biased_grouped_topk_torch, aiter_lite.grouped_topk_torch}
+    assert public - plain_torch - {aiter_lite.BuildError, aiter_lite.compat, aiter_lite.distributed} == set(CASES)
 
 
 @pytest.mark.sweep

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from support import DTYPES, ROOT, output_of, randn, refuses, start_python
 
 from aiter_lite import BuildError, gate, jit, route, route_and_align, shapes
-from aiter_lite.dispatch import Routing
+from aiter_lite.dispatch import Routing, Sampling
 from aiter_lite.jit import manifest
 from aiter_lite.jit.cache import entry_name
 from aiter_lite.ops import loading, module_fused
@@ -61,6 +61,22 @@ def test_fused_operators_are_recorded_with_their_steps(file, monkeypatch):
         router | {"op": "route_and_align"},
     ]
     assert {module["name"] for module in command("explain --json --manifest", file).json["modules"]} == set(loaded)
+
+
+def test_a_recording_on_a_cpu_holds_the_fused_operators_for_a_gpu(file, monkeypatch):
+    monkeypatch.setattr(jit.cache, "_load", lambda spec: lambda *_: None)
+    monkeypatch.setenv("AITER_LITE_RECORD", str(file))
+    call_fused("cpu")
+    for arch, fused in [("sm_90", ["gate", "route_and_align"]), (CPU.arch, [])]:
+        names = [each["name"] for each in command(f"explain --json --arch {arch} --manifest", file).json["modules"]]
+        assert sorted(name.split("-")[1] for name in names if name.startswith("module_fused")) == fused
+
+
+def test_a_recording_on_a_device_without_kernels_holds_its_calls(file, monkeypatch):
+    monkeypatch.setenv("AITER_LITE_RECORD", str(file))
+    monkeypatch.setattr(loading, "_warn_once", lambda _: None)
+    loading.load(Sampling("sample", torch.float16), torch.device("xpu"), "logits")
+    assert json.loads(file.read_text()) == {"format": 1, "arch": CPU.arch, "op": "sample", "dtype": "fp16"}
 
 
 @pytest.mark.slow

@@ -11,11 +11,11 @@ from aiter_lite.bench.command import sweep
 pytestmark = pytest.mark.contract
 
 
-def topk_softmax(logits, k, renormalize, shared=0, scoring=""):
+def topk_softmax(logits, k, renormalize, shared=0):
     leading, device = logits.shape[:-1], logits.device
     weights = poisoned(*leading, k + shared, dtype=torch.float32, device=device)
     ids, sources = (poisoned(*leading, k, dtype=torch.int32, device=device) for _ in range(2))
-    assert aiter.topk_softmax(weights, ids, sources, logits, renormalize, shared, scoring) is None
+    assert aiter.topk_softmax(weights, ids, sources, logits, renormalize, shared) is None
     assert sources.view(-1, k).tolist() == token_expert_indices(leading.numel(), k)
     return weights, ids
 
@@ -43,10 +43,9 @@ def test_tokens_are_numbered_in_logical_order(device, tokens):
 
 
 @pytest.mark.parametrize(("experts", "k", "shared"), [(128, 8, 1), (8, 2, 8), (60, 4, 40), (1500, 3, 2)])
-@pytest.mark.parametrize("scoring", ["", "sigmoid"])
-def test_shared_experts_follow_the_picks(device, experts, k, shared, scoring):
+def test_shared_experts_follow_the_picks(device, experts, k, shared):
     logits = hard_logits(experts + shared, torch.bfloat16, device).repeat(30, 1)
-    weights, ids = topk_softmax(logits, k, True, shared, scoring)
+    weights, ids = topk_softmax(logits, k, True, shared)
     reference.check(logits[:, :experts], weights[:, :k], ids, renormalize=True)
     expected = logits[:, experts:].double().sigmoid().nan_to_num(0.0)
     torch.testing.assert_close(weights[:, k:].double(), expected, rtol=2e-5, atol=1e-36)

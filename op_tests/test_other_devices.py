@@ -232,16 +232,6 @@ def test_a_seed_draws_the_cpu_kernels_token(monkeypatch):
     assert (torch.stack(tokens) != torch.stack(expected)).sum() <= 1  # a draw may fall on a rounding boundary
 
 
-def test_autograd_sees_no_write_and_outputs_may_come_from_inference_mode(monkeypatch):
-    OTHER_DEVICE.take_over(monkeypatch)
-    logits, weights = randn(3, 8).requires_grad_(), torch.zeros(3, 2, requires_grad=True)
-    with torch.inference_mode():
-        ids = torch.zeros(3, 2, dtype=torch.int32)
-    aiter_lite.route(logits, 2, out=(weights, ids))
-    reference.check(logits, weights.detach(), ids)
-    assert (weights.grad_fn, weights._version) == (None, 0)
-
-
 @pytest.mark.slow
 def test_the_largest_vocabulary_of_equal_tokens(monkeypatch):
     """Its mass is 2^63, which int64 cannot hold."""

@@ -168,6 +168,16 @@ def test_a_frozen_folder_with_only_routes_module_still_serves(cache, device, mon
     assert caplog.text.count("--op gate --dtype bf16 --num-experts 8 --topk 2") == 1
 
 
+def test_a_recording_on_a_cpu_holds_the_gate_that_a_gpu_will_call(cache, tmp_path, monkeypatch):
+    monkeypatch.setattr(integration, "_GATED_DEVICES", ("cuda",))
+    monkeypatch.setattr(jit.cache, "_load", lambda spec: lambda *_: None)
+    router = patched("mixtral", "cpu")
+    monkeypatch.setenv("AITER_LITE_RECORD", str(file := tmp_path / "used.jsonl"))
+    router(states(4, "cpu"))
+    modules = command("explain --json --arch sm_90 --manifest", file).json["modules"]
+    assert sum(module["name"].startswith("module_fused-gate") for module in modules) == 1
+
+
 DEEPSEEK_V3 = {"n_routed_experts": 256, "num_experts_per_tok": 8, "n_group": 8, "topk_group": 4}
 
 

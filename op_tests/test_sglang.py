@@ -29,6 +29,28 @@ def test_the_bias_of_topk_sigmoid_only_ranks(device):
     reference.check(logits, weights, ids, score="sigmoid", bias=bias, renormalize=True)
 
 
+@pytest.mark.parametrize("shared", [0, 1])
+@pytest.mark.parametrize("renormalize", [False, True])
+def test_topk_sigmoid_scales_only_renormalised_weights(device, renormalize, shared):
+    logits, bias = hard_logits(16, F32, device), small_bias(16, device)
+    weights, ids, _ = router_outputs(logits, 4 + shared)
+    sglang.topk_sigmoid(weights, ids, logits, renormalize, bias, 2.5, shared)
+    options = {"score": "sigmoid", "bias": bias, "renormalize": renormalize, "scale": 2.5 if renormalize else 1.0}
+    reference.check(logits, weights[:, :4], ids[:, :4], **options)
+    if shared:
+        expected = torch.ones(len(logits), device=device) if renormalize else weights[:, :4].sum(1) / 2.5
+        assert (ids[:, 4] == 16).all()
+        torch.testing.assert_close(weights[:, 4], expected, rtol=1e-6, atol=1e-36)
+
+
+def test_topk_sigmoid_takes_one_shared_expert_beside_a_routed_one(device):
+    logits = randn(3, 16, device=device)
+    with refuses(ValueError, "num_fused_shared_experts must be from 0 to 1, got 2"):
+        sglang.topk_sigmoid(*router_outputs(logits, 4)[:2], logits, True, None, 1.0, 2)
+    with refuses(ValueError, "the last dimension of topk_ids must be from 2 to 17 (the shared expert included), got 1"):
+        sglang.topk_sigmoid(*router_outputs(logits, 1)[:2], logits, True, None, 1.0, 1)
+
+
 @pytest.mark.parametrize(("cap", "biased", "renormalize"), [(0.0, True, True), (3.0, False, True), (3.0, True, False)])
 def test_softmax_takes_the_capped_logits_plus_the_bias(device, cap, biased, renormalize):
     logits, bias = randn(50, 16, device=device) * 2, randn(16, device=device, seed=1) if biased else None

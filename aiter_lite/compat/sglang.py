@@ -56,9 +56,32 @@ def topk_sigmoid(
     gating_output: Tensor,
     renormalize: bool = False,
     correction_bias: Tensor | None = None,
+    routed_scaling_factor: float = 1.0,
+    num_fused_shared_experts: int = 0,
 ) -> None:
-    """`route` with sigmoid scores, in place. k is the last dimension of `topk_ids`."""
-    module_topk.run(_NAMES, "sigmoid", gating_output, topk_weights, topk_ids, None, renormalize, bias=correction_bias)
+    """`route` with sigmoid scores, in place. The scale multiplies them only with `renormalize`.
+
+    A shared expert takes the last column of the outputs, with id E. Its weight is 1 with `renormalize`, and else the
+    sum of the others over the scale.
+    """
+    factor, shared = routed_scaling_factor, num_fused_shared_experts
+    if not (type(factor) is float and type(shared) is int and factor == 1.0 and shared == 0):  # the checks are slow
+        factor = arguments.finite("routed_scaling_factor", factor)
+        shared = arguments.integer("num_fused_shared_experts", shared, 0, 1)
+        renormalize = arguments.flag("renormalize", renormalize)
+    k, gate, scale = None, None, factor if renormalize is True else 1.0
+    if shared:
+        most = module_topk.count_experts("gating_output", gating_output) + 1
+        width = arguments.columns("topk_ids", topk_ids)
+        k = arguments.integer("the last dimension of topk_ids", width, 2, most, " (the shared expert included)") - 1
+        gate = module_gate.gate(_NAMES, "sglang")._replace(shared_weight=1.0 if renormalize else _inverse(factor))
+    logits, bias = gating_output, correction_bias
+    module_topk.run(
+        _NAMES, "sigmoid", logits, topk_weights, topk_ids, k, renormalize, None, bias, None, scale, False, shared, gate
+    )
+    if shared and not renormalize:
+        weights = topk_weights.detach()
+        weights[..., -1].mul_(weights[..., :-1].sum(-1))
 
 
 def moe_fused_gate(
@@ -94,9 +117,7 @@ def moe_fused_gate(
     factor = 1.0 if routed_scaling_factor is None else arguments.finite("routed_scaling_factor", routed_scaling_factor)
     scale, shared_weight = factor, 1.0
     if not arguments.flag("apply_routed_scaling_factor_on_output", apply_routed_scaling_factor_on_output):
-        if shared and abs(factor) * arguments.LARGEST_FLOAT32 < 1:
-            raise ValueError(f"routed_scaling_factor must have an inverse, the shared experts' weight, got {factor}")
-        scale, shared_weight = 1.0, 1 / factor if shared else 0.0
+        scale, shared_weight = 1.0, _inverse(factor) if shared else 0.0
 
     if type(num_expert_group) is int and num_expert_group in (0, 1):  # SGLang then ignores topk_group
         num_expert_group = topk_group = 1
@@ -122,3 +143,9 @@ def moe_fused_gate(
         gate,
     )
     return weights, ids
+
+
+def _inverse(factor: float) -> float:
+    if abs(factor) * arguments.LARGEST_FLOAT32 < 1:
+        raise ValueError(f"routed_scaling_factor must have an inverse, the shared experts' weight, got {factor}")
+    return 1 / factor

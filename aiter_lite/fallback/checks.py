@@ -2,7 +2,8 @@
 
 import torch
 from torch import Tensor
-from torch._subclasses import FakeTensor
+
+from aiter_lite.overlap import overlaps_itself, share_memory
 
 
 class Call:
@@ -16,8 +17,6 @@ class Call:
         for role, tensor in self.tensors.items():
             if tensor.device != first.device or tensor.layout is not torch.strided:
                 raise ValueError(f"{{{role}.name}} must be a dense tensor on the device of {{{self.input}.name}}")
-            if isinstance(tensor, FakeTensor):
-                raise ValueError(f"{{{role}.name}} must have memory, got a {{{role}.type}} with none")
 
     def require(self, holds: bool, role: str, rule: str, got: str = "shape") -> None:
         if not holds:
@@ -41,7 +40,7 @@ class Call:
 
     def check_apart(self, role: str, but: str = "") -> None:
         for other, tensor in self.tensors.items():
-            if other not in (role, but) and _share_memory(self.tensors[role], tensor):
+            if other not in (role, but) and share_memory(self.tensors[role], tensor):
                 raise ValueError(f"{{{role}.name}} must have memory of its own, got that of {{{other}.name}}")
 
     def check_output_rows(self, role: str, columns: int) -> None:
@@ -50,25 +49,3 @@ class Call:
             self.check_apart(role)
             writable = not overlaps_itself(output) and (columns == 1 or output.stride(-1) == 1)
             self.require(writable, role, "have contiguous rows that do not overlap", "strides")
-
-
-def overlaps_itself(tensor: Tensor) -> bool:
-    """No two elements overlap if each dimension steps past all that the dimensions with smaller strides cover."""
-    covered = 1
-    for stride, size in sorted(zip(tensor.stride(), tensor.shape, strict=True)):
-        if size > 1 and stride < covered:
-            return True
-        covered += (size - 1) * stride
-    return False
-
-
-def _share_memory(first: Tensor, second: Tensor) -> bool:
-    if first.is_cpu or first.is_cuda:  # where two storages may borrow the same memory
-        start, other_start = first.data_ptr(), second.data_ptr()
-    elif first.untyped_storage() is second.untyped_storage():  # on MPS `data_ptr` is no address
-        start, other_start = (int(tensor.storage_offset()) * tensor.itemsize for tensor in (first, second))
-    else:
-        return False
-    if not (first.is_contiguous() and second.is_contiguous()):  # they may be interleaved
-        return start == other_start
-    return start < other_start + second.nbytes and other_start < start + first.nbytes

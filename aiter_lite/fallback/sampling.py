@@ -5,10 +5,11 @@ import math
 import torch
 from torch import Tensor
 
-from aiter_lite.fallback.checks import Call, overlaps_itself
+from aiter_lite.fallback.checks import Call
 from aiter_lite.fallback.philox import philox
 from aiter_lite.fallback.steps import flat, keys_of, without_nan, write
 from aiter_lite.native import LARGEST_FLOAT32, OPTION_DTYPES, Options, Report
+from aiter_lite.overlap import overlaps_itself
 
 BEST_MASS = 2**39
 MOST = {"temperature": LARGEST_FLOAT32, "top_p": 1.0, "min_p": 1.0}  # of the options that are not integers

@@ -41,7 +41,7 @@ def flat(tensor: Tensor, *shape: int) -> Tensor:
 
 
 def write(*pairs: tuple[Tensor | None, Tensor]) -> None:
-    """Copies each result to its output, if it has one. As with the kernels, autograd sees nothing of it."""
+    """Copies each result to its output, if it has one. As for a kernel, the caller tells autograd."""
     for output, result in pairs:
         if output is not None:
             with torch.inference_mode(output.is_inference()):

@@ -9,9 +9,10 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch._C import _are_functorch_transforms_active
 from torch.autograd import forward_ad
 
-from aiter_lite import BuildError, gate, route
+from aiter_lite import BuildError, gate, route, settings
 from aiter_lite.dispatch import Fusing, Routing
 from aiter_lite.integrations._logits_processor import MaskLogitsProcessor
 from aiter_lite.integrations._router_binding import bind, unbind
@@ -122,8 +123,9 @@ def _forward(router: nn.Module, hidden_states: Tensor) -> Any:
         form is None
         or router.training
         or torch.is_grad_enabled()
+        or _are_functorch_transforms_active()
         or forward_ad._current_level >= 0  # no_grad does not stop forward-mode gradients
-        or torch.jit.is_tracing()  # type: ignore[attr-defined, no-untyped-call]  # a trace would miss the kernel
+        or torch.jit.is_tracing()  # type: ignore[attr-defined, no-untyped-call]  # which the operators refuse
         or type(hidden_states) is not Tensor
         or hidden_states.dtype not in arguments.FLOAT_DTYPES
         or not _is_supported(hidden_states.device)
@@ -136,7 +138,7 @@ def _gate(
     router: Any, hidden: Tensor, linear_bias: Tensor | None = None, upcast: bool = False, **options: Any
 ) -> tuple[Tensor, Tensor, Tensor]:
     """`in_two_steps`, through `gate` where that has a kernel. It needs no casts, since it sums in float32."""
-    if hidden.device.type in _GATED_DEVICES and _is_plain(router, hidden, linear_bias, upcast):
+    if (hidden.device.type in _GATED_DEVICES or _is_recording()) and _is_plain(router, hidden, linear_bias, upcast):
         weight, dtype = router.weight, torch.float32 if upcast else hidden.dtype
         sizes = (weight.shape[0], router.top_k, options.get("num_groups", 1), options.get("topk_groups", 1))
         experts, k, *groups = [operator.index(size) for size in sizes]  # which makes symbols constants
@@ -166,6 +168,11 @@ def _is_supported(device: torch.device) -> bool:
 
 
 @torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
+def _is_recording() -> bool:
+    return settings.manifest_file() is not None
+
+
+@torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
 def _is_fused(*shape: Any) -> bool:
     return _loads_gate(*shape)
 
@@ -175,6 +182,7 @@ def _loads_gate(device: torch.device, hidden: torch.dtype, weight: torch.dtype, 
     """`routing` has the leading fields of `Routing`, one by one, since Dynamo can pass only constants."""
     shape = Fusing("gate", Routing(*routing)._replace(dialect="route").without_idle_groups(), hidden, weight)
     if not loading.most_fused_rows(shape, device):
+        loading.record(shape, device)
         return False
     try:
         loading.load(shape, device, "hidden_states")

@@ -1,5 +1,7 @@
 """Routing under aiter's names and argument order, so that `import aiter_lite as aiter` works."""
 
+from collections.abc import Mapping
+
 from torch import Tensor
 
 from aiter_lite.ops import arguments, cupy_arrays, module_gate, module_topk
@@ -14,6 +16,8 @@ _NAMES = {
     "score": "score_func",
 }
 _GROUPED_NAMES = _NAMES | {"ids": "topk_ids", "num_groups": "num_expert_group", "topk_groups": "topk_group"}
+_HIP_NAMES = _GROUPED_NAMES | {"topk_groups": "topk_grp"}
+_FUSED_NAMES = _GROUPED_NAMES | {"logits": "input", "bias": "bias", "k": "topk"}
 
 
 def topk_sigmoid(topk_weights: Tensor, topk_indices: Tensor, gating_output: Tensor) -> None:
@@ -23,7 +27,7 @@ def topk_sigmoid(topk_weights: Tensor, topk_indices: Tensor, gating_output: Tens
     """
     if not isinstance(gating_output, Tensor) and cupy_arrays.is_array(gating_output):
         return cupy_arrays.call(topk_sigmoid, gating_output, locals())
-    module_topk.run(_NAMES, "sigmoid", gating_output, topk_weights, topk_indices)
+    module_topk.run(_NAMES, "sigmoid", gating_output, topk_weights, topk_indices, spare_columns=True)
 
 
 def topk_softmax(
@@ -33,20 +37,22 @@ def topk_softmax(
     gating_output: Tensor,
     need_renorm: bool,
     num_shared_experts: int = 0,
-    shared_expert_scoring_func: str = "",
+    shared_expert_scoring_func: str = "sigmoid",
 ) -> None:
     """Writes the ids of each row's k largest logits, and their softmax scores, renormalised if `need_renorm`.
 
     k is the last dimension of `topk_indices`, and `token_expert_indices[t, j]` becomes `j * T + t`. The last
-    `num_shared_experts` columns of the logits take no part in routing: their sigmoids follow the k weights in a
-    `topk_weights` that is so much wider. `shared_expert_scoring_func` is "" or "sigmoid", which mean the same.
+    `num_shared_experts` columns of the logits take no part in routing: their sigmoids follow the k weights, unless
+    `shared_expert_scoring_func` is "". Further columns of `topk_weights` stay as they are.
     """
     if not isinstance(gating_output, Tensor) and cupy_arrays.is_array(gating_output):
         return cupy_arrays.call(topk_softmax, gating_output, locals())
     if type(num_shared_experts) is not int or num_shared_experts:
         num_shared_experts = module_topk.count_shared("gating_output", gating_output, num_shared_experts)
-    if shared_expert_scoring_func != "":
+    if shared_expert_scoring_func != "sigmoid":
         arguments.one_of("shared_expert_scoring_func", shared_expert_scoring_func, ("", "sigmoid"))
+        if num_shared_experts:
+            gating_output, num_shared_experts = gating_output[..., :-num_shared_experts], 0
     module_topk.run(
         _NAMES,
         "softmax",
@@ -56,7 +62,15 @@ def topk_softmax(
         renormalize=need_renorm,
         sources=token_expert_indices,
         num_shared=num_shared_experts,
+        spare_columns=True,
     )
+
+
+def topk_softmax_asm(
+    topk_weights: Tensor, topk_indices: Tensor, token_expert_indices: Tensor, gating_output: Tensor, need_renorm: bool
+) -> None:
+    """`topk_softmax`, under the name of aiter's second kernel for it."""
+    topk_softmax(topk_weights, topk_indices, token_expert_indices, gating_output, need_renorm)
 
 
 def topk_gating(
@@ -69,11 +83,13 @@ def topk_gating(
     score_func: str = "sqrtsoftplus",
     num_shared_experts: int = 0,
 ) -> None:
-    """`route` with any score and no groups, in place. k and shared experts are as for `topk_softmax`."""
+    """`route` with any score and no groups, in place. An empty bias is none. The rest is as for `topk_softmax`."""
     if not isinstance(gating_output, Tensor) and cupy_arrays.is_array(gating_output):
         return cupy_arrays.call(topk_gating, gating_output, locals())
     if type(num_shared_experts) is not int or num_shared_experts:
         num_shared_experts = module_topk.count_shared("gating_output", gating_output, num_shared_experts)
+    if isinstance(correction_bias, Tensor) and not correction_bias.numel():
+        correction_bias = None
     module_topk.run(
         _NAMES,
         score_func,
@@ -84,7 +100,11 @@ def topk_gating(
         bias=correction_bias,
         scale=arguments.finite("routed_scaling_factor", routed_scaling_factor),
         num_shared=num_shared_experts,
+        spare_columns=True,
     )
+
+
+topk_softplus = topk_gating
 
 
 def grouped_topk(
@@ -112,6 +132,7 @@ def grouped_topk(
         renormalize=need_renorm,
         scale=arguments.finite("routed_scaling_factor", routed_scaling_factor),
         gate=module_gate.gate(_GROUPED_NAMES, "aiter", num_expert_group, topk_group),
+        spare_columns=True,
     )
 
 
@@ -131,14 +152,70 @@ def biased_grouped_topk(
     """
     if not isinstance(gating_output, Tensor) and cupy_arrays.is_array(gating_output):
         return cupy_arrays.call(biased_grouped_topk, gating_output, locals())
+    options = (num_expert_group, topk_group, need_renorm, routed_scaling_factor)
+    _route_by_bias(_GROUPED_NAMES, gating_output, correction_bias, topk_weights, topk_ids, *options)
+
+
+def biased_grouped_topk_hip(
+    gating_output: Tensor,
+    correction_bias: Tensor,
+    topk_weights: Tensor,
+    topk_ids: Tensor,
+    num_expert_group: int,
+    topk_grp: int,
+    need_renorm: bool,
+    routed_scaling_factor: float = 1.0,
+) -> None:
+    """`biased_grouped_topk`, under the name of aiter's kernel for few tokens."""
+    if not isinstance(gating_output, Tensor) and cupy_arrays.is_array(gating_output):
+        return cupy_arrays.call(biased_grouped_topk_hip, gating_output, locals())
+    options = (num_expert_group, topk_grp, need_renorm, routed_scaling_factor)
+    _route_by_bias(_HIP_NAMES, gating_output, correction_bias, topk_weights, topk_ids, *options)
+
+
+def moe_fused_gate(
+    input: Tensor,
+    bias: Tensor,
+    topk_weights: Tensor,
+    topk_ids: Tensor,
+    num_expert_group: int,
+    topk_group: int,
+    topk: int,
+    n_share_experts_fusion: int,
+    routed_scaling_factor: float = 1.0,
+) -> tuple[Tensor, Tensor]:
+    """`biased_grouped_topk` that always renormalises, and returns its two outputs. Shared experts are refused."""
+    if not isinstance(input, Tensor) and cupy_arrays.is_array(input):
+        return cupy_arrays.call(moe_fused_gate, input, locals())
+    arguments.lacking({"n_share_experts_fusion": n_share_experts_fusion}, {"n_share_experts_fusion": 0})
+    k = module_topk.check_k("topk", topk, module_topk.count_experts("input", input))
+    options = (num_expert_group, topk_group, True, routed_scaling_factor, k)
+    _route_by_bias(_FUSED_NAMES, input, bias, topk_weights, topk_ids, *options)
+    return topk_weights, topk_ids
+
+
+def _route_by_bias(
+    names: Mapping[str, str],
+    logits: Tensor,
+    bias: Tensor,
+    weights: Tensor,
+    ids: Tensor,
+    num_groups: int,
+    topk_groups: int,
+    renormalize: bool,
+    scale: float,
+    k: int | None = None,
+) -> None:
     module_topk.run(
-        _GROUPED_NAMES,
+        names,
         "sigmoid",
-        gating_output,
-        topk_weights,
-        topk_ids,
-        renormalize=need_renorm,
-        bias=arguments.tensor("correction_bias", correction_bias),
-        scale=arguments.finite("routed_scaling_factor", routed_scaling_factor),
-        gate=module_gate.gate(_GROUPED_NAMES, "aiter", num_expert_group, topk_group),
+        logits,
+        weights,
+        ids,
+        k,
+        renormalize,
+        bias=arguments.tensor(names["bias"], bias),
+        scale=arguments.finite("routed_scaling_factor", scale),
+        gate=module_gate.gate(names, "aiter", num_groups, topk_groups),
+        spare_columns=True,
     )

@@ -6,12 +6,17 @@ from collections.abc import Collection, Hashable, Mapping, Sequence
 from types import SimpleNamespace
 from typing import Any
 
-from torch import Tensor, strided
+from torch import SymInt, Tensor, strided
+from torch._subclasses.fake_tensor import is_fake
 from torch.compiler import is_dynamo_compiling
+from torch.nn import Parameter
 
 from aiter_lite.native import FLOAT_DTYPES as FLOAT_DTYPES
 from aiter_lite.native import INDEX_DTYPES as INDEX_DTYPES
 from aiter_lite.native import LARGEST_FLOAT32 as LARGEST_FLOAT32
+from aiter_lite.ops.tracers import is_traced
+
+ORDINARY = (Tensor, Parameter)
 
 
 def tensor(name: str, value: object) -> Tensor:
@@ -19,8 +24,12 @@ def tensor(name: str, value: object) -> Tensor:
         raise TypeError(f"{name} must be a torch.Tensor, got {type(value).__name__}")
     if value.layout is not strided or value.is_nested:
         raise TypeError(f"{name} must be a dense tensor, got {'a nested one' if value.is_nested else value.layout}")
-    if not is_dynamo_compiling() and value.is_neg():  # Dynamo cannot trace is_neg
+    if is_dynamo_compiling():  # it cannot trace the rest, which the graph checks when it runs
+        return value
+    if value.is_neg():
         raise TypeError(f"{name} must hold its own values, got a lazily negated view: call resolve_neg() on it")
+    if type(value) not in ORDINARY and not is_traced(value) and _lacks_memory(value):
+        raise ValueError(f"{name} must have memory, got a {type(value).__name__} with none")
     return value
 
 
@@ -66,7 +75,9 @@ def integer(name: str, value: Any, least: int, most: int, limit: str = "") -> in
     if type(value) is int and least <= value <= most:
         return value
     # A tensor would convert, but by waiting for its device.
-    if isinstance(value, bool) or not isinstance(value, (int, numbers.Integral)):
+    if isinstance(value, bool) or not isinstance(value, (int, numbers.Integral, SymInt)):
+        if isinstance(value, Tensor):
+            is_traced(value)  # torch.jit.trace makes a tensor of each size, and is better refused by name
         raise TypeError(f"{name} must be an integer, got {type(value).__name__}")
     if not least <= (number := operator.index(value)) <= most:
         raise ValueError(f"{name} must be from {least} to {most}{limit}, got {number}")
@@ -127,6 +138,14 @@ def reword(error: Exception, names: Mapping[str, str], tensors: Mapping[str, Ten
         for role, value in tensors.items()
     }
     return type(error)(str(error).format_map(described))
+
+
+def _lacks_memory(value: Tensor) -> bool:
+    """A module cannot tell: the address of such a tensor's slice is its offset, and so is not null."""
+    if is_fake(value):
+        return True
+    offset = value.storage_offset() * value.itemsize
+    return (value.is_cpu or value.is_cuda) and value.numel() > 0 and value.data_ptr() == offset
 
 
 def _either(choices: Collection[object]) -> str:

@@ -7,8 +7,9 @@ from collections.abc import Callable
 
 import torch
 
-from aiter_lite import jit
+from aiter_lite import jit, settings
 from aiter_lite.dispatch import Fusing, Shape
+from aiter_lite.jit import manifest
 from aiter_lite.target import target_of
 
 # These get a kernel or an error, never a slower substitute. torch calls AMD's GPUs "cuda" too.
@@ -22,11 +23,18 @@ def load(shape: Shape, device: torch.device, argument: str) -> Callable[..., Non
     from aiter_lite import fallback
 
     _warn_once(device.type)
+    record(shape, device)
     return fallback.load(shape)
 
 
 def most_fused_rows(shape: Fusing, device: torch.device) -> int:
     return shape.most_rows(target_of(device)) if device.type in NEVER_FALL_BACK else 0
+
+
+def record(shape: Shape, device: torch.device) -> None:
+    """For a call that needs no module here. It may need one on the arch that the manifest is built for."""
+    if path := settings.manifest_file():
+        manifest.append(path, shape.spec(target_of(device if device.type in NEVER_FALL_BACK else torch.device("cpu"))))
 
 
 @functools.cache

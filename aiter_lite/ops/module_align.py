@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from aiter_lite.dispatch import Aligning
-from aiter_lite.ops import arguments, cupy_arrays, loading, tracing
+from aiter_lite.ops import arguments, cupy_arrays, loading, tracing, writes
 from aiter_lite.ops.module_gate import MOST_EXPERTS
 
 LARGEST_INT32 = 2**31 - 1
@@ -82,6 +82,7 @@ def moe_sum(input: Tensor, output: Tensor, topk_ids: Tensor | None = None, exper
     if tracing.is_traced(input):
         return _sum_op(*tracing.operands(_SUM_NAMES, _by_role(_SUM_ROLES, tensors), _SUM_ROLES))
     _run(Aligning("moe_sum", input.dtype), _SUM_NAMES, _SUM_ROLES, tensors, num_experts)
+    writes.announce((output,))
 
 
 def empty_outputs(topk_ids: Tensor, blocks: int, block_size: int) -> tuple[Tensor, Tensor, Tensor]:
@@ -128,6 +129,7 @@ def align(
         operands = tracing.operands(names, _by_role(_ALIGN_ROLES, tensors), _ALIGN_ROLES)
         return _align_op(tracing.pack(names), num_experts, block_size, any_length, *operands)
     _run(Aligning("moe_align", None, num_experts), names, _ALIGN_ROLES, tensors, num_experts, block_size, any_length)
+    writes.announce((*outputs,) if kept is None else (*outputs, kept))
 
 
 def check_before_routing(
@@ -156,6 +158,7 @@ def align_after_routing(
     """An eager `align`, for a caller that has checked the types and made the map contiguous."""
     tensors = (topk_ids.contiguous(), expert_map, *outputs, None)
     _run(Aligning("moe_align", None, num_experts), names, _ALIGN_ROLES, tensors, num_experts, block_size, False)
+    writes.announce((*outputs,))
 
 
 def _run(

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, UntypedStorage
 
 from aiter_lite.dispatch import Fusing, Routing
-from aiter_lite.ops import arguments, loading, module_align, module_gate, module_topk, routing, tracing
+from aiter_lite.ops import arguments, loading, module_align, module_gate, module_topk, routing, tracing, writes
 
 # Above so many values of the weight, the gate's `most_rows` shrinks in proportion. Few experts count as FEWEST_COLUMNS,
 # since they leave most of the GPU idle.
@@ -150,10 +150,11 @@ def gate(
     if module and 0 < rows * max(weights, TABLE_WEIGHTS) <= most_rows * TABLE_WEIGHTS:
         mail = torch.empty(rows * (columns + 1) * _MAIL_BYTES, dtype=torch.uint8, device=device)
         try:
-            if module(hidden, *routed.native(), weight, linear_bias, logits, mail):
-                return
+            served = module(hidden, *routed.native(), weight, linear_bias, logits, mail)
         except Exception as error:
             raise _named(error, _GATE_NAMES, _by_role(_GATE_ROLES, (hidden, weight, linear_bias), routed)) from None
+        if served:
+            return writes.announce((routed.weights, routed.ids))
     _check_together(_GATE_NAMES, _GATE_ROLES, (hidden, weight, linear_bias), routed)
     logits = empty_logits(hidden, columns, logits_dtype) if logits is None else logits
     _project(hidden, weight, linear_bias, logits)
@@ -186,10 +187,13 @@ def route_and_align(
     most_rows, module = _loaded.get((fusing, device)) or _load(fusing, device, "logits", routed)
     if module and 0 < rows <= most_rows:
         try:
-            if module(logits, *routed.native(), routed.ids, expert_map, *outputs, None, columns, block_size, False):
-                return
+            served = module(
+                logits, *routed.native(), routed.ids, expert_map, *outputs, None, columns, block_size, False
+            )
         except Exception as error:
             raise _named(error, _ALIGN_NAMES, _by_role(_ALIGN_ROLES, (logits, expert_map, *outputs), routed)) from None
+        if served:
+            return writes.announce((routed.weights, routed.ids, *outputs)) if given else None
     if given or expert_map is not None:
         _check_together(_ALIGN_NAMES, _ALIGN_ROLES, (logits, expert_map, *outputs), routed)
     aligning = (_ALIGN_NAMES, routed.ids, columns, block_size, expert_map, outputs)
@@ -235,7 +239,8 @@ def _load(fusing: tuple[Any, ...], device: torch.device, argument: str, routed: 
     shape = Fusing(operator, router.without_idle_groups(), *dtypes)
     for step in shape.steps():
         loading.load(step, device, argument)
-    most_rows = loading.most_fused_rows(shape, device)
+    if not (most_rows := loading.most_fused_rows(shape, device)):
+        loading.record(shape, device)
     plan = _loaded[fusing, device] = _Plan(most_rows, loading.load(shape, device, argument) if most_rows else None)
     return plan
 

@@ -10,7 +10,7 @@ from torch import Tensor
 from aiter_lite.dispatch import Sampling
 from aiter_lite.native import LARGEST_FLOAT32
 from aiter_lite.native import Options as Options
-from aiter_lite.ops import arguments, loading, tracing
+from aiter_lite.ops import arguments, loading, tracing, writes
 
 MOST_COLUMNS = 2**24
 LARGEST_INT64 = 2**63 - 1
@@ -40,9 +40,11 @@ def run(
         sampling = Sampling(operator, logits.dtype)
         module = _loaded[key] = loading.load(sampling, logits.device, names.get("logits", "logits"))
     try:
-        return module(logits, values, ids, *options, variant)
+        module(logits, values, ids, *options, variant)
     except Exception as error:
         failure = error
+    else:
+        return writes.announce((values,), logits) if ids is None else writes.announce((values, ids))
     tensors = _by_role(logits, values, ids, options)
     names = {role: names.get(role, role) for role in tensors}
     arguments.same_device(names, tensors)  # a meta tensor fails before it reaches the module's own checks
@@ -83,7 +85,7 @@ def draw_options(
         integer_option("top_k", top_k),
         real_option("top_p", top_p),
         real_option("min_p", min_p),
-        -1 if seed is None else integer_option("seed", seed),
+        -1 if seed is None else integer_option("seed", seed, -1),
         integer_option("offset", offset, 0),
     )
 
@@ -141,4 +143,5 @@ _op = tracing.define(
     "Tensor? drawn_entropy, float temperature, SymInt top_k, float top_p, float min_p, SymInt seed, SymInt offset, "
     "int entropy",
     _replay,
+    masked=lambda names, operator, variant, logits, *_: logits if operator == "mask_logits" else None,
 )

@@ -8,7 +8,10 @@ from torch import Tensor
 
 from aiter_lite.dispatch import Routing
 from aiter_lite.ops import arguments, loading, tracing
+from aiter_lite.ops.arguments import ORDINARY
 from aiter_lite.ops.module_gate import MOST_EXPERTS, Gate, check_groups
+from aiter_lite.ops.tracers import is_traced
+from aiter_lite.ops.writes import announce
 
 SCORES = ("softmax", "sigmoid", "sqrtsoftplus", "identity")
 
@@ -30,41 +33,53 @@ def run(
     zero_padded_weights: bool = False,
     num_shared: int = 0,
     gate: Gate | None = None,
+    spare_columns: bool = False,
 ) -> None:
     """Routes into the outputs. `names` holds the caller's name for each argument, for errors.
 
-    k defaults to the width of `ids`, and `sources` is token_expert_indices. The caller has checked `scale`,
-    `num_shared` and that `k` is a positive int. What selects a module is checked on its first use, and the module
-    checks the tensors on every call.
+    k defaults to the width of `ids`, and `sources` is token_expert_indices. With `spare_columns`, `weights` may
+    be wider than the results. The caller has checked `scale`, `num_shared` and that `k` is a positive int. What selects
+    a module is checked on its first use, and the module checks the tensors on every call.
     """
-    if tracing.is_traced(logits):
+    if is_traced(logits):
+        if spare_columns:
+            width = arguments.columns(names["ids"], ids) + num_shared
+            weights = weights[..., :width] if arguments.columns(names["weights"], weights) > width else weights
         tensors = _by_role(logits, weights, ids, sources, padding, bias, gate)
         return _trace(names, tensors, score, k, renormalize, scale, zero_padded_weights, num_shared, gate)
     try:
         bias_dtype = None if bias is None else bias.dtype
         width = k or ids.shape[-1]
+        if spare_columns and weights.shape[-1] > width + num_shared:
+            weights = weights[..., : width + num_shared]
         steps = gate and (gate[:3], gate.softcap > 0, gate.hash_table is None, gate.num_valid is None)
         key = (logits.device, logits.dtype, logits.shape[-1], width, score, renormalize, bias_dtype, num_shared, steps)
-        # DLPack would let through other libraries' arrays, and drops the sign of a negated view.
+        # DLPack would let through other libraries' arrays and fake tensors, and drops the sign of a negated view.
         plain = (
-            isinstance(ids, Tensor)
-            and (sources is None or isinstance(sources, Tensor))
-            and (padding is None or isinstance(padding, Tensor))
-            and not (logits.is_neg() or weights.is_neg() or (bias is not None and bias.is_neg()))
+            type(logits) is type(weights) is type(ids) is Tensor
+            and (sources is None or type(sources) is Tensor)
+            and (padding is None or type(padding) is Tensor)
+            and (bias is None or (type(bias) in ORDINARY and not bias.is_neg()))
+            and not (logits.is_neg() or weights.is_neg())
         )
         module = _loaded.get(key) if plain else None
     except (AttributeError, IndexError, RuntimeError, TypeError):
-        module = None  # _check names the cause
+        key, module = (), None  # _check, or else the module, names the cause
     if module is None:
         tensors = _by_role(logits, weights, ids, sources, padding, bias, gate)
         routing = _check(names, tensors, score, k, renormalize, num_shared, gate)
-        module = _loaded[key] = loading.load(routing, logits.device, names["logits"])
+        module = _loaded.get(key) or loading.load(routing, logits.device, names["logits"])
+        if key:
+            _loaded[key] = module
     try:
         if gate is None:
-            return module(logits, weights, ids, sources, padding, bias, scale, zero_padded_weights)
-        return module(logits, weights, ids, sources, padding, bias, scale, zero_padded_weights, *gate[3:])
+            module(logits, weights, ids, sources, padding, bias, scale, zero_padded_weights)
+        else:
+            module(logits, weights, ids, sources, padding, bias, scale, zero_padded_weights, *gate[3:])
     except Exception as error:
         failure = error
+    else:
+        return announce((weights, ids) if sources is None else (weights, ids, sources))
     tensors = _by_role(logits, weights, ids, sources, padding, bias, gate)
     # A sparse or meta tensor fails before it reaches the module's own checks.
     _check(names, tensors, score, k, renormalize, num_shared, gate)

@@ -34,7 +34,7 @@ def route(
 ) -> tuple[Tensor, Tensor]:
     """Picks each token's k best experts, and returns their float32 weights and their ids, both [..., k].
 
-    Results descend by key, ties go to the lower id, and NaN counts as -inf.
+    Results descend by key, ties go to the lower id, and a NaN logit ranks as -inf, whatever its bias.
 
     Args:
         logits: [..., E] in float32, float16 or bfloat16, with any strides.
@@ -89,7 +89,8 @@ def _route(
 ) -> tuple[Tensor, Tensor]:
     if type(k) is not int or k < 1 or out is None:
         k = module_topk.check_k("k", k, module_topk.count_experts("logits", logits, shared))
-    scale = arguments.finite("scale", scale)
+    if type(scale) is not float or scale != 1.0:
+        scale = arguments.finite("scale", scale)
     weights, ids = outputs(logits, k + shared, index_dtype, out)
     module_topk.run(
         NAMES, score, logits, weights, ids, k, renormalize, None, bias, is_padding, scale, True, shared, gate

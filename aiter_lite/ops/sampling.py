@@ -55,7 +55,7 @@ def sample(
         top_k: keeps exactly so many tokens. 0 or less keeps all.
         top_p: keeps the fewest best tokens whose probabilities reach it.
         min_p: keeps the tokens that are at least this many times as likely as the best.
-        seed: with `offset`, fixes the draw. Where it is None or negative, `generator` supplies the randomness.
+        seed: with `offset`, fixes the draw. Where it is None, -1 or negative in a tensor, `generator` does.
         offset: counts the draws made with one seed.
         generator: on the device of the logits. The default is torch's.
         raw_logprobs: give the logprob under softmax(logits), rather than under the distribution drawn from.

@@ -5,33 +5,34 @@ graph runs, the op replays the eager call, which picks the module and checks the
 """
 
 import functools
+import itertools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch._subclasses import FakeTensor
 from torch._subclasses.functional_tensor import FunctionalTensor
-from torch.compiler import is_dynamo_compiling, is_exporting
 
-from aiter_lite.ops import arguments
+from aiter_lite.ops import arguments, writes
+from aiter_lite.ops.tracers import is_traced as is_traced
+from aiter_lite.overlap import Layout
 
 _library = torch.library.Library("aiter_lite", "DEF")
 
 
-def is_traced(tensor: object) -> bool:
-    """Whether a call on this tensor is being recorded. torch's `is_compiling` would also hold on other threads."""
-    return is_dynamo_compiling() or (type(tensor) is FakeTensor and is_exporting())
+def define(
+    name: str, parameters: str, replay: Callable[..., None], masked: Callable[..., Tensor | None] = lambda *_: None
+) -> Callable[..., None]:
+    """The op to put in a graph. It decomposes into an opaque one, which runs `replay`.
 
-
-def define(name: str, parameters: str, replay: Callable[..., None]) -> Callable[..., None]:
-    """The op to put in a graph. It decomposes into an opaque one, which runs `replay`."""
+    `masked` picks from the op's arguments what `writes.announce` takes under that name.
+    """
     # Without exact strides, a compiler could lay an output out in a way that the module refuses.
     opaque = _declare(f"{name}_opaque", parameters, torch.Tag.needs_exact_strides)
     _library.impl(opaque, replay, "CompositeExplicitAutograd")
     _library.impl(opaque, lambda *_: None, "Meta")
     op: Callable[..., None] = _declare(name, parameters)
-    _library.impl(op, functools.partial(_decompose, opaque), "CompositeImplicitAutograd")
+    _library.impl(op, functools.partial(_decompose, opaque, masked), "CompositeImplicitAutograd")
     return op
 
 
@@ -57,17 +58,43 @@ def _declare(name: str, parameters: str, *tags: torch.Tag) -> Any:
     return getattr(torch.ops.aiter_lite, name).default
 
 
-def _decompose(opaque: Any, *given: Any) -> None:
-    """Hides the call from autograd, and has it write to stand-ins, which are then copied to its outputs.
+def _decompose(opaque: Any, masked: Callable[..., Tensor | None], *given: Any) -> None:
+    """Has the call write to stand-ins, which are then copied to its outputs. Autograd sees only that they change.
 
     Left to write in place, Inductor loses a view's symbolic offset, and drops a later clone of a graph's input. It
     removes the copy to an output that the graph allocates.
     """
     passed = [value.detach() if isinstance(value, Tensor) else value for value in given]
-    outputs = {}
-    for place, value in enumerate(given):
-        if isinstance(value, FunctionalTensor) and opaque._schema.arguments[place].is_write:
-            outputs[place], passed[place] = passed[place], value.new_empty(value.shape)
+    parameters = opaque._schema.arguments
+    written = [place for place, value in enumerate(given) if value is not None and parameters[place].is_write]
+    replaced = {place: passed[place] for place in written if isinstance(given[place], FunctionalTensor)}
+    _check_apart({parameters[place].name: output for place, output in replaced.items()})
+    for place, output in replaced.items():
+        passed[place] = output.new_empty(output.shape)
     opaque(*passed)
-    for place, output in outputs.items():
+    for place, output in replaced.items():
         output.copy_(passed[place])
+    for place in written:
+        if given[place].requires_grad:
+            writes.replace_history(given[place], masked(*given))
+
+
+def _check_apart(outputs: Mapping[str, Tensor]) -> None:
+    """The module will see only the stand-ins. An output may lie in an input, which is read before the copy."""
+    layouts = {name: layout for name, output in outputs.items() if (layout := _traced_layout(output))}
+    for name, layout in layouts.items():
+        if layout.overlaps_itself():
+            raise ValueError(f"{name} must have elements that do not overlap, got strides {tuple(layout.strides)}")
+    for first, second in itertools.combinations(layouts, 2):
+        in_one_storage = outputs[first].untyped_storage() is outputs[second].untyped_storage()
+        if in_one_storage and layouts[first].overlaps(layouts[second]):
+            raise ValueError(f"{first} must have memory of its own, got that of {second}")
+
+
+def _traced_layout(tensor: Tensor) -> Layout | None:
+    """With the sizes that are being traced, if it has any. Comparing symbols would tie the graph to those sizes."""
+    given = (tensor.storage_offset(), *tensor.shape, *tensor.stride())
+    offset, *sizes = numbers = [size.node.hint if isinstance(size, torch.SymInt) else size for size in given]
+    if None in numbers:
+        return None
+    return Layout(offset * tensor.itemsize, tensor.itemsize, sizes[: tensor.ndim], sizes[tensor.ndim :])

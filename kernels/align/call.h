@@ -1,8 +1,6 @@
 // Checks the arguments of moe_align and moe_sum, for every backend. Python has checked the numbers, and has made the
 // map and align's ids contiguous.
 #pragma once
-#include <initializer_list>
-
 #include "align/batch.h"
 #include "common/leading_dims.h"
 

@@ -4,7 +4,9 @@
 #include <stdio.h>
 #include <tvm/ffi/c_api.h>
 
-#include "common/base.h"
+#include <initializer_list>
+
+#include "common/overlap.h"
 
 #define EXPORT(name)                                    \
   extern "C" __attribute__((visibility("default"))) int \
@@ -91,12 +93,22 @@ struct Tensor {
            refuse("ValueError", "strides", "have contiguous rows that do not overlap");
   }
 
-  // Tensors with gaps may be interleaved, so of those only the first elements are compared.
+  // For a tensor that has elements.
+  char* last_byte() const {
+    i64 reach = item_size() - 1;
+    for (int dim = 0; dim < dims(); dim++) reach += (size(dim) - 1) * byte_stride(dim);
+    return data() + reach;
+  }
+
   bool shares_memory(const Tensor& other) const {
-    if (!*this || !other) return false;
-    if (!is_contiguous() || !other.is_contiguous()) return data() == other.data();
-    const auto end = [](const Tensor& tensor) { return tensor.data() + tensor.elements() * tensor.item_size(); };
-    return data() < end(other) && other.data() < end(*this);
+    if (!*this || !other || data() > other.last_byte() || other.data() > last_byte()) return false;
+    if (elements() == 0 || other.elements() == 0) return false;
+    Steps steps;
+    for (const Tensor* tensor : {this, &other}) {
+      steps.add(1, tensor->item_size() - 1);
+      for (int dim = 0; dim < tensor->dims(); dim++) steps.add(tensor->byte_stride(dim), tensor->size(dim) - 1);
+    }
+    return steps.add_up_to(other.last_byte() - data());
   }
 
   bool check_apart_from(const Tensor& other) const {

@@ -1,7 +1,5 @@
 // Checks the arguments of a routing call and cuts it into batches of evenly spaced rows, for every backend.
 #pragma once
-#include <initializer_list>
-
 #include "common/leading_dims.h"
 #include "topk/batch.h"
 

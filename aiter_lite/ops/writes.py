@@ -1,0 +1,25 @@
+"""Tells autograd that an operator has written to a tensor, which it cannot see for itself."""
+
+import math
+
+import torch
+from torch import Tensor
+from torch._C import _increment_version
+
+
+def announce(outputs: tuple[Tensor, ...], masked: Tensor | None = None) -> None:
+    """A backward pass that saved one of the outputs then raises torch's own error. Only the first may hold floats."""
+    _increment_version(outputs)
+    if outputs[0].requires_grad:
+        replace_history(outputs[0], masked)
+
+
+def replace_history(output: Tensor, masked: Tensor | None = None) -> None:
+    """No gradient may reach what was overwritten. If the output holds `masked` logits, it reaches those that stayed."""
+    whole = output if output._base is None else output._base
+    if whole.grad_fn is None or not torch.is_grad_enabled():
+        return
+    if masked is None:
+        output.copy_(output.detach())
+    else:
+        output.copy_(masked.reshape(output.shape).masked_fill(output.isneginf(), -math.inf))
