@@ -5,9 +5,10 @@ import tomllib
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
-from aiter_lite import choices, settings, tuned
+from aiter_lite import choices, names, settings, tuned
 from aiter_lite.choices import Choice
-from aiter_lite.target import Target
+from aiter_lite.errors import BuildError
+from aiter_lite.target import Target, target_named
 
 FILE = settings.CONFIGS / "capabilities.toml"
 
@@ -106,7 +107,18 @@ def table() -> dict[str, list[Row]]:
     numbers = (number for number, line in enumerate(text.splitlines(), start=1) if line.lstrip().startswith("{"))
     modules = tomllib.loads(text)
     del modules["targets"]  # for the docs and the tests
-    return {module: [Row(**row, line=next(numbers)) for row in rows] for module, rows in modules.items()}
+    return {module: [_row(row, next(numbers)) for row in rows] for module, rows in modules.items()}
+
+
+def _row(fields: dict[str, Any], line: int) -> Row:
+    """With its names as queries spell them, since a condition in another spelling would never hold."""
+    row = Row(**fields, line=line)
+    try:
+        archs = row.archs and [target_named(arch).arch for arch in row.archs]
+        dtypes = row.dtypes and [names.dtype_word("dtypes", dtype, ("computed", "mixed")) for dtype in row.dtypes]
+    except ValueError as error:
+        raise BuildError(f"{FILE}:{line}: {error}") from error
+    return replace(row, archs=archs, dtypes=dtypes)
 
 
 def variants(

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import torch
 
-from aiter_lite import settings
+from aiter_lite import names, settings
 from aiter_lite.dispatch import Aligning, Fusing, Routing, Sampling, Shape
 
 
@@ -82,4 +82,7 @@ class Model:
 @functools.cache
 def table() -> dict[str, Model]:
     entries = tomllib.loads((settings.CONFIGS / "models.toml").read_text(encoding="utf-8"))
-    return {name: Model(name, **entry | {"dtype": getattr(torch, entry["dtype"])}) for name, entry in entries.items()}
+    return {
+        name: Model(name, **entry | {"dtype": names.dtype(f"the dtype of {name} in models.toml", entry["dtype"])})
+        for name, entry in entries.items()
+    }

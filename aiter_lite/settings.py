@@ -1,9 +1,13 @@
-"""Where things are, and what the environment variables choose. They are read at each use."""
+"""Where things are, and what the environment variables choose. They are read at each use.
+
+A value whose meaning is in doubt is a BuildError that names its variable.
+"""
 
 import os
 import shlex
 from pathlib import Path
 
+from aiter_lite import names
 from aiter_lite.errors import BuildError
 
 _PACKAGE = Path(__file__).resolve().parent
@@ -19,26 +23,32 @@ CONFIGS = _ROOT / "configs"
 
 def cache_folder() -> Path:
     """Where builds go."""
-    if chosen := os.environ.get("AITER_LITE_CACHE"):
-        return _path(chosen)
-    if not _INSTALLED and os.access(_CHECKOUT_CACHE, os.W_OK):
-        return _CHECKOUT_CACHE
-    return _path(os.environ.get("XDG_CACHE_HOME") or "~/.cache") / "aiter_lite"
+    if folder := _cache_folder():
+        return folder
+    raise BuildError("There is no home folder for ~/.cache. Set AITER_LITE_CACHE to a writable folder.")
 
 
 def search_path() -> list[Path]:
     """Where modules are looked for, in order."""
-    folders = [_path(folder) for folder in os.environ.get("AITER_LITE_PREBUILT", "").split(os.pathsep) if folder]
-    if not _INSTALLED and not os.environ.get("AITER_LITE_CACHE"):
+    folders = prebuilt_folders()
+    if not _INSTALLED and not _text("AITER_LITE_CACHE"):
         folders.append(_CHECKOUT_CACHE)  # also where it has become read-only
-    try:
-        return list(dict.fromkeys([*folders, cache_folder()]))
-    except BuildError:  # a user without a home can still load what was prebuilt
-        return folders
+    # A user without a home can still load what was prebuilt.
+    return list(dict.fromkeys(filter(None, [*folders, _cache_folder()])))
+
+
+def prebuilt_folders() -> list[Path]:
+    if _as_switch("AITER_LITE_PREBUILT") is False:
+        return []
+    parts = filter(str.strip, _text("AITER_LITE_PREBUILT").split(os.pathsep))
+    return [_path("AITER_LITE_PREBUILT", part) for part in parts]
 
 
 def is_on(variable: str) -> bool:
-    return os.environ.get(variable, "").lower() not in ("", "0", "false", "no", "off")
+    try:
+        return names.switch(variable, _text(variable) or False)
+    except ValueError as error:
+        raise BuildError(str(error)) from error
 
 
 def is_frozen() -> bool:
@@ -46,21 +56,18 @@ def is_frozen() -> bool:
 
 
 def manifest_file() -> Path | None:
-    chosen = os.environ.get("AITER_LITE_RECORD")
-    return _path(chosen) if chosen else None
+    return None if _as_switch("AITER_LITE_RECORD") is False else path_in("AITER_LITE_RECORD")
 
 
 def tuning_file() -> Path | None:
     """The user's tuned table, which need not exist. It is not in the cache, since measuring again costs GPU time."""
-    if chosen := os.environ.get("AITER_LITE_TUNING"):
-        if not is_on("AITER_LITE_TUNING"):
-            return None
-    else:
-        chosen = f"{os.environ.get('XDG_CONFIG_HOME') or '~/.config'}/aiter_lite/tuned.json"
-    try:
-        return _path(chosen)
-    except BuildError:  # a user without a home has none
+    if _as_switch("AITER_LITE_TUNING") is False:
         return None
+    return named_tuning_file() or _of_user("XDG_CONFIG_HOME", "~/.config", "aiter_lite/tuned.json")
+
+
+def named_tuning_file() -> Path | None:
+    return path_in("AITER_LITE_TUNING") if _as_switch("AITER_LITE_TUNING") is None else None
 
 
 def host_compiler() -> list[str]:
@@ -68,11 +75,44 @@ def host_compiler() -> list[str]:
         program, *arguments = shlex.split(os.environ.get("CXX", "")) or ["c++"]
     except ValueError as error:
         raise BuildError(f"CXX is not a command ({error}): {os.environ['CXX']}") from error
-    return [str(Path(program).absolute()) if "/" in program else program, *arguments]  # builds run in another folder
+    return [str(_path("CXX", program)) if "/" in program else program, *arguments]  # builds run in another folder
 
 
-def _path(text: str) -> Path:
+def path_in(variable: str) -> Path | None:
+    """The absolute path that a variable holds, if it is set."""
+    return _path(variable, text) if (text := _text(variable)) else None
+
+
+def _cache_folder() -> Path | None:
+    if chosen := path_in("AITER_LITE_CACHE"):
+        return chosen
+    if not _INSTALLED and os.access(_CHECKOUT_CACHE, os.W_OK):
+        return _CHECKOUT_CACHE
+    return _of_user("XDG_CACHE_HOME", "~/.cache", "aiter_lite")
+
+
+def _of_user(variable: str, default: str, name: str) -> Path | None:
+    """None for a user without a home."""
+    if chosen := path_in(variable):
+        return chosen / name
     try:
-        return Path(text).expanduser().absolute()
-    except RuntimeError as error:
-        raise BuildError(f"There is no home folder for {text}. Set AITER_LITE_CACHE to a writable folder.") from error
+        return Path(default, name).expanduser().absolute()
+    except RuntimeError:
+        return None
+
+
+def _text(variable: str) -> str:
+    return names.bare(os.environ.get(variable, ""))
+
+
+def _as_switch(variable: str) -> bool | None:
+    return names.SWITCHES.get(names.word(_text(variable)))
+
+
+def _path(variable: str, text: str) -> Path:
+    if names.word(text) in names.SWITCHES:
+        raise BuildError(f"{variable} takes a path, got the switch {text!r}. If that is its name, write ./{text}")
+    try:
+        return names.path(variable, text).absolute()
+    except ValueError as error:
+        raise BuildError(str(error)) from error

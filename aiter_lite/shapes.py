@@ -3,7 +3,10 @@
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
-from aiter_lite.dispatch import DTYPES, Aligning, Fusing, Routing, Sampling, Shape
+import torch
+
+from aiter_lite import names
+from aiter_lite.dispatch import Aligning, Fusing, Routing, Sampling, Shape
 from aiter_lite.ops import arguments, module_gate, module_topk
 from aiter_lite.ops.module_gate import MOST_EXPERTS
 
@@ -45,6 +48,7 @@ OPERATORS = {
 
 def parse(options: Mapping[str, Any], spell: Callable[[str], str] = '"{}"'.format) -> Shape:
     """Raises ValueError or TypeError, which names an option as `spell` has it."""
+    options = {name: _value(name, value, spell) for name, value in options.items()}
     op = options.get("op", "")
     arguments.one_of(spell("op"), op, OPERATORS)
     operator = OPERATORS[op]
@@ -52,41 +56,48 @@ def parse(options: Mapping[str, Any], spell: Callable[[str], str] = '"{}"'.forma
         raise ValueError(f"{op} needs {' and '.join(missing)}")
     if unknown := [spell(name) for name in options if name not in operator.options]:
         raise ValueError(f"{op} does not take {' or '.join(unknown)}")
-    for name in options.keys() & {"dtype", "bias", *GATE_DTYPES}:
-        arguments.one_of(spell(name), options[name], DTYPES)
     if op == "moe_align":
         return Aligning(op, None, arguments.integer(spell("num_experts"), options["num_experts"], 1, MOST_EXPERTS))
     if op == "moe_sum":
-        return Aligning(op, DTYPES[options["dtype"]])
+        return Aligning(op, options["dtype"])
     if not operator.score:
-        return Sampling("sample" if op == "top_k_sampling" else op, DTYPES[options["dtype"]])
-    routing = _routing({"bias": "fp32", **options} if op == "biased_grouped_topk" else options, operator, spell)
+        return Sampling("sample" if op == "top_k_sampling" else op, options["dtype"])
+    routing = _routing({"bias": torch.float32, **options} if op == "biased_grouped_topk" else options, operator, spell)
     if op == "gate":
-        weight, logits = DTYPES[options.get("weight_dtype", options["dtype"])], options.get("logits_dtype", "fp32")
-        return Fusing(op, routing._replace(dtype=DTYPES[logits]), routing.dtype, weight)
+        weight, logits = options.get("weight_dtype", options["dtype"]), options.get("logits_dtype", torch.float32)
+        return Fusing(op, routing._replace(dtype=logits), routing.dtype, weight)
     return Fusing(op, routing) if op == "route_and_align" else routing
+
+
+def _value(name: str, value: object, spell: Callable[[str], str]) -> object:
+    """Whichever way it is spelt."""
+    if name in ("dtype", "bias", *GATE_DTYPES):
+        return names.dtype(spell(name), value)
+    if name in ("renormalize", "softcap", "hash_table", "num_valid"):
+        return names.switch(spell(name), value)
+    return names.word(value) if isinstance(value, str) else value
 
 
 def _routing(options: Mapping[str, Any], operator: Operator, spell: Callable[[str], str]) -> Routing:
     def flag(name: str) -> bool:
-        return arguments.flag(spell(name), options.get(name, False))
+        return bool(options.get(name))
 
     num_experts = arguments.integer(spell("num_experts"), options["num_experts"], 1, MOST_EXPERTS)
     k = module_topk.check_k(spell("topk"), options["topk"], num_experts)
     score = options.get("score", operator.score)
     arguments.one_of(spell("score"), score, module_topk.SCORES)
-    names = {"k": spell("topk")} | {name: spell(name) for name in _GROUPS}
+    spelt = {"k": spell("topk")} | {name: spell(name) for name in _GROUPS}
     if ("num_groups" in options) != ("topk_groups" in options):
-        raise ValueError(f"{names['num_groups']} and {names['topk_groups']} go together")
-    gate = module_gate.gate(names, operator.dialect, *(options.get(name, 1) for name in _GROUPS))
-    module_gate.check_groups(names, gate, num_experts, 1 if flag("hash_table") else k)
+        raise ValueError(f"{spelt['num_groups']} and {spelt['topk_groups']} go together")
+    gate = module_gate.gate(spelt, operator.dialect, *(options.get(name, 1) for name in _GROUPS))
+    module_gate.check_groups(spelt, gate, num_experts, 1 if flag("hash_table") else k)
     return Routing(
-        DTYPES[options["dtype"]],
+        options["dtype"],
         num_experts,
         k,
         score,
         renormalize=flag("renormalize"),
-        bias=DTYPES.get(options.get("bias", "")),
+        bias=options.get("bias"),
         num_shared=arguments.integer(
             spell("num_shared_experts"), options.get("num_shared_experts", 0), 0, MOST_EXPERTS
         ),

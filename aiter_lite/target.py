@@ -8,6 +8,8 @@ from typing import NamedTuple
 
 import torch
 
+from aiter_lite import names
+
 OLDEST_CUDA_ARCH = 75
 # The lanes of a wave. Instinct cards come first, then Radeons from RDNA 3 on.
 AMD_ARCHS = dict.fromkeys(["gfx90a", "gfx942", "gfx950"], 64) | dict.fromkeys(
@@ -22,6 +24,7 @@ X86_LEVELS = {
 }
 # The kind of machine that runs each CPU arch, as platform.machine() names it.
 CPU_MACHINES = dict.fromkeys(["x86-64", *X86_LEVELS], "x86_64") | {"armv8-a": "aarch64"}
+_CPU_ALIASES = {"x86-64-v1": "x86-64"} | dict.fromkeys(["aarch64", "arm64", "armv8", "armv8a"], "armv8-a")
 
 
 class Target(NamedTuple):
@@ -65,15 +68,25 @@ def cpu_archs() -> tuple[str, ...]:
 
 
 def target_named(arch: object) -> Target:
-    """Any GPU or CPU that modules can be built for, whether or not this machine has it."""
-    if isinstance(arch, str) and arch in CPU_MACHINES:
-        return Target("cpu", arch)
-    if isinstance(arch, str) and re.fullmatch("sm_[1-9][0-9]{1,2}", arch) and int(arch[3:]) >= OLDEST_CUDA_ARCH:
-        return Target("cuda", arch)
-    if isinstance(arch, str) and arch in AMD_ARCHS:
-        return Target("hip", arch)
+    """Any GPU or CPU that modules can be built for, whether or not this machine has it, in any usual spelling."""
+    text = names.word(arch)
+    if text in ("x86_64", "amd64"):  # what uname says of every level, and no machine loads another level's modules
+        raise ValueError(f"arch {arch!r} names no level: choose from x86-64 (the oldest), {', '.join(X86_LEVELS)}")
+    text = text.replace("_", "-")
+    if (cpu := _CPU_ALIASES.get(text, text)) in CPU_MACHINES:
+        return Target("cpu", cpu)
+    # A binary that names no feature runs under any setting of them.
+    if (amd := re.sub("(:(sramecc|xnack)[+-])+$", "", text)) in AMD_ARCHS:
+        return Target("hip", amd)
+    # A bare 90a is NVIDIA's, and 942 is not. No kernel needs what the "a" adds, and that GPU runs the plain arch.
+    if nvidia := re.fullmatch(r"(sm-?[1-9][0-9]?|1?[0-9])\.?([0-9])(?:a|(f|a?\+ptx))?", text):
+        number = int(nvidia[1].lstrip("sm-") + nvidia[2])
+        if nvidia[3]:
+            raise ValueError(f"arch {arch!r} stands for later GPUs too, but a module serves one: name each of them")
+        if number >= OLDEST_CUDA_ARCH:
+            return Target("cuda", f"sm_{number}")
     raise ValueError(
-        f"arch must be a GPU's from sm_{OLDEST_CUDA_ARCH} on, such as sm_90 (with no letter after it), "
+        f"arch must be a GPU's from sm_{OLDEST_CUDA_ARCH} on, such as sm_90, "
         f"or {', '.join(AMD_ARCHS)}, or a CPU's: {', '.join(CPU_MACHINES)}; got {arch!r}"
     )
 
@@ -84,8 +97,7 @@ def target_of(device: torch.device, argument: str = "device") -> Target:
     if device.type != "cuda":
         raise ValueError(f"{argument} must be on the CPU or a GPU, got {device}")
     if torch.version.hip:  # torch calls AMD's GPUs "cuda" too
-        # As in gfx942:sramecc+:xnack-. A binary that names no feature runs under any setting of them.
-        arch = torch.cuda.get_device_properties(device).gcnArchName.partition(":")[0]
+        arch = torch.cuda.get_device_properties(device).gcnArchName.partition(":")[0]  # as in gfx942:sramecc+:xnack-
         if arch not in AMD_ARCHS:
             raise ValueError(f"{argument} must be on an AMD GPU of {', '.join(AMD_ARCHS)}, got {arch}")
         return Target("hip", arch)

@@ -141,9 +141,9 @@ def test_all_models_share_their_samplers():
         (f"{ROUTER} --cache ''", "'' is not a folder"),
         (f"{ROUTER} --cache {__file__}", "is not a folder"),
         (f"{ROUTER} --op biased_grouped_topk --bias none", "--bias cannot be none"),
-        *((f"{ROUTER} --arch='{arch}'", f"got {arch!r}") for arch in ("sm_70", "sm_90a", "native", "../x", "")),
+        *((f"{ROUTER} --arch='{arch}'", f"got {arch!r}") for arch in ("sm_70", "942", "native", "../x", "")),
         (f"{ROUTER} --arch gfx906", "gfx90a, gfx942, "),
-        (f"{ROUTER} --arch aarch64", "x86-64-v4, armv8-a; got 'aarch64'"),
+        (f"{ROUTER} --arch riscv64", "x86-64-v4, armv8-a; got 'riscv64'"),
     ],
 )
 def test_bad_flags_build_nothing(cache, flags, cause):

@@ -34,6 +34,7 @@ from aiter_lite.bench.flags import (
     add_sum,
     add_vocab,
 )
+from aiter_lite.commands import parsing
 from aiter_lite.errors import BuildError
 
 Choose = Callable[[argparse.Namespace], Sequence[measure.Case]]
@@ -58,7 +59,7 @@ def configure_bench(parser: argparse.ArgumentParser) -> None:
     vocab_only = add_vocab(parser, vocab_cases.HELP)
     parser.add_argument(
         "--logits",
-        type=Path,
+        type=parsing.path,
         metavar="FILE",
         help="a safetensors file whose `router_logits`, [..., tokens, experts], or `vocab_logits`, [..., vocab], "
         "replace the random ones",

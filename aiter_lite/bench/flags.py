@@ -9,6 +9,7 @@ from pathlib import Path
 
 import torch
 
+from aiter_lite import names
 from aiter_lite.commands import parsing
 from aiter_lite.commands.parsing import comma_list, count
 from aiter_lite.target import is_supported, target_of
@@ -95,14 +96,15 @@ def add_output(parser: argparse.ArgumentParser) -> None:
     add("--json", action="store_true", help="print JSON instead of tables")
     add("--chart", type=_chart_path, metavar="FILE.svg", help="also draw the device times")
     text = "measure nothing: print a saved --json run as Markdown tables, and draw it if --chart is given"
-    add("--from", dest="saved", type=Path, metavar="FILE.json", help=text)
+    add("--from", dest="saved", type=parsing.path, metavar="FILE.json", help=text)
 
 
 def _chart_path(text: str) -> Path:
     """Tried now, since measuring takes minutes."""
+    typed = parsing.path(text)
     try:
-        path = Path(os.path.realpath(text))
-        if not text.lower().endswith(".svg"):
+        path = Path(os.path.realpath(typed))
+        if not typed.name.lower().endswith(".svg"):
             raise ValueError("its name must end in .svg")
         if path.exists() and not (path.is_file() and os.access(path, os.W_OK)):
             raise ValueError("it is not a writable file")
@@ -121,6 +123,7 @@ def _share(text: str) -> float:
 
 def any_device(text: str) -> torch.device:
     """Also one of another kind, for which there are no kernels."""
+    text = names.word(text)
     if text.partition(":")[0] in ("cpu", "cuda", "meta", *_AMD_NAMES):
         return _device(text)
     try:
@@ -130,6 +133,7 @@ def any_device(text: str) -> torch.device:
 
 
 def _device(text: str) -> torch.device:
+    text = names.word(text)
     try:
         if text.partition(":")[0] in _AMD_NAMES:
             raise ValueError(f"torch calls AMD's GPUs cuda and cuda:N too, got {text}")

@@ -8,8 +8,8 @@ from typing import TypeVar
 
 import torch
 
-from aiter_lite import models
-from aiter_lite.dispatch import DTYPES, dtype_name
+from aiter_lite import models, names
+from aiter_lite.dispatch import DTYPES
 from aiter_lite.target import is_supported
 
 T = TypeVar("T")
@@ -21,9 +21,9 @@ def comma_list(parse: Callable[[str], T]) -> Callable[[str], list[T]]:
 
 def one_of(choices: Collection[str]) -> Callable[[str], str]:
     def choice(text: str) -> str:
-        if text not in choices:
+        if names.word(text) not in choices:
             raise argparse.ArgumentTypeError(f"expected {', '.join(choices)}, got {text!r}")
-        return text
+        return names.word(text)
 
     return choice
 
@@ -37,22 +37,29 @@ def single_count(text: str) -> int:
 
 
 def _positive(text: str, expected: str) -> int:
-    if not text.isdecimal() or int(text) < 1:
+    if not text.strip().isdecimal() or int(text) < 1:
         raise argparse.ArgumentTypeError(f"expected {expected}, got {text!r}")
     return int(text)
 
 
+def path(text: str) -> Path:
+    try:
+        return names.path("the path", text)
+    except ValueError as error:
+        raise argparse.ArgumentTypeError(str(error)) from error
+
+
 def folder(text: str) -> Path:
-    """One that may not exist yet. An empty text is more likely an unset variable than the current folder."""
-    if not text or (os.path.lexists(text) and not Path(text).is_dir()):
+    """One that may not exist yet."""
+    if not text or (os.path.lexists(path(text)) and not path(text).is_dir()):
         raise argparse.ArgumentTypeError(f"{text!r} is not a folder")
-    return Path(text).absolute()
+    return path(text).absolute()
 
 
 def existing_folder(text: str) -> Path:
-    if not (path := folder(text)).exists():
+    if not (found := folder(text)).exists():
         raise argparse.ArgumentTypeError(f"{text!r} is not a folder")
-    return path
+    return found
 
 
 def count_or_zero(text: str) -> int:
@@ -60,10 +67,10 @@ def count_or_zero(text: str) -> int:
 
 
 def dtype(text: str) -> torch.dtype:
-    for short, value in DTYPES.items():
-        if text in (short, dtype_name(value)):
-            return value
-    raise argparse.ArgumentTypeError(f"expected {', '.join(DTYPES)}, got {text!r}")
+    try:
+        return names.dtype("it", text)
+    except ValueError as error:
+        raise argparse.ArgumentTypeError(f"expected {', '.join(DTYPES)}, got {text!r}") from error
 
 
 def model_names() -> str:
@@ -71,7 +78,7 @@ def model_names() -> str:
 
 
 def model_list(text: str) -> list[models.Model]:
-    chosen = comma_list(str)(text)
+    chosen = comma_list(names.word)(text)
     if unknown := [name for name in chosen if name not in (*models.table(), "all")]:
         raise argparse.ArgumentTypeError(f"expected {model_names()}, got {unknown[0]!r}")
     return [models.table()[name] for name in (models.table() if "all" in chosen else chosen)]

@@ -3,6 +3,7 @@
 import argparse
 import itertools
 import math
+import re
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from pathlib import Path
@@ -10,7 +11,7 @@ from typing import Any
 
 import torch
 
-from aiter_lite import hf_config, jit, models, shapes
+from aiter_lite import hf_config, jit, models, names, shapes
 from aiter_lite.commands import parsing
 from aiter_lite.commands.parsing import comma_list
 from aiter_lite.dispatch import DTYPES, SHORT_NAMES, Shape, modules_of
@@ -32,7 +33,7 @@ def add_flags(parser: argparse.ArgumentParser, with_arch: bool = True) -> None:
         metavar="NAME,...",
         help=f"the modules that serve {parsing.model_names()}",
     )
-    paths: dict[str, Any] = {"type": Path, "action": "extend", "nargs": "+"}
+    paths: dict[str, Any] = {"type": parsing.path, "action": "extend", "nargs": "+"}
     add("--config", **paths, metavar="PATH", help="the same for a Hugging Face config.json, or its folder")
     add("--manifest", **paths, metavar="FILE", help="what a run recorded with AITER_LITE_RECORD=FILE")
 
@@ -42,7 +43,7 @@ def add_flags(parser: argparse.ArgumentParser, with_arch: bool = True) -> None:
     values("--op", parsing.one_of(shapes.OPERATORS), "OP", f"a sweep of {', '.join(shapes.OPERATORS)}")
     if with_arch:
         text = "such as sm_90,gfx942,x86-64-v3 (default: a manifest's, else this machine's GPUs or CPU)"
-        values("--arch", _target, "ARCH", text)
+        add("--arch", type=_targets, action="extend", metavar="ARCH,...", help=text)
     values("--dtype", _short_dtype, "D", "fp32, fp16 or bf16: a sweep's logits, or a model's activations")
 
     add = parser.add_argument_group(
@@ -150,9 +151,10 @@ def _own_targets() -> list[Target]:
     return list(dict.fromkeys(target_of(device, "without --arch, this command") for device in devices))
 
 
-def _target(text: str) -> Target:
+def _targets(text: str) -> list[Target]:
+    """Also with the semicolons or spaces of TORCH_CUDA_ARCH_LIST and PYTORCH_ROCM_ARCH."""
     try:
-        return target_named(text)
+        return [target_named(arch) for arch in re.split(r"[,;\s]+", names.bare(text))]
     except ValueError as error:
         raise argparse.ArgumentTypeError(str(error)) from error
 
@@ -168,4 +170,4 @@ def _short_dtype(text: str) -> str:
 
 
 def _bias(text: str) -> str | None:
-    return None if text == "none" else _short_dtype(text)
+    return None if names.word(text) == "none" else _short_dtype(text)

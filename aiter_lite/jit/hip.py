@@ -73,11 +73,11 @@ def _try_out(clang: str, arch: str) -> None:
 
 def _candidates() -> list[str]:
     """ROCm's before the system's. The paths are absolute, since builds run in another folder."""
-    if chosen := os.environ.get("HIP_CLANG_PATH"):
-        return [str(Path(chosen, "clang").absolute())]
+    if chosen := settings.path_in("HIP_CLANG_PATH"):
+        return [str(chosen / "clang")]
     wheel = importlib.util.find_spec("_rocm_sdk_core")
     roots: list[str | Path] = [
-        *filter(None, map(os.environ.get, ["ROCM_PATH", "ROCM_HOME"])),
+        *filter(None, map(settings.path_in, ["ROCM_PATH", "ROCM_HOME"])),
         *((wheel and wheel.submodule_search_locations) or []),
         _OPT / "rocm",
         *_newest_first([_OPT], "rocm"),

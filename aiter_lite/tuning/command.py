@@ -43,7 +43,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add("--num-tokens", type=parsing.comma_list(parsing.count), metavar="T,...", help=text)
     add("--vocab", type=count, metavar="V", help=f"to time with (default: the models', else {vocab_cases.VOCAB})")
     add("--hidden-size", type=count, default=sum_case.HIDDEN_SIZE, metavar="H", help="the same (default: %(default)s)")
-    add("--output", type=Path, metavar="FILE", help="the table to add to (default: as AITER_LITE_TUNING)")
+    add("--output", type=parsing.path, metavar="FILE", help="the table to add to (default: as AITER_LITE_TUNING)")
     jobs = prebuild.default_jobs()
     add("-j", "--jobs", type=count, default=jobs, metavar="N", help=f"builds at once (default: {jobs})")
     output.add_json(parser)
