@@ -5,7 +5,7 @@ import tomllib
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
-from aiter_lite import choices, names, settings, tuned
+from aiter_lite import choices, names, settings, tuned, tuned_query
 from aiter_lite.choices import Choice
 from aiter_lite.errors import BuildError
 from aiter_lite.target import Target, target_named
@@ -46,7 +46,7 @@ class Query(NamedTuple):
 
     def key(self) -> dict[str, Any]:
         """What a tuned entry is found by."""
-        return tuned.plain(self._asdict())
+        return tuned_query.plain(self._asdict())
 
 
 @dataclass(frozen=True)

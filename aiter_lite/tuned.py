@@ -1,7 +1,6 @@
 """The tuned tables, which `aiter-lite tune` writes: the user's, and the one that is shipped. See docs/tuning.md."""
 
 import contextlib
-import fcntl
 import functools
 import json
 import logging
@@ -12,13 +11,13 @@ from contextvars import ContextVar
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from aiter_lite import inputs, settings
+from aiter_lite import inputs, settings, tuned_query
 from aiter_lite.choices import APART, Choice
 
 FORMAT = 1
 SHIPPED = settings.CONFIGS / "tuned.json"
 MOST_STEPS, LARGEST_THRESHOLD = 256, 2**31 - 1
-_DEFAULTS = [("num_experts", 1), ("k", 1), ("groups", 1), ("hashed", False)]  # of a capability.Query
+LOCK_SECONDS = 30  # a write takes milliseconds
 
 Entry = dict[str, Any]
 Steps = list[tuple[int | None, Choice]]  # each choice with its `most_rows`
@@ -50,13 +49,27 @@ def as_the_users(file: Path) -> Iterator[None]:
 def find(arch: str, key: dict[str, Any], legal: Callable[[], list[Choice]]) -> tuple[Steps, Origin] | None:
     """The first entry that can be used. Serving does not need any, so what is wrong is only a warning."""
     for file in files():
-        for number, entry in enumerate(_read_once(file), start=1):
-            if _subject(entry) == (arch, key):
+        for number, (subject, rows) in enumerate(_read_once(file), start=1):
+            if subject == (arch, key):
                 try:
-                    return _steps(entry.get("rows"), legal()), Origin(file, number)
+                    return _steps(rows, legal()), Origin(file, number)
                 except ValueError as error:
                     _warn_once(f"Ignoring entry {number} of {file}: {error}. `aiter-lite tune` replaces it.")
     return None
+
+
+def faults(file: Path, entries: list[Entry]) -> Iterator[str]:
+    """A message for each entry that no call can ask for."""
+    seen: list[tuned_query.Subject | None] = []
+    for number, entry in enumerate(entries, start=1):
+        try:
+            subject = tuned_query.subject(entry["arch"], entry["query"])
+        except ValueError as error:
+            subject = None
+            yield f"Ignoring entry {number} of {file}: {error}."
+        if subject and subject in seen:
+            yield f"Entry {number} of {file} is for the same shape as entry {seen.index(subject) + 1}, which is first."
+        seen.append(subject)
 
 
 def read(file: Path) -> list[Entry]:
@@ -76,9 +89,9 @@ def write(file: Path, entries: list[Entry]) -> None:
     """Replaces the entries for the same arch and query, and keeps the others."""
     file = Path(os.path.realpath(file))  # a link stays one
     file.parent.mkdir(parents=True, exist_ok=True)
-    replaced = list(map(_subject, entries))
+    replaced = list(filter(None, map(_subject, entries)))
     draft = file.with_name(f".{file.name}.{os.urandom(8).hex()}")
-    with _locked(file.parent):
+    with _locked(file):
         kept = [entry for entry in read(file) if _subject(entry) not in replaced]
         ordered = sorted([*kept, *entries], key=lambda entry: (entry["arch"], json.dumps(entry["query"])))
         try:
@@ -98,29 +111,24 @@ def as_rows(steps: Steps) -> list[dict[str, object]]:
     return [({"most_rows": most} if most else {}) | choice.fields() for most, choice in steps]
 
 
-def plain(query: dict[str, Any]) -> dict[str, Any]:
-    """One spelling for each. Defaults are left out, so that a new field outdates no file."""
-    experts = query.get("num_experts", 1)
-    # All sizes in one of these ranges share a module, which lets a model's prebuild serve a rank with fewer.
-    if query.get("module") == "moe_align" and type(experts) is int:
-        query = query | {"num_experts": 256 if experts <= 256 else 65536}
-    return {name: value for name, value in query.items() if (name, value) not in _DEFAULTS}
-
-
-def _subject(entry: Entry) -> tuple[str, dict[str, Any]]:
-    return entry["arch"], plain(entry["query"])
+def _subject(entry: Entry) -> tuned_query.Subject | None:
+    try:
+        return tuned_query.subject(entry["arch"], entry["query"])
+    except ValueError:
+        return None
 
 
 @contextlib.contextmanager
-def _locked(folder: Path) -> Iterator[None]:
-    """The folder and not the file, which is replaced."""
-    descriptor = os.open(folder, os.O_RDONLY)
+def _locked(file: Path) -> Iterator[None]:
+    """By making a file, which unlike flock also works on every network file system."""
+    import filelock  # only `tune` writes
+
+    lock = filelock.SoftFileLock(file.with_name(f".{file.name}.lock"), timeout=LOCK_SECONDS)
     try:
-        with contextlib.suppress(OSError):  # some network file systems have no such locks
-            fcntl.flock(descriptor, fcntl.LOCK_EX)
-        yield
-    finally:
-        os.close(descriptor)
+        with lock:
+            yield
+    except filelock.Timeout as error:
+        raise ValueError(f"{file} is locked. If no other `tune` is running, remove {lock.lock_file}") from error
 
 
 def _as_text(entry: Entry) -> str:
@@ -171,12 +179,19 @@ def _steps(rows: object, legal: list[Choice]) -> Steps:
 
 
 @functools.cache
-def _read_once(file: Path) -> list[Entry]:
+def _read_once(file: Path) -> list[tuple[tuned_query.Subject | None, object]]:
+    """Each entry's subject and rows."""
     try:
-        return read(file)
+        entries = read(file)
     except ValueError as error:
         _warn_once(f"{error}. Going on without it.")
         return []
+    # `tune` stands in a table that it is about to make.
+    if not _stand_in.get() and file == settings.named_tuning_file() and not os.path.exists(file):  # noqa: PTH110
+        _warn_once(f"AITER_LITE_TUNING names {file}, which does not exist. Going on without it.")
+    for fault in faults(file, entries):
+        _warn_once(fault)
+    return [(_subject(entry), entry.get("rows")) for entry in entries]
 
 
 @functools.cache

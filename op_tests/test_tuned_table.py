@@ -9,9 +9,9 @@ import torch
 from cache_support import command
 from hypothesis import given
 from hypothesis import strategies as st
-from support import ROOT
+from support import DTYPES, ROOT
 
-from aiter_lite import capability, models, settings, tuned
+from aiter_lite import capability, models, settings, tuned, tuned_query
 from aiter_lite.choices import Choice
 from aiter_lite.dispatch import Aligning, Fusing, Routing, Sampling
 from aiter_lite.target import Target, target_named
@@ -142,6 +142,65 @@ def test_an_entry_that_cannot_be_used_is_passed_over_and_kept(table, caplog, row
     assert entry(rows) in tuned.read(table)
 
 
+def test_an_entry_in_other_spellings_is_used_and_replaced(table, caplog):
+    query = {"module": "Route", "dtype": "BF16", "num_experts": 96.0, "k": 6, "hashed": "no"}
+    tuned.write(table, [{"arch": "9.0", "query": query, "rows": [GOOD]}])
+    assert (origins(ROUTER), caplog.messages) == ({table}, [])
+    tuned.write(table, [entry([GOOD])])
+    assert tuned.read(table) == [entry([GOOD])]
+
+
+@pytest.mark.parametrize(
+    ("change", "cause"),
+    [
+        ({"module": "rout"}, '"module" must be one of route, gate, route_and_align, moe_align, moe_sum, module_sample'),
+        ({"module": ["route"]}, '"module" must be one of'),
+        ({"dtype": "bflaot16"}, "\"dtype\" must be fp32, fp16, bf16 or computed, got 'bflaot16'"),
+        ({"dtype": "mixed"}, '"dtype" must be'),
+        ({"topk": 6}, 'a query of route has no "topk"'),
+        ({"module": "moe_sum"}, 'a query of moe_sum has no "num_experts"'),
+        ({"module": "moe_align", "k": 1}, '"dtype" must be "none" for moe_align'),
+        *(({"k": k}, '"k" must be a count') for k in ("6", 0, 6.5, None, float("inf"))),
+        ({"k": 97}, '"k" and "groups" must be at most "num_experts"'),
+        ({"num_experts": 90, "groups": 3}, '"num_experts" must be 4 times the size of a group'),
+        ({"hashed": True, "groups": 2}, 'a hashed router has no "groups"'),
+        ({"arch": "H100"}, "arch must be a GPU's"),
+        ({"arch": "x86-64"}, "only GPUs are tuned"),
+    ],
+    ids=lambda value: str(value)[:30],
+)
+def test_an_entry_that_no_call_can_ask_for_is_named_and_kept(table, caplog, change, cause):
+    query, other = ROUTER.query().key() | change, ROUTER._replace(k=2)
+    bad = {"arch": query.pop("arch", "sm_90"), "query": query, "rows": [GOOD]}
+    table.write_text(json.dumps({"format": 1, "entries": [bad, entry([GOOD], other)]}))
+    assert (origins(other), origins(ROUTER)) == ({table}, {None})
+    assert [f"entry 1 of {table}: {cause}" in message for message in caplog.messages] == [True]
+    tuned.write(table, [entry([GOOD])])
+    assert bad in tuned.read(table)
+
+
+def test_a_second_entry_for_one_shape_is_named(table, caplog):
+    table.write_text(json.dumps({"format": 1, "entries": [entry([GOOD]), entry([GOOD], arch="SM_90")]}))
+    assert origins(ROUTER) == {table}
+    assert f"Entry 2 of {table} is for the same shape as entry 1" in caplog.text
+
+
+def test_a_table_that_is_named_and_missing_is_told(table, caplog):
+    assert origins(ROUTER) == {None}
+    assert caplog.messages == [f"AITER_LITE_TUNING names {table}, which does not exist. Going on without it."]
+
+
+@given(st.integers(1, 40), st.integers(1, 1600), st.integers(0, 2), st.booleans(), st.sampled_from([None, *DTYPES]))
+def test_every_query_of_a_call_is_taken_as_it_is(groups, size, shared, hashed, dtype):
+    router = Routing(torch.float16, groups * size, size, "softmax", False, dtype, shared, groups, hashed=hashed)
+    router = router.without_idle_groups()
+    shapes = [router, Fusing("route_and_align", router), Fusing("gate", router, torch.float16, dtype or torch.float16)]
+    shapes += [Aligning("moe_align", None, size), Aligning("moe_sum", router.dtype), Sampling("topk", router.dtype)]
+    assert {shape.query().module for shape in shapes} == set(capability.table())
+    for shape in shapes:
+        assert tuned_query.subject("sm_90", shape.query()._asdict()) == ("sm_90", shape.query().key())
+
+
 @pytest.mark.parametrize(
     ("text", "cause"),
     [
@@ -185,7 +244,17 @@ def test_a_write_that_fails_leaves_the_table(table, monkeypatch):
     assert [path.read_text() for path in table.parent.iterdir()] == [SAMPLE.read_text()]
 
 
-def test_writers_at_once_lose_nothing(table):
+def test_a_lock_that_another_host_holds_is_named(table, monkeypatch):
+    shutil.copy(SAMPLE, table)
+    table.with_name(".tuned.json.lock").write_text("1\nanother-host\n")
+    monkeypatch.setattr(tuned, "LOCK_SECONDS", 0)
+    with pytest.raises(ValueError, match=r"is locked.*remove .*\.tuned\.json\.lock"):
+        tuned.write(table, [entry([GOOD])])
+    assert table.read_text() == SAMPLE.read_text()
+
+
+def test_writers_at_once_lose_nothing_even_without_flock(table, monkeypatch):
+    monkeypatch.setattr("fcntl.flock", lambda *_: None)
     with ThreadPoolExecutor(8) as pool:
         list(pool.map(lambda k: tuned.write(table, [entry([GOOD], ROUTER._replace(k=k))]), range(2, 34)))
     assert sorted(each["query"]["k"] for each in tuned.read(table)) == list(range(2, 34))
