@@ -15,7 +15,7 @@ import torch
 from cache_support import CPU, chosen, command, entries, refusal, snapshot, stalled_builder, wrapped_compiler
 from support import ROOT, checked, needs_cupy, randn
 
-from aiter_lite import models
+from aiter_lite import BuildError, jit, models
 from aiter_lite.target import target_of
 
 SUMS = f"prebuild --op moe_sum --dtype fp32,fp16,bf16 --arch {CPU.arch}"
@@ -177,10 +177,23 @@ def test_one_failure_does_not_stop_the_others(cache, tmp_path, monkeypatch):
     assert "its log" in done.err
 
 
-def test_one_cause_is_told_once(monkeypatch):
+def test_a_missing_compiler_is_told_once(monkeypatch):
     monkeypatch.setenv("CXX", "none")
     done = command(SUMS)
-    assert (done.code, done.err.count("Cannot run the C++ compiler"), "3 failed" in done.out) == (1, 1, True)
+    assert (done.code, done.err.count("\n"), "3 failed" in done.out) == (1, 1, True)
+    assert "Cannot run the C++ compiler" in done.err
+
+
+def test_missing_cupy_is_told_before_other_archs_are_built(monkeypatch):
+    def build(spec, folder):
+        raise BuildError(f"tried {spec.target.arch}")
+
+    monkeypatch.setitem(sys.modules, "cupy_backends.cuda.libs", None)
+    monkeypatch.setattr(jit, "build", build)
+    done = command(f"prebuild --op moe_sum --dtype fp16,bf16 --arch {CPU.arch},sm_80,sm_90")
+    first, *rest = done.err.splitlines()
+    assert (done.code, "needs CuPy" in first, "6 failed" in done.out) == (1, True, True)
+    assert [CPU.arch in line for line in rest] == [True] * 3
 
 
 def test_builds_run_side_by_side(tmp_path, monkeypatch):

@@ -1,9 +1,11 @@
 """`aiter-lite prebuild`."""
 
 import argparse
+import functools
 import os
 import shlex
 import time
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor, as_completed
 from dataclasses import dataclass
 from pathlib import Path
@@ -14,6 +16,7 @@ from rich.console import Console
 from aiter_lite import jit, settings
 from aiter_lite.commands import output, parsing, selection
 from aiter_lite.errors import BuildError
+from aiter_lite.jit.backends import require_compilers
 from aiter_lite.jit.entry import Entry
 from aiter_lite.jit.spec import as_flags
 
@@ -63,9 +66,7 @@ def run(flags: argparse.Namespace) -> int:
         outcomes = [look_up(name, spec, folders) for name, spec in specs.items()]
     else:
         folders = [flags.cache or settings.cache_folder()]
-        outcomes = build_all(specs, folders[0], flags.jobs)
-    for error in dict.fromkeys(outcome.error for outcome in outcomes if outcome.error):
-        output.complain(flags, error)
+        outcomes = build_all(specs, folders[0], flags.jobs, functools.partial(output.complain, flags))
     _report(flags, outcomes, folders, time.perf_counter() - started)
     return int(any(outcome.entry is None for outcome in outcomes))
 
@@ -75,30 +76,48 @@ def look_up(name: str, spec: jit.Spec, folders: list[Path]) -> Outcome:
     return Outcome(spec, "cached" if entry else "missing", entry)
 
 
-def _build(name: str, spec: jit.Spec, cache: Path) -> Outcome:
+def _build(spec: jit.Spec, cache: Path) -> Outcome:
     started = time.perf_counter()
-    if (found := look_up(name, spec, [cache])).entry:
-        return found
     try:
         return Outcome(spec, "built", Entry(jit.build(spec, cache).parent), time.perf_counter() - started)
     except BuildError as error:
         return Outcome(spec, "failed", error=str(error))
 
 
-def build_all(specs: dict[str, jit.Spec], cache: Path, jobs: int) -> list[Outcome]:
+def build_all(
+    specs: dict[str, jit.Spec], cache: Path, jobs: int, complain: Callable[[str], None] = lambda _: None
+) -> list[Outcome]:
+    """`complain` gets each cause of failure once, and a missing compiler before anything is built."""
+    tell = functools.cache(complain)
+    outcomes = {name: look_up(name, spec, [cache]) for name, spec in specs.items()}
+    missing = {name: outcome.spec for name, outcome in outcomes.items() if not outcome.entry}
+    for target in dict.fromkeys(spec.target for spec in missing.values()):
+        try:
+            require_compilers(target)
+        except BuildError as error:
+            tell(str(error))
+            for name in [name for name, spec in missing.items() if spec.target == target]:
+                outcomes[name] = Outcome(missing.pop(name), "failed", error=str(error))
+    for name, outcome in zip(missing, _build_side_by_side(list(missing.values()), cache, jobs), strict=True):
+        outcomes[name] = outcome
+        if outcome.error:
+            tell(outcome.error)
+    return list(outcomes.values())
+
+
+def _build_side_by_side(specs: list[jit.Spec], cache: Path, jobs: int) -> list[Outcome]:
     console = Console(stderr=True, markup=False, highlight=False, soft_wrap=True)
     columns = (progress.BarColumn(), progress.MofNCompleteColumn(), progress.TimeElapsedColumn())
     bar = progress.Progress("Building", *columns, console=console, transient=True, disable=not console.is_terminal)
     pool = ThreadPoolExecutor(jobs)  # the compilers run outside the interpreter's lock
     try:
-        builds = [pool.submit(_build, name, spec, cache) for name, spec in specs.items()]
+        builds = [pool.submit(_build, spec, cache) for spec in specs]
         with bar:
             task = bar.add_task("", total=len(builds))
             for build in as_completed(builds):
-                if (outcome := build.result()).status != "cached":
-                    took = f" in {outcome.seconds:.1f} s" if outcome.entry else ""
-                    spec = outcome.spec
-                    console.print(f"{outcome.status}{took}: {spec.target.arch} {' '.join(as_flags(spec.options))}")
+                outcome = build.result()
+                spec, took = outcome.spec, f" in {outcome.seconds:.1f} s" if outcome.entry else ""
+                console.print(f"{outcome.status}{took}: {spec.target.arch} {' '.join(as_flags(spec.options))}")
                 bar.advance(task)
         return [build.result() for build in builds]
     finally:

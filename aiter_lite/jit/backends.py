@@ -4,9 +4,11 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import ClassVar, Protocol
 
+from aiter_lite.jit import cuda, hip, host
 from aiter_lite.jit.cpu import Cpu
 from aiter_lite.jit.cuda import Cuda
 from aiter_lite.jit.hip import Hip
+from aiter_lite.target import Target
 
 
 class Backend(Protocol):
@@ -24,3 +26,12 @@ class Backend(Protocol):
 
 
 BACKENDS: dict[str, Backend] = {"cpu": Cpu(), "cuda": Cuda(), "hip": Hip()}
+
+
+def require_compilers(target: Target) -> None:
+    """Raises the BuildError that every build for the target would, if one of its compilers is missing."""
+    host.version(target.machine)
+    if target.backend == "cuda":
+        cuda.version()
+    elif target.backend == "hip":
+        hip.find_clang(target.arch)
