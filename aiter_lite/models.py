@@ -11,6 +11,18 @@ from aiter_lite.dispatch import Aligning, Fusing, Routing, Sampling, Shape
 
 
 @dataclass(frozen=True)
+class Dense:
+    """A model with no experts, which calls only the samplers."""
+
+    name: str
+    vocab: int | None = None
+    activations: torch.dtype = torch.bfloat16
+
+    def shapes(self) -> list[Shape]:
+        return _samplers(self.activations)
+
+
+@dataclass(frozen=True)
 class Model:
     """One entry of the table, whose header explains the fields."""
 
@@ -38,11 +50,11 @@ class Model:
 
     def shapes(self) -> list[Shape]:
         """What engines call. Some of them are one module."""
-        dtypes = list(dict.fromkeys([self.activations, torch.float32]))  # engines differ in what they cast
+        dtypes = _dtypes(self.activations)
         return [
             *self._routers(dtypes),
             *self._fused(dtypes),
-            *(Sampling(operator, dtype) for operator in ("sample", "mask_logits", "topk") for dtype in dtypes),
+            *_samplers(self.activations),
             # With expert parallelism a rank aligns fewer experts.
             *(Aligning("moe_align", None, n) for n in (self.num_experts + (self.fused_shared or self.gated_shared), 1)),
             *(Aligning("moe_sum", dtype) for dtype in dtypes),
@@ -77,6 +89,14 @@ class Model:
             Fusing("gate", cast, self.activations, self.activations),
             *(Fusing("route_and_align", own._replace(dtype=dtype)) for dtype in dtypes),
         ]
+
+
+def _dtypes(activations: torch.dtype) -> list[torch.dtype]:
+    return list(dict.fromkeys([activations, torch.float32]))  # engines differ in what they cast
+
+
+def _samplers(activations: torch.dtype) -> list[Shape]:
+    return [Sampling(name, dtype) for name in ("sample", "mask_logits", "topk") for dtype in _dtypes(activations)]
 
 
 @functools.cache

@@ -4,6 +4,7 @@ import argparse
 import itertools
 import math
 import re
+import sys
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from pathlib import Path
@@ -22,6 +23,8 @@ from aiter_lite.target import Target, target_named, target_of
 
 MOST_MODULES = 4096
 _OPTIONS = (*shapes.SIZES, *shapes.OPERATORS["gate"].takes)
+
+Served = models.Model | models.Dense
 
 
 def add_flags(parser: argparse.ArgumentParser, with_arch: bool = True) -> None:
@@ -73,22 +76,31 @@ def chosen(flags: argparse.Namespace) -> dict[str, jit.Spec]:
 
 
 def shapes_of(
-    flags: argparse.Namespace, of_model: Callable[[models.Model], list[Shape]] = models.Model.shapes
+    flags: argparse.Namespace, of_model: Callable[[Served], list[Shape]] = lambda model: model.shapes()
 ) -> list[tuple[Shape, Target]]:
     if not (flags.model or flags.config or flags.manifest or flags.op):
         raise ValueError("pass --model, --config, --manifest or --op")
     given = {name: value for name in _OPTIONS if (value := getattr(flags, name)) is not None}
     given = {name: value if isinstance(value, list) else [value] for name, value in given.items()}
-    served = [*(flags.model or []), *map(hf_config.read, flags.config or [])]
-    _refuse_unused(given, flags.op or [], bool(served))
-    if "dtype" in given:
-        recast = [replace(model, activations=DTYPES[dtype]) for model in served for dtype in given["dtype"]]
-        served = served + recast if flags.op else recast  # a dtype that a sweep needs takes nothing from a model
+    _refuse_unused(given, flags.op or [], bool(flags.model or flags.config))
+    dtypes = [DTYPES[dtype] for dtype in given.get("dtype", [])]
+    served: list[Served] = [replace(model, activations=dtype) for model in flags.model or [] for dtype in dtypes]
+    if flags.op or not dtypes:  # a dtype that a sweep needs takes nothing from a model
+        served = [*(flags.model or []), *served]
+    for path in flags.config or []:
+        served += _of_config(path, dtypes, also_its_own=bool(flags.op))
     wanted = [shape for model in served for shape in of_model(model)] + _sweep(flags.op or [], given)
     pairs = list(itertools.product(wanted, flags.arch or _own_targets())) if wanted else []
     pairs += [pair for file in flags.manifest or [] for pair in _recorded(file, flags.arch)]
     _refuse_many(len(unique := dict.fromkeys(pairs)))
     return list(unique)
+
+
+def _of_config(path: Path, dtypes: list[torch.dtype], also_its_own: bool) -> list[Served]:
+    found = (hf_config.read(path) if dtypes and also_its_own else []) + hf_config.read(path, dtypes)
+    if isinstance(found[0], models.Dense):
+        print(f"{found[0].name} has no experts, so only its samplers are chosen.", file=sys.stderr)
+    return found
 
 
 def _refuse_unused(given: dict[str, list[Any]], ops: list[str], has_model: bool) -> None:

@@ -18,7 +18,7 @@ from aiter_lite.choices import Choice
 from aiter_lite.commands import output, parsing, prebuild, selection
 from aiter_lite.dispatch import Aligning, Fusing, Sampling, Shape
 from aiter_lite.jit.spec import as_flags
-from aiter_lite.models import Model
+from aiter_lite.models import Dense, Model
 from aiter_lite.ops import arguments
 from aiter_lite.target import Target, target_of
 from aiter_lite.tuning import modules, workloads
@@ -86,10 +86,10 @@ def run(flags: argparse.Namespace) -> int:
 
 def _searches(flags: argparse.Namespace, target: Target) -> list[Search]:
     """One for each entry. Of the shapes that share it, the first is measured; or `sample`, or the most experts."""
-    vocabs: list[int] = []
+    vocabs: dict[str, int] = {}
 
-    def of_model(model: Model) -> list[Shape]:
-        vocabs.extend([model.vocab] if model.vocab else [])
+    def of_model(model: Model | Dense) -> list[Shape]:
+        vocabs.update({model.name: model.vocab} if model.vocab else {})
         return workloads.of_model(model)
 
     def preference(shape: Shape) -> int:
@@ -100,7 +100,7 @@ def _searches(flags: argparse.Namespace, target: Target) -> list[Search]:
     sharing: dict[str, list[Shape]] = {}
     for shape, _ in selection.shapes_of(argparse.Namespace(**vars(flags), arch=[target]), of_model):
         sharing.setdefault(json.dumps(shape.query().key()), []).append(shape)
-    vocab = flags.vocab or statistics.median_high(vocabs or [vocab_cases.VOCAB])
+    vocab = flags.vocab or statistics.median_high(vocabs.values() or [vocab_cases.VOCAB])
     chosen = [workloads.of_shape(max(shapes, key=preference), vocab, flags.hidden_size) for shapes in sharing.values()]
     if sizes := flags.num_tokens:
         arguments.integer("the number of sizes in --num-tokens", len(sizes), 1, MOST_SIZES)

@@ -24,7 +24,7 @@ from aiter_lite.bench.routing_layer import Layer
 from aiter_lite.bench.timing import GRAPH_CALLS, Call
 from aiter_lite.bench.trial import Case
 from aiter_lite.dispatch import Aligning, Fusing, Routing, Sampling, Shape
-from aiter_lite.models import Model
+from aiter_lite.models import Dense, Model
 from aiter_lite.ops import arguments, module_align, module_fused, module_sample, module_topk
 
 BLOCK_SIZE, MOST_IDS, MOST_WEIGHTS = 64, 2**24, 2**25
@@ -43,12 +43,15 @@ class Workload(NamedTuple):
     called_with: dict[str, int]
 
 
-def of_model(model: Model) -> list[Shape]:
+def of_model(model: Model | Dense) -> list[Shape]:
     """Its own routers and the rest of its layer. `Model.shapes` also has every form that an engine may ask for."""
+    samplers: list[Shape] = [Sampling("sample", dtype) for dtype in (torch.float32, model.activations)]
+    if isinstance(model, Dense):
+        return samplers
     router = model.routing().without_idle_groups()
     hashed = [router._replace(bias=None, hashed=True).without_idle_groups()] * model.hashed
     around = [Aligning("moe_align", None, model.num_experts), Aligning("moe_sum", model.activations)]
-    return [router, *hashed, *around, *(Sampling("sample", dtype) for dtype in (torch.float32, model.activations))]
+    return [router, *hashed, *around, *samplers]
 
 
 def of_shape(shape: Shape, vocab: int, hidden_size: int) -> Workload:
