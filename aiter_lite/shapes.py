@@ -49,7 +49,8 @@ OPERATORS = {
 def parse(options: Mapping[str, Any], spell: Callable[[str], str] = '"{}"'.format) -> Shape:
     """Raises ValueError or TypeError, which names an option as `spell` has it."""
     options = {name: _value(name, value, spell) for name, value in options.items()}
-    op = options.get("op", "")
+    if (op := options.get("op")) is None:
+        raise ValueError(f"it has no {spell('op')}")
     arguments.one_of(spell("op"), op, OPERATORS)
     operator = OPERATORS[op]
     if missing := [spell(name) for name in operator.needs if name not in options]:

@@ -11,7 +11,7 @@ from contextvars import ContextVar
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from aiter_lite import inputs, settings, tuned_query
+from aiter_lite import inputs, names, settings, tuned_query
 from aiter_lite.choices import APART, Choice
 
 FORMAT = 1
@@ -160,7 +160,8 @@ def _steps(rows: object, legal: list[Choice]) -> Steps:
     steps: Steps = []
     covered = 0
     for number, row in enumerate(rows, start=1):
-        fields = Choice._field_defaults | row
+        words = {name: names.word(value) for name, value in row.items() if isinstance(value, str)}
+        fields = Choice._field_defaults | row | words
         most = fields.pop("most_rows", None)
         if number == len(rows):
             if most is not None:
@@ -186,9 +187,12 @@ def _read_once(file: Path) -> list[tuple[tuned_query.Subject | None, object]]:
     except ValueError as error:
         _warn_once(f"{error}. Going on without it.")
         return []
-    # `tune` stands in a table that it is about to make.
-    if not _stand_in.get() and file == settings.named_tuning_file() and not os.path.exists(file):  # noqa: PTH110
-        _warn_once(f"AITER_LITE_TUNING names {file}, which does not exist. Going on without it.")
+    if not _stand_in.get():  # `tune` stands in a table that it is about to fill
+        exists = os.path.exists(file)  # noqa: PTH110
+        if exists and not file.stat().st_size:  # as a copy that failed leaves it
+            _warn_once(f"{file} is an empty file. Going on without it.")
+        elif not exists and file == settings.named_tuning_file():
+            _warn_once(f"AITER_LITE_TUNING names {file}, which does not exist. Going on without it.")
     for fault in faults(file, entries):
         _warn_once(fault)
     return [(_subject(entry), entry.get("rows")) for entry in entries]

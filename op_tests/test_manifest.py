@@ -174,6 +174,7 @@ def test_arch_replaces_the_recorded_ones(file):
         ({"format": 2}, "format 2 needs a newer aiter-lite"),
         ({"format": True}, "not a line of a manifest"),
         ({"arch": "sm_90; reboot"}, "arch must be a GPU's"),
+        ({"op": None}, 'it has no "op"'),
         ({"op": ["route"]}, '"op" must be'),
         ({"score": "softmax; }"}, '"score" must be'),
         ({"dtype": "fp8"}, "\"dtype\" must be fp32, fp16 or bf16, got 'fp8'"),

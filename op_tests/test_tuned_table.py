@@ -144,7 +144,7 @@ def test_an_entry_that_cannot_be_used_is_passed_over_and_kept(table, caplog, row
 
 def test_an_entry_in_other_spellings_is_used_and_replaced(table, caplog):
     query = {"module": "Route", "dtype": "BF16", "num_experts": 96.0, "k": 6, "hashed": "no"}
-    tuned.write(table, [{"arch": "9.0", "query": query, "rows": [GOOD]}])
+    tuned.write(table, [{"arch": "9.0", "query": query, "rows": [GOOD | {"kernel": "Teams "}]}])
     assert (origins(ROUTER), caplog.messages) == ({table}, [])
     tuned.write(table, [entry([GOOD])])
     assert tuned.read(table) == [entry([GOOD])]
@@ -188,6 +188,13 @@ def test_a_second_entry_for_one_shape_is_named(table, caplog):
 def test_a_table_that_is_named_and_missing_is_told(table, caplog):
     assert origins(ROUTER) == {None}
     assert caplog.messages == [f"AITER_LITE_TUNING names {table}, which does not exist. Going on without it."]
+
+
+def test_an_empty_file_is_told_and_can_be_filled(table, caplog):
+    table.touch()
+    assert origins(ROUTER) == {None}
+    tuned.write(table, [entry([GOOD])])
+    assert (origins(ROUTER), caplog.messages) == ({table}, [f"{table} is an empty file. Going on without it."])
 
 
 @given(st.integers(1, 40), st.integers(1, 1600), st.integers(0, 2), st.booleans(), st.sampled_from([None, *DTYPES]))

@@ -67,7 +67,7 @@ def _parse(data: bytes) -> list[Line]:
             raise ValueError(f"line {number}: {error}; a manifest is UTF-8, with a JSON object on each line") from error
         version = options.pop("format", None)
         if type(version) is not int or version < 1:
-            raise ValueError(f'line {number}: not a line of a manifest, which has "format": {FORMAT}')
+            raise ValueError(f'line {number}: not a line of a manifest, which has "format": {FORMAT}, got {version!r}')
         if version > FORMAT:
             raise ValueError(
                 f"line {number}: format {version} needs a newer aiter-lite; this one reads format {FORMAT}"
