@@ -193,8 +193,9 @@ def _read_once(file: Path) -> list[tuple[tuned_query.Subject | None, object]]:
             _warn_once(f"{file} is an empty file. Going on without it.")
         elif not exists and file == settings.named_tuning_file():
             _warn_once(f"AITER_LITE_TUNING names {file}, which does not exist. Going on without it.")
-    for fault in faults(file, entries):
-        _warn_once(fault)
+    if file != SHIPPED:  # which the tests check, and every first call reads
+        for fault in faults(file, entries):
+            _warn_once(fault)
     return [(_subject(entry), entry.get("rows")) for entry in entries]
 
 
