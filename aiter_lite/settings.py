@@ -3,6 +3,8 @@
 A value whose meaning is in doubt is a BuildError that names its variable.
 """
 
+import functools
+import logging
 import os
 import shlex
 from pathlib import Path
@@ -19,6 +21,17 @@ _CHECKOUT_CACHE = _ROOT / "jit_cache"
 KERNELS = _ROOT / "kernels"
 TEMPLATES = _ROOT / "templates"
 CONFIGS = _ROOT / "configs"
+VARIABLES = [f"AITER_LITE_{name}" for name in ("CACHE", "PREBUILT", "NO_JIT", "RECORD", "TUNING", "VLLM")]
+
+
+@functools.cache
+def warn_of_unknown_variables() -> None:
+    """A misspelt one would do nothing. It is no error, since a later release may know it."""
+    for name in os.environ:
+        if name.upper().replace("_", "").startswith("AITERLITE") and name not in VARIABLES:
+            logging.getLogger("aiter_lite").warning(
+                "%s does nothing. The variables are %s.", name, ", ".join(VARIABLES)
+            )
 
 
 def cache_folder() -> Path:

@@ -6,12 +6,12 @@ import re
 
 import pytest
 import torch
-from cache_support import chosen, command, refusal
+from cache_support import SPEC, chosen, command, refusal
 from hypothesis import given
 from hypothesis import strategies as st
 from support import refuses
 
-from aiter_lite import BuildError, capability, names, settings
+from aiter_lite import BuildError, capability, jit, names, settings
 from aiter_lite.bench.command import configure_bench
 from aiter_lite.jit import hip
 from aiter_lite.target import AMD_ARCHS, CPU_MACHINES, target_named
@@ -168,3 +168,11 @@ def test_the_capability_table_shares_the_spellings(tmp_path, monkeypatch):
     capability.FILE.write_text(text.replace('"bfloat16"', '"bflaot16"'))
     with pytest.raises(BuildError, match=re.escape("table.toml:") + r"\d+: dtypes must be .* got 'bflaot16'"):
         capability.table.__wrapped__()
+
+
+def test_a_misspelt_variable_is_named(monkeypatch, caplog):
+    monkeypatch.setenv("AITER_LITE_NOJIT", "1")
+    monkeypatch.setattr(jit.cache, "_load", lambda spec: None)
+    settings.warn_of_unknown_variables.cache_clear()
+    jit.load(SPEC)
+    assert [message.split()[0] for message in caplog.messages] == ["AITER_LITE_NOJIT"]

@@ -183,6 +183,7 @@ def test_a_second_entry_for_one_shape_is_named(table, caplog):
     table.write_text(json.dumps({"format": 1, "entries": [entry([GOOD]), entry([GOOD], arch="SM_90")]}))
     assert origins(ROUTER) == {table}
     assert f"Entry 2 of {table} is for the same shape as entry 1" in caplog.text
+    assert caplog.messages[0] in command("info").out
 
 
 def test_a_table_that_is_named_and_missing_is_told(table, caplog):

@@ -1,8 +1,6 @@
 """`aiter-lite clean`."""
 
 import argparse
-import os
-from pathlib import Path
 
 from aiter_lite import settings
 from aiter_lite.commands import listing, output, parsing
@@ -26,16 +24,11 @@ def configure(parser: argparse.ArgumentParser) -> None:
     output.add_json(parser)
 
 
-def _prebuilt_folders() -> list[Path]:
-    return [Path(each).expanduser() for each in os.environ.get("AITER_LITE_PREBUILT", "").split(os.pathsep) if each]
-
-
 def run(flags: argparse.Namespace) -> int:
     cache = flags.cache or settings.cache_folder()
+    spared = settings.prebuilt_folders()
     outcomes = list(
-        cleaning.clean(
-            cache, _prebuilt_folders(), lambda entry: not flags.stale or listing.status(entry) != "ok", flags.dry_run
-        )
+        cleaning.clean(cache, spared, lambda entry: not flags.stale or listing.status(entry) != "ok", flags.dry_run)
     )
     removed = [outcome for outcome in outcomes if not outcome.kept_because]
     kept = [{"path": outcome.folder, "reason": outcome.kept_because} for outcome in outcomes if outcome.kept_because]

@@ -60,6 +60,7 @@ def run(flags: argparse.Namespace) -> int:
         "frozen": settings.is_frozen(),
         "record": settings.manifest_file(),
     }
+    advice += [fault for table in facts["tuned"] for fault in tuned.faults(table["path"], tuned.read(table["path"]))]
     facts["advice"] = advice + _advice(facts)
     output.show(flags, facts, _as_text(facts))
     return 0

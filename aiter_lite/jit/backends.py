@@ -32,6 +32,6 @@ def require_compilers(target: Target) -> None:
     """Raises the BuildError that every build for the target would, if one of its compilers is missing."""
     host.version(target.machine)
     if target.backend == "cuda":
-        cuda.version()
+        cuda.known_arch(target.arch)
     elif target.backend == "hip":
         hip.find_clang(target.arch)

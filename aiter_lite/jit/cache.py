@@ -24,6 +24,7 @@ _log = logging.getLogger("aiter_lite")
 
 def load(spec: Spec) -> Callable[..., None]:
     """The module's entry point. Builds the module first if no folder has it, unless the cache is frozen."""
+    settings.warn_of_unknown_variables()
     if file := settings.manifest_file():
         manifest.append(file, spec)
     try:

@@ -21,7 +21,7 @@ class Cuda(Gpu):
 
     def compile_device(self, arch: str, folder: Path) -> str:
         nvrtc = _nvrtc()
-        source, options = folder / "device.cu", self.device_flags(_known_arch(arch))
+        source, options = folder / "device.cu", self.device_flags(known_arch(arch))
         program = nvrtc.createProgram(source.read_text(encoding="utf-8"), source.name, [], [])
         try:
             nvrtc.compileProgram(program, options)
@@ -39,7 +39,7 @@ def version() -> str:
     return "NVRTC {}.{}".format(*_nvrtc().getVersion())
 
 
-def _known_arch(arch: str) -> str:
+def known_arch(arch: str) -> str:
     """The arch itself, or else the newest of its family before it that NVRTC knows, whose binaries it runs too."""
     number, known = int(arch.removeprefix("sm_")), _nvrtc().getSupportedArchs()
     if family := [each for each in known if each // 10 == number // 10 and each <= number]:

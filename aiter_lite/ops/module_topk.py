@@ -5,13 +5,13 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch._C import _increment_version
 
 from aiter_lite.dispatch import Routing
-from aiter_lite.ops import arguments, loading, tracing
+from aiter_lite.ops import arguments, loading, tracing, writes
 from aiter_lite.ops.arguments import ORDINARY
 from aiter_lite.ops.module_gate import MOST_EXPERTS, Gate, check_groups
 from aiter_lite.ops.tracers import is_traced
-from aiter_lite.ops.writes import announce
 
 SCORES = ("softmax", "sigmoid", "sqrtsoftplus", "identity")
 
@@ -50,10 +50,10 @@ def run(
     try:
         bias_dtype = None if bias is None else bias.dtype
         width = k or ids.shape[-1]
-        if spare_columns and weights.shape[-1] > width + num_shared:
-            weights = weights[..., : width + num_shared]
         steps = gate and (gate[:3], gate.softcap > 0, gate.hash_table is None, gate.num_valid is None)
         key = (logits.device, logits.dtype, logits.shape[-1], width, score, renormalize, bias_dtype, num_shared, steps)
+        if spare_columns and weights.shape[-1] > width + num_shared:
+            weights = weights[..., : width + num_shared]
         # DLPack would let through other libraries' arrays and fake tensors, and drops the sign of a negated view.
         plain = (
             type(logits) is type(weights) is type(ids) is Tensor
@@ -64,13 +64,11 @@ def run(
         )
         module = _loaded.get(key) if plain else None
     except (AttributeError, IndexError, RuntimeError, TypeError):
-        key, module = (), None  # _check, or else the module, names the cause
+        module = None  # _check names the cause
     if module is None:
         tensors = _by_role(logits, weights, ids, sources, padding, bias, gate)
         routing = _check(names, tensors, score, k, renormalize, num_shared, gate)
-        module = _loaded.get(key) or loading.load(routing, logits.device, names["logits"])
-        if key:
-            _loaded[key] = module
+        module = _loaded[key] = _loaded.get(key) or loading.load(routing, logits.device, names["logits"])
     try:
         if gate is None:
             module(logits, weights, ids, sources, padding, bias, scale, zero_padded_weights)
@@ -79,7 +77,8 @@ def run(
     except Exception as error:
         failure = error
     else:
-        return announce((weights, ids) if sources is None else (weights, ids, sources))
+        _increment_version((weights, ids) if sources is None else (weights, ids, sources))  # as `writes.announce` does
+        return writes.replace_history(weights) if weights.requires_grad else None
     tensors = _by_role(logits, weights, ids, sources, padding, bias, gate)
     # A sparse or meta tensor fails before it reaches the module's own checks.
     _check(names, tensors, score, k, renormalize, num_shared, gate)
