@@ -15,7 +15,7 @@ from torch import Tensor
 
 from aiter_lite import overlap
 from aiter_lite.native import LARGEST_FLOAT32, OPTION_DTYPES, Options, Report
-from aiter_lite.ops import arguments, module_sample, sampling, tracing, writes
+from aiter_lite.ops import arguments, module_sample, sampling, tracers, writes
 from aiter_lite.ops.module_sample import LARGEST_INT64, MOST_COLUMNS
 from aiter_lite.ops.sampling import SAMPLE_NAMES
 
@@ -76,8 +76,10 @@ def sample(
         _draw_from_candidates(shard, sizes, group, options, raw, k, *results)
     else:
         _draw_from_whole_rows(shard, sizes, group, options, raw, *results)
-    if logprobs.requires_grad:
+    if not torch.compiler.is_dynamo_compiling():
         writes.replace_history(logprobs)
+    elif logprobs.requires_grad and not logprobs.is_leaf:  # Dynamo cannot look at a view's base
+        logprobs.copy_(logprobs.detach())
     return tokens, logprobs
 
 
@@ -168,7 +170,7 @@ def _exchange(parts: list[Tensor], options: Options, group: dist.ProcessGroup) -
     sent = [options.entropy, *parts] if isinstance(options.entropy, Tensor) else parts
     pieces = [_as_bytes(part) for part in sent]
     lengths = [piece.numel() for piece in pieces]
-    slack = -sum(lengths) % 16 + (16 if tracing.is_traced(parts[0]) else 0)  # a size of 0 would need its own graph
+    slack = -sum(lengths) % 16 + (16 if tracers.is_traced(parts[0]) else 0)  # a size of 0 would need its own graph
     message = torch.cat([*pieces, pieces[0].new_empty(slack)])
     messages = message.new_empty(group.size() * message.numel())
     all_gather = dist.all_gather_single if hasattr(dist, "all_gather_single") else dist.all_gather_into_tensor
@@ -184,7 +186,7 @@ def _exchange(parts: list[Tensor], options: Options, group: dist.ProcessGroup) -
 def _as_bytes(part: Tensor) -> Tensor:
     # A lone element may keep any stride, which a new last dimension mends. Inductor would give that one stride 0.
     flat = part.contiguous().view(-1)
-    return (flat if tracing.is_traced(part) else flat.unsqueeze(-1)).view(torch.uint8).view(-1)
+    return (flat if tracers.is_traced(part) else flat.unsqueeze(-1)).view(torch.uint8).view(-1)
 
 
 def _own_group(group: object) -> dist.ProcessGroup:
@@ -247,7 +249,7 @@ def _check_per_row(logits: Tensor, options: Options, outputs: Mapping[str, Tenso
             raise TypeError(f"{name} must have dtype {' or '.join(map(str, _DTYPES[name]))}, got {tensor.dtype}")
         if tensor.shape != leading and tensor.shape != (math.prod(leading),):
             raise ValueError(f"{name} must have shape {list(leading)}, as the rows of logits, got {list(tensor.shape)}")
-    if tracing.is_traced(logits) or 0 in leading:  # no addresses to compare
+    if tracers.is_traced(logits) or 0 in leading:  # no addresses to compare
         return
     for name, output in outputs.items():
         if overlap.overlaps_itself(output):

@@ -9,6 +9,7 @@ from torch import Tensor
 FLOAT_DTYPES = (torch.float32, torch.float16, torch.bfloat16)
 INDEX_DTYPES = (torch.int32, torch.uint32, torch.int64)
 LARGEST_FLOAT32 = torch.finfo(torch.float32).max
+MOST_EXPERTS = 65536
 
 
 class Report(enum.IntEnum):

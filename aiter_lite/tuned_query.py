@@ -3,9 +3,9 @@
 from typing import Any
 
 from aiter_lite import names
+from aiter_lite.native import MOST_EXPERTS
 from aiter_lite.target import target_named
 
-MOST_EXPERTS = 65536
 _DEFAULTS = {"num_experts": 1, "k": 1, "groups": 1, "hashed": False}  # of a capability.Query
 # For each list of the capability table: the fields that its queries have, and its words that stand for a dtype.
 _MODULES: dict[str, tuple[tuple[str, ...], tuple[str, ...]]] = {

@@ -94,7 +94,7 @@ def test_moe_fused_gate_refuses_shared_experts_and_another_k(device):
     outputs = router_outputs(logits, 9)[:2]
     with refuses(ValueError, "n_share_experts_fusion is not supported, and must be 0, got 1"):
         aiter.moe_fused_gate(logits, bias, *outputs, 8, 4, 9, 1)
-    with refuses(ValueError, "topk_weights must have shape [3, 8]"):
+    with refuses(ValueError, "topk_ids must have shape [3, 8]"):
         aiter.moe_fused_gate(logits, bias, *outputs, 8, 4, 8, 0)
     assert all(map(is_untouched, outputs))
 

@@ -8,6 +8,7 @@ from platforms.other_device import CHECKERS, check_with
 from support import INF, randn, refuses
 from test_compile import EXPERTS, I32, K, compiled, routing
 from test_compile_operators import CASES, inputs_of, name_of, written_tensors
+from torch.autograd import forward_ad
 
 from aiter_lite import gate, mask_logits, moe_align, moe_sum, route_and_align, sample
 
@@ -95,6 +96,18 @@ def test_no_gradient_reaches_what_was_overwritten(device, run):
     x, randn_logits = randn(7, K + 3, device=device).requires_grad_(), randn(7, EXPERTS, device=device)
     run(loss_of)(x).backward()
     assert x.grad.tolist() == [[0, 0, 0, 0, 2]] * 7
+
+
+def test_forward_mode_tangents_are_overwritten_too(device):
+    logits = randn(7, EXPERTS, device=device)
+    with forward_ad.dual_level():
+        weights, masked = (
+            forward_ad.make_dual(each.clone(), torch.ones_like(each)) for each in (logits[:, :K], logits)
+        )
+        routing(logits, out=(weights, torch.empty(7, K, dtype=I32, device=device)))
+        mask_logits(masked, top_k=3, out=masked)
+        assert not forward_ad.unpack_dual(weights).tangent.any()
+        assert torch.equal(forward_ad.unpack_dual(masked).tangent, masked.isfinite().float())
 
 
 def test_a_leaf_may_be_written_whole_or_in_part(place):

@@ -177,6 +177,16 @@ def test_mending_an_entry_keeps_a_file_of_somebody_elses(published):
     assert (notes.read_text(), bool(published.usable())) == ("mine", True)
 
 
+def test_another_users_damaged_entry_is_put_aside(published, monkeypatch):
+    def refuse(source, target):
+        raise PermissionError(errno.EACCES, "Permission denied")
+
+    published.library.write_bytes(b"damaged")
+    monkeypatch.setattr(type(published.folder), "replace", refuse)
+    routes()
+    assert published.usable()
+
+
 def test_mending_does_not_write_through_a_link(published, tmp_path):
     published.library.write_bytes(b"damaged")
     published.folder.symlink_to(shipped := published.folder.rename(tmp_path / "shipped"))

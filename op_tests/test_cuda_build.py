@@ -65,7 +65,7 @@ def test_small_align_modules_that_link_no_runtime(arch):
 
 @needs_cupy
 def test_an_arch_that_nvrtc_lacks(tmp_path):
-    with pytest.raises(BuildError, match=r"(?s)NVRTC \d+\.\d+ failed with -arch=sm_999.*architecture"):
+    with pytest.raises(BuildError, match=r"NVRTC \d+\.\d+ cannot compile for sm_999, only for .*sm_90"):
         jit.build(ROUTINGS[0].spec(Target("cuda", "sm_999")), tmp_path)
     assert not list(tmp_path.glob("*module_topk*"))
 

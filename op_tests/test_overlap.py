@@ -6,7 +6,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from platforms.other_device import CHECKERS, check_with
 from support import assert_same_bits, randn, refuses
-from test_compile import compiled
+from test_compile import compiled, each_backend
 
 from aiter_lite import gate, mask_logits, moe_sum, route, route_and_align, sample
 from aiter_lite.overlap import share_memory
@@ -59,10 +59,22 @@ def test_a_graph_refuses_outputs_that_overlap(device):
 
     logits = randn(5, 8, device=device)
     assert_same_bits(compiled(lambda x: call(x, 2))(logits), route(logits, 2))
-    with refuses(Exception, f"weights {REFUSAL}, got that of ids"):
+    with refuses(ValueError, f"weights {REFUSAL}, got that of ids"):
         compiled(lambda x: call(x, 1))(logits)
     with refuses(Exception, "values must have elements that do not overlap"):
         compiled(lambda x: mask_logits(x, top_k=2, out=x.new_zeros(8).expand_as(x)))(logits)
+
+
+@each_backend
+def test_a_graph_checks_the_sizes_that_it_runs_with(device, backend):
+    def call(logits):
+        buffer, rows = logits.new_zeros(16, 2), len(logits)
+        return route(logits, 2, out=(buffer[:rows], buffer.view(I32)[4 : 4 + rows]))
+
+    graph, logits = compiled(call, backend), randn(6, 8, device=device)
+    assert_same_bits(graph(logits[:3]), route(logits[:3], 2))
+    with refuses(ValueError, f"weights {REFUSAL}, got that of ids"):
+        graph(logits)
 
 
 def test_every_other_row_of_a_long_batch_is_quickly_found_apart():

@@ -89,6 +89,15 @@ def test_another_forward_that_calls_the_router_is_served(model, block, routers_r
     assert patch(model) == routers_run() == 2
 
 
+def test_a_block_may_read_the_weights_dtype_or_leave_the_call_to_its_base(model, block, routers_run):
+    class Derived(type(block)):
+        def forward(self, hidden):
+            return super().forward(hidden.to(self.gate.weight.dtype))
+
+    block.__class__ = Derived
+    assert patch(model) == routers_run() == 2
+
+
 WRAPPERS = {
     "closure": lambda inner: lambda hidden: inner(hidden),
     "default": lambda inner: lambda hidden, inner=inner: inner(hidden),

@@ -58,13 +58,12 @@ print(os.environ == before)
     assert output_of(ours) == output_of(theirs)
 
 
-def test_on_rocm_tvm_ffi_may_patch_torch_and_asks_for_the_gpu_without_the_driver():
+def test_on_rocm_tvm_ffi_is_imported_by_the_first_call_and_may_patch_torch():
     script = """
-import os, torch
+import sys, torch
 torch.version.cuda, torch.version.hip = None, "7.2"
-asked = []
-torch.cuda.is_available = lambda: asked.append(os.environ.get("PYTORCH_NVML_BASED_CUDA_CHECK"))
-import aiter_lite, tvm_ffi
-print(set(asked), hasattr(tvm_ffi._optional_torch_c_dlpack, "_LIB"), "PYTORCH_NVML_BASED_CUDA_CHECK" in os.environ)
+import aiter_lite
+print("tvm_ffi" in sys.modules, aiter_lite.route(torch.arange(8.0), 2)[1].tolist())
+print(hasattr(sys.modules["tvm_ffi"]._optional_torch_c_dlpack, "_LIB"))
 """
-    assert output_of(start_python("-c", script, PYTORCH_NVML_BASED_CUDA_CHECK=None)) == "{'1'} True False\n"
+    assert output_of(start_python("-c", script, CUDA_VISIBLE_DEVICES="")) == "False [7, 6]\nTrue\n"

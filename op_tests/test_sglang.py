@@ -33,7 +33,8 @@ def test_the_bias_of_topk_sigmoid_only_ranks(device):
 @pytest.mark.parametrize("renormalize", [False, True])
 def test_topk_sigmoid_scales_only_renormalised_weights(device, renormalize, shared):
     logits, bias = hard_logits(16, F32, device), small_bias(16, device)
-    weights, ids, _ = router_outputs(logits, 4 + shared)
+    with torch.inference_mode():
+        weights, ids, _ = router_outputs(logits, 4 + shared)
     sglang.topk_sigmoid(weights, ids, logits, renormalize, bias, 2.5, shared)
     options = {"score": "sigmoid", "bias": bias, "renormalize": renormalize, "scale": 2.5 if renormalize else 1.0}
     reference.check(logits, weights[:, :4], ids[:, :4], **options)

@@ -1,5 +1,7 @@
 """Under any tracer but torch.compile and torch.export, a call is recorded or refused, and never missed."""
 
+import functools
+
 import pytest
 import torch
 from support import randn, refuses
@@ -9,6 +11,7 @@ from torch._subclasses import FakeTensor, FakeTensorMode
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.utils._mode_utils import no_dispatch
 from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils.checkpoint import CheckpointPolicy, checkpoint, create_selective_checkpoint_contexts
 
 from aiter_lite import moe_sum, route, sample, topk
 
@@ -89,6 +92,19 @@ def test_a_mode_that_is_set_aside_sees_nothing(device):
         results = routing(logits)
     assert watcher.seen == []
     assert_identical(results, routing(logits))
+
+
+def test_selective_checkpointing_runs_the_call_again(device):
+    def loss_of(logits):
+        return (routing(logits)[0] * logits[:, :2]).sum()
+
+    def saves_all_but_atens(context, op, *args, **kwargs):
+        return CheckpointPolicy.PREFER_RECOMPUTE if op.namespace == "aten" else CheckpointPolicy.MUST_SAVE
+
+    logits = randn(7, EXPERTS, device=device).requires_grad_()
+    contexts = functools.partial(create_selective_checkpoint_contexts, saves_all_but_atens)
+    checkpoint(loss_of, logits, use_reentrant=False, context_fn=contexts).backward()
+    assert torch.equal(logits.grad[:, :2], routing(logits)[0])
 
 
 def test_fake_tensors_give_fake_results(device):

@@ -3,6 +3,9 @@
 Its softmax differs from all the others: the bias is added to the logits, after the cap, and so enters the weights.
 """
 
+import contextlib
+
+import torch
 from torch import Tensor
 
 from aiter_lite.ops import arguments, module_gate, module_topk
@@ -81,7 +84,9 @@ def topk_sigmoid(
     )
     if shared and not renormalize:
         weights = topk_weights.detach()
-        weights[..., -1].mul_(weights[..., :-1].sum(-1))
+        is_inference = not torch.compiler.is_dynamo_compiling() and weights.is_inference()
+        with torch.inference_mode() if is_inference else contextlib.nullcontext():
+            weights[..., -1].mul_(weights[..., :-1].sum(-1))
 
 
 def moe_fused_gate(

@@ -26,6 +26,9 @@ def functions_of(module: nn.Module) -> list[FunctionType]:
 def calls(holder: nn.Module, name: str) -> bool:
     """Whether the holder's `forward` calls its child of that name, and has no path that projects with its weight."""
     uses = {use for function in functions_of(holder) for use in _uses(function.__code__, name)}
+    for base in type(holder).__mro__[1:]:
+        if "super" in uses and "forward" in vars(base):
+            uses = (uses - {"super"}) | _uses(inspect.unwrap(vars(base)["forward"]).__code__, name)
     is_container = type(holder).forward.__module__.startswith("torch.")  # torch's lists and wrappers bypass nothing
     return "weight" not in uses and ("call" in uses or is_container)
 
@@ -53,17 +56,23 @@ def _inside(item: object, module: nn.Module) -> Iterator[object]:
 
 @functools.lru_cache(maxsize=256)
 def _uses(code: CodeType, name: str) -> frozenset[str]:
-    """Has "call" for `x.name(...)` and "weight" for `x.name.weight`."""
+    """Has "call" for `x.name(...)`, "weight" for the values of `x.name.weight`, and "super" for `super().forward`."""
     try:
         source = inspect.getsource(code)
         tree = ast.parse(f"if True:\n{source}" if source[0].isspace() else source)
     except (OSError, SyntaxError):  # no source, or a lambda in the middle of a statement
         return frozenset()
-    uses = set()
-    for node in ast.walk(tree):
+    uses, described = set(), set()
+    for node in ast.walk(tree):  # parents first
         match node:
+            case ast.Attribute(attr="dtype" | "device" | "shape"):
+                described.add(node.value)
+            case ast.Attribute(value=ast.Call(func=ast.Name(id="super")), attr="forward"):
+                uses.add("super")
             case ast.Call(func=ast.Attribute(attr=child)) if child == name:
                 uses.add("call")
-            case ast.Attribute(value=ast.Attribute(attr=child), attr="weight") if child == name:
+            case ast.Attribute(value=ast.Attribute(attr=child), attr="weight") if (
+                child == name and node not in described
+            ):
                 uses.add("weight")
     return frozenset(uses)

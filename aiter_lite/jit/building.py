@@ -81,6 +81,14 @@ def publish(library: Library, entry: Entry) -> None:
             entry.folder.unlink()
             private.rename(entry.folder)
             return
-        # File by file: a folder in an image's lower layer cannot be renamed, and it may hold a file of somebody's.
+        _mend(entry, private)
+
+
+def _mend(entry: Entry, private: Path) -> None:
+    """File by file: a folder in an image's lower layer cannot be renamed, and it may hold a file of somebody's."""
+    try:
         for path in sorted(private.iterdir(), key=lambda path: path.name == MANIFEST):
             path.replace(entry.folder / path.name)
+    except PermissionError:  # another user's, in a cache that we share. Their `clean` removes it
+        entry.folder.rename(entry.hidden_folder())
+        private.rename(entry.folder)

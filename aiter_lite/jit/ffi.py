@@ -1,30 +1,40 @@
-"""tvm-ffi, through which Python calls a module. It is imported with the package, so that no first call pays for it."""
+"""tvm-ffi, through which Python calls a module. Its import patches torch, for every library in the process."""
 
 import os
 from collections.abc import Callable
 from pathlib import Path
+from types import ModuleType
 
 import torch
 
-# The import asks torch whether there is a GPU. That starts the driver, which a forked child then cannot use.
-# It asks in order to patch torch, for every library in the process. A torch for CUDA that we support needs no patch, so
-# there the step is skipped. Any other may, as ROCm's does for its current stream, so it answers without the driver.
-_SWITCH = "TVM_FFI_DISABLE_TORCH_C_DLPACK" if torch.version.cuda else "PYTORCH_NVML_BASED_CUDA_CHECK"
-_chosen = os.environ.get(_SWITCH)
-os.environ[_SWITCH] = "1"
-try:
+_SKIP_PATCHES = "TVM_FFI_DISABLE_TORCH_C_DLPACK"
+
+
+def library() -> ModuleType:
     import tvm_ffi
-finally:
-    if _chosen is None:
-        del os.environ[_SWITCH]
-    else:
-        os.environ[_SWITCH] = _chosen
+
+    return tvm_ffi
 
 
-def entry_point(library: Path) -> Callable[..., None]:
-    run: Callable[..., None] = tvm_ffi.load_module(library)["run"]
+def entry_point(path: Path) -> Callable[..., None]:
+    run: Callable[..., None] = library().load_module(path)["run"]
     return run
 
 
 def include_folders() -> list[str]:
-    return tvm_ffi.libinfo.include_paths()
+    folders: list[str] = library().libinfo.include_paths()
+    return folders
+
+
+# Imported now, so that no first call pays for it. Looking for patches would start the GPU's driver, which a forked
+# child then cannot use, and would find none for a torch as new as ours. But ROCm's may need one, so there it waits.
+if not torch.version.hip:
+    _chosen = os.environ.get(_SKIP_PATCHES)
+    os.environ[_SKIP_PATCHES] = "1"
+    try:
+        library()
+    finally:
+        if _chosen is None:
+            del os.environ[_SKIP_PATCHES]
+        else:
+            os.environ[_SKIP_PATCHES] = _chosen

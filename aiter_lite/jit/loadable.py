@@ -7,7 +7,7 @@ import subprocess
 import sys
 from pathlib import Path
 
-from aiter_lite.jit import elf
+from aiter_lite.jit import elf, ffi
 
 _PROCESS = ctypes.CDLL(None)  # finds the symbols of every global library, also of those loaded later
 _TRIAL = """
@@ -31,6 +31,7 @@ def fault(code: bytes, machine: str) -> str | None:
         return "it exports no function"
     if machine != platform.machine():
         return None
+    ffi.library()  # it provides some of the symbols
     try:
         scopes = [_PROCESS, *(_loaded(name) for name in linkage.libraries)]
     except LookupError as error:

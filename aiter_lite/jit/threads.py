@@ -14,7 +14,8 @@ _OMP_PAUSE_SOFT = 1
 _PF_FORKNOEXEC = 0x40  # among the kernel's flags for a process
 
 _end_pool = getattr(ctypes.CDLL(None), "omp_pause_resource_all", None)  # it came with OpenMP 5
-_flags = int(Path("/proc/self/stat").read_bytes().rpartition(b")")[2].split()[6])
+_status = Path("/proc/self/stat")
+_flags = int(_status.read_bytes().rpartition(b")")[2].split()[6]) if _status.exists() else 0
 _pool_may_be_dead = bool(_flags & _PF_FORKNOEXEC)  # the fork came before this import
 _just_forked = False
 

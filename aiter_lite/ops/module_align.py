@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from aiter_lite.dispatch import Aligning
-from aiter_lite.ops import arguments, cupy_arrays, loading, tracing, writes
+from aiter_lite.ops import arguments, cupy_arrays, loading, tracers, tracing, writes
 from aiter_lite.ops.module_gate import MOST_EXPERTS
 
 LARGEST_INT32 = 2**31 - 1
@@ -79,7 +79,7 @@ def moe_sum(input: Tensor, output: Tensor, topk_ids: Tensor | None = None, exper
         arguments.integer("the length of expert_map", num_experts, 1, MOST_EXPERTS)
         expert_map = expert_map.contiguous()
     tensors = (input, output, topk_ids, expert_map)
-    if tracing.is_traced(input):
+    if tracers.is_traced(input):
         return _sum_op(*tracing.operands(_SUM_NAMES, _by_role(_SUM_ROLES, tensors), _SUM_ROLES))
     _run(Aligning("moe_sum", input.dtype), _SUM_NAMES, _SUM_ROLES, tensors, num_experts)
     writes.announce((output,))
@@ -101,7 +101,7 @@ def count_blocks(topk_ids: Any, num_experts: Any, block_size: Any, name: str = "
     block_size = arguments.integer("block_size", block_size, 1, LARGEST_INT32)
     blocks = (topk_ids.numel() + (num_experts + 1) * (block_size - 1)) // block_size  # rounded up
     # A graph checks when it runs, so as to put no bound on a symbolic size.
-    if not tracing.is_traced(topk_ids) and blocks * block_size > LARGEST_INT32:
+    if not tracers.is_traced(topk_ids) and blocks * block_size > LARGEST_INT32:
         raise ValueError(
             f"{name} and num_experts * (block_size - 1) of padding must fit {LARGEST_INT32} places, which int32 can "
             f"number, got shape {list(topk_ids.shape)} and {num_experts} * {block_size - 1}"
@@ -125,7 +125,7 @@ def align(
     if expert_map is not None:
         expert_map = arguments.tensor("expert_map", expert_map).contiguous()
     tensors = (topk_ids.contiguous(), expert_map, *outputs, kept)
-    if tracing.is_traced(topk_ids):
+    if tracers.is_traced(topk_ids):
         operands = tracing.operands(names, _by_role(_ALIGN_ROLES, tensors), _ALIGN_ROLES)
         return _align_op(tracing.pack(names), num_experts, block_size, any_length, *operands)
     _run(Aligning("moe_align", None, num_experts), names, _ALIGN_ROLES, tensors, num_experts, block_size, any_length)

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, UntypedStorage
 
 from aiter_lite.dispatch import Fusing, Routing
-from aiter_lite.ops import arguments, loading, module_align, module_gate, module_topk, routing, tracing, writes
+from aiter_lite.ops import arguments, loading, module_align, module_gate, module_topk, routing, tracers, tracing, writes
 
 # Above so many values of the weight, the gate's `most_rows` shrinks in proportion. Few experts count as FEWEST_COLUMNS,
 # since they leave most of the GPU idle.
@@ -139,7 +139,7 @@ def gate(
     routed: Routed,
 ) -> None:
     """`logits`, if they are wanted, come from `empty_logits`."""
-    if tracing.is_traced(hidden):
+    if tracers.is_traced(hidden):
         tensors = _by_role(_GATE_ROLES, (hidden, weight, linear_bias, logits), routed)
         operands = tracing.operands(_GATE_NAMES, tensors, (*_GATE_ROLES, *_ROUTED_ROLES))
         return _gate_op(logits_dtype, *operands, *routed[len(_ROUTED_ROLES) :])
@@ -178,7 +178,7 @@ def route_and_align(
     if given:
         for role, output in zip(_ALIGN_ROLES[2:], outputs, strict=True):
             arguments.tensor(_ALIGN_NAMES[role], output)
-    if tracing.is_traced(logits):
+    if tracers.is_traced(logits):
         tensors = _by_role(_ALIGN_ROLES, (logits, expert_map, *outputs), routed)
         operands = tracing.operands(_ALIGN_NAMES, tensors, (*_ALIGN_ROLES, *_ROUTED_ROLES))
         return _align_op(block_size, *operands, *routed[len(_ROUTED_ROLES) :])

@@ -5,9 +5,9 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
+from aiter_lite.native import MOST_EXPERTS as MOST_EXPERTS
 from aiter_lite.ops import arguments
 
-MOST_EXPERTS = 65536
 SMALLEST_CAP = 1e-30  # float32 must hold its inverse
 
 

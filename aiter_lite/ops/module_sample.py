@@ -10,7 +10,7 @@ from torch import Tensor
 from aiter_lite.dispatch import Sampling
 from aiter_lite.native import LARGEST_FLOAT32
 from aiter_lite.native import Options as Options
-from aiter_lite.ops import arguments, loading, tracing, writes
+from aiter_lite.ops import arguments, loading, tracers, tracing, writes
 
 MOST_COLUMNS = 2**24
 LARGEST_INT64 = 2**63 - 1
@@ -32,7 +32,7 @@ def run(
     `variant` is whether topk ranks the smallest first, or sample's Report. The caller has checked the numbers, the
     logits (by `count_columns`) and that the rest are tensors, which the module checks.
     """
-    if tracing.is_traced(logits):
+    if tracers.is_traced(logits):
         return _trace(names, operator, logits, values, ids, options, variant)
     key = (operator, logits.device, logits.dtype)
     module = _loaded.get(key)

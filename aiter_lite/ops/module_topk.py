@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch._C import _increment_version
+from torch.autograd import forward_ad
 
 from aiter_lite.dispatch import Routing
 from aiter_lite.ops import arguments, loading, tracing, writes
@@ -78,7 +79,7 @@ def run(
         failure = error
     else:
         _increment_version((weights, ids) if sources is None else (weights, ids, sources))  # as `writes.announce` does
-        return writes.replace_history(weights) if weights.requires_grad else None
+        return writes.replace_history(weights) if weights.requires_grad or forward_ad._current_level >= 0 else None
     tensors = _by_role(logits, weights, ids, sources, padding, bias, gate)
     # A sparse or meta tensor fails before it reaches the module's own checks.
     _check(names, tensors, score, k, renormalize, num_shared, gate)

@@ -35,9 +35,14 @@ def _a_mode_needs_an_op(tensor: object) -> bool:
         return True
     if not _is_on(DispatchKey.Python):
         return False
-    # On other devices the operators are torch's ops, which a mode sees. But they cannot run on a tracer's fake tensors.
-    has_kernels = not isinstance(tensor, torch.Tensor) or tensor.is_cpu or tensor.is_cuda
-    return has_kernels or any(mode.is_infra_mode() for mode in _get_current_dispatch_mode_stack())
+    modes = _get_current_dispatch_mode_stack()
+    if any(mode.is_infra_mode() for mode in modes):  # torch's own tracers, whose tensors may be fake
+        return True
+    # Selective checkpointing may replay an op by its results alone, and ours have none.
+    if any(type(mode).__module__ == "torch.utils.checkpoint" for mode in modes):
+        return False
+    # On other devices the operators are torch's ops, which a mode sees.
+    return not isinstance(tensor, torch.Tensor) or tensor.is_cpu or tensor.is_cuda
 
 
 def _is_on(key: DispatchKey) -> bool:

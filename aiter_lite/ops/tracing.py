@@ -14,7 +14,6 @@ from torch import Tensor
 from torch._subclasses.functional_tensor import FunctionalTensor
 
 from aiter_lite.ops import arguments, writes
-from aiter_lite.ops.tracers import is_traced as is_traced
 from aiter_lite.overlap import Layout
 
 _library = torch.library.Library("aiter_lite", "DEF")
@@ -27,10 +26,7 @@ def define(
 
     `masked` picks from the op's arguments what `writes.announce` takes under that name.
     """
-    # Without exact strides, a compiler could lay an output out in a way that the module refuses.
-    opaque = _declare(f"{name}_opaque", parameters, torch.Tag.needs_exact_strides)
-    _library.impl(opaque, replay, "CompositeExplicitAutograd")
-    _library.impl(opaque, lambda *_: None, "Meta")
+    opaque = _declare_opaque(f"{name}_opaque", parameters, replay)
     op: Callable[..., None] = _declare(name, parameters)
     _library.impl(op, functools.partial(_decompose, opaque, masked), "CompositeImplicitAutograd")
     return op
@@ -58,6 +54,14 @@ def _declare(name: str, parameters: str, *tags: torch.Tag) -> Any:
     return getattr(torch.ops.aiter_lite, name).default
 
 
+def _declare_opaque(name: str, parameters: str, run: Callable[..., None]) -> Any:
+    # Without exact strides, a compiler could lay an output out in a way that the module refuses.
+    op = _declare(name, parameters, torch.Tag.needs_exact_strides)
+    _library.impl(op, run, "CompositeExplicitAutograd")
+    _library.impl(op, lambda *_: None, "Meta")
+    return op
+
+
 def _decompose(opaque: Any, masked: Callable[..., Tensor | None], *given: Any) -> None:
     """Has the call write to stand-ins, which are then copied to its outputs. Autograd sees only that they change.
 
@@ -68,9 +72,14 @@ def _decompose(opaque: Any, masked: Callable[..., Tensor | None], *given: Any) -
     parameters = opaque._schema.arguments
     written = [place for place, value in enumerate(given) if value is not None and parameters[place].is_write]
     replaced = {place: passed[place] for place in written if isinstance(given[place], FunctionalTensor)}
-    _check_apart({parameters[place].name: output for place, output in replaced.items()})
     for place, output in replaced.items():
+        _check_not_expanded(parameters[place].name, output)
         passed[place] = output.new_empty(output.shape)
+    # The module will see only the stand-ins. An output may lie in an input, which is read before the copy.
+    for first, second in itertools.combinations(replaced, 2):
+        if replaced[first].untyped_storage() is replaced[second].untyped_storage():
+            names = parameters[first].name, parameters[second].name
+            _check_apart_op(passed[first], *names, _layout_of(replaced[first]), _layout_of(replaced[second]))
     opaque(*passed)
     for place, output in replaced.items():
         output.copy_(passed[place])
@@ -79,22 +88,30 @@ def _decompose(opaque: Any, masked: Callable[..., Tensor | None], *given: Any) -
             writes.replace_history(given[place], masked(*given))
 
 
-def _check_apart(outputs: Mapping[str, Tensor]) -> None:
-    """The module will see only the stand-ins. An output may lie in an input, which is read before the copy."""
-    layouts = {name: layout for name, output in outputs.items() if (layout := _traced_layout(output))}
-    for name, layout in layouts.items():
-        if layout.overlaps_itself():
-            raise ValueError(f"{name} must have elements that do not overlap, got strides {tuple(layout.strides)}")
-    for first, second in itertools.combinations(layouts, 2):
-        in_one_storage = outputs[first].untyped_storage() is outputs[second].untyped_storage()
-        if in_one_storage and layouts[first].overlaps(layouts[second]):
-            raise ValueError(f"{first} must have memory of its own, got that of {second}")
+def _check_not_expanded(name: str, output: Tensor) -> None:
+    """As torch's own ops do. It looks at constants only, since comparing symbols would add guards."""
+    sizes = [size if type(size) is int else 2 for size in output.shape]
+    expanded = (
+        type(stride) is int and stride == 0 < size - 1 for size, stride in zip(sizes, output.stride(), strict=True)
+    )
+    if 0 not in sizes and any(expanded):
+        raise ValueError(f"{name} must have elements that do not overlap, got strides {output.stride()}")
 
 
-def _traced_layout(tensor: Tensor) -> Layout | None:
-    """With the sizes that are being traced, if it has any. Comparing symbols would tie the graph to those sizes."""
-    given = (tensor.storage_offset(), *tensor.shape, *tensor.stride())
-    offset, *sizes = numbers = [size.node.hint if isinstance(size, torch.SymInt) else size for size in given]
-    if None in numbers:
-        return None
-    return Layout(offset * tensor.itemsize, tensor.itemsize, sizes[: tensor.ndim], sizes[tensor.ndim :])
+def _layout_of(tensor: Tensor) -> list[Any]:
+    return [tensor.storage_offset(), tensor.itemsize, *tensor.shape, *tensor.stride()]
+
+
+def _check_apart(stand_in: Tensor, first: str, second: str, *given: list[int]) -> None:
+    """Runs with the graph, whose sizes may change. It claims to write the stand-in, or it would be dropped."""
+    own, other = (
+        Layout(offset * itemsize, itemsize, rest[: len(rest) // 2], rest[len(rest) // 2 :])
+        for offset, itemsize, *rest in given
+    )
+    if own.overlaps(other):
+        raise ValueError(f"{first} must have memory of its own, got that of {second}")
+
+
+_check_apart_op = _declare_opaque(
+    "check_apart", "Tensor(a!) stand_in, str first, str second, SymInt[] layout, SymInt[] other_layout", _check_apart
+)

@@ -5,21 +5,24 @@ import math
 import torch
 from torch import Tensor
 from torch._C import _increment_version
+from torch.autograd import forward_ad
 
 
 def announce(outputs: tuple[Tensor, ...], masked: Tensor | None = None) -> None:
     """A backward pass that saved one of the outputs then raises torch's own error. Only the first may hold floats."""
     _increment_version(outputs)
-    if outputs[0].requires_grad:
+    if outputs[0].requires_grad or forward_ad._current_level >= 0:
         replace_history(outputs[0], masked)
 
 
 def replace_history(output: Tensor, masked: Tensor | None = None) -> None:
     """No gradient may reach what was overwritten. If the output holds `masked` logits, it reaches those that stayed."""
     whole = output if output._base is None else output._base
-    if whole.grad_fn is None or not torch.is_grad_enabled():
+    backward = whole.grad_fn is not None and torch.is_grad_enabled()
+    if not backward and forward_ad.unpack_dual(output).tangent is None:
         return
-    if masked is None:
-        output.copy_(output.detach())
-    else:
-        output.copy_(masked.reshape(output.shape).masked_fill(output.isneginf(), -math.inf))
+    with torch.set_grad_enabled(backward):  # torch would refuse to write a leaf
+        if masked is None:
+            output.copy_(output.detach())
+        else:
+            output.copy_(masked.reshape(output.shape).masked_fill(output.isneginf(), -math.inf))
