@@ -133,8 +133,8 @@ def _check_ranking(scored: Scored, bias: Tensor | None, ids: Tensor, num_groups:
     helped = _with_lower_twins(got > 0, group_keys, inputs)
     expected, eligible = picks_with(group_keys + group_errors * torch.where(helped, 1.0, -wanted))
     require(eligible.gather(-1, ids), "ids differ in their groups", ids, expected)
-    # A dropped twin does not count, so each gets a value of its own.
-    values = (keys if bias is None else scored.scores).where(eligible, torch.nan)
+    # A dropped twin does not count, so each gets a value of its own. Nor is a NaN logit the twin of -inf.
+    values = (keys if bias is None else scored.scores.where(keys > -INF, torch.nan)).where(eligible, torch.nan)
     twins_in_order = _follow_their_twins(values, keys.new_zeros(experts) if bias is None else bias, ids)
     require(twins_in_order, "ids differ in a tie", ids, expected)
     slack = errors.gather(-1, ids) + errors.gather(-1, expected)

@@ -7,6 +7,7 @@ from support import INF, NAN, assert_same_bits, hard_logits, is_untouched, poiso
 
 import aiter_lite as aiter
 from aiter_lite import reference
+from aiter_lite.ops import module_topk
 
 pytestmark = pytest.mark.contract
 F32, I32 = torch.float32, torch.int32
@@ -56,7 +57,9 @@ WIDE_CALLS = {
 
 
 @pytest.mark.parametrize(("shared", "call"), WIDE_CALLS.values(), ids=WIDE_CALLS)
-def test_spare_columns_of_the_weights_stay(device, shared, call):
+@pytest.mark.parametrize("first_time", [True, False])
+def test_spare_columns_of_the_weights_stay(device, monkeypatch, shared, call, first_time):
+    monkeypatch.setattr(module_topk, "_had_spare_columns", not first_time)
     logits, bias = randn(9, 16 + shared, device=device), small_bias(16, device)
     exact, wide = (poisoned(9, 4 + shared + spare, dtype=F32, device=device) for spare in (0, 3))
     ids, more_ids = (poisoned(9, 4, dtype=I32, device=device) for _ in range(2))

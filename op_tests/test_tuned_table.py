@@ -271,7 +271,7 @@ def test_writers_at_once_lose_nothing_even_without_flock(table, monkeypatch):
 def test_any_legal_rows_come_back_as_written(table):
     @given(st.data(), st.sampled_from(["sm_90", "sm_75", "gfx942"]), st.integers(1, 1024), st.integers(1, 64))
     def holds(data, arch, experts, k):
-        shape, target = ROUTER._replace(num_experts=experts, k=k), target_named(arch)
+        shape, target = ROUTER._replace(num_experts=experts, k=min(k, experts)), target_named(arch)
         limits = [*sorted(data.draw(st.sets(st.integers(1, 2**31 - 1), max_size=4))), None]
         written = [(most, data.draw(st.sampled_from(shape.query().choices(target)))) for most in limits]
         tuned.write(table, [entry(tuned.as_rows(written), shape, arch)])

@@ -17,6 +17,7 @@ from aiter_lite.ops.tracers import is_traced
 SCORES = ("softmax", "sigmoid", "sqrtsoftplus", "identity")
 
 _loaded: dict[tuple[object, ...], Callable[..., None]] = {}
+_had_spare_columns = False  # few programs do, so the rest need not pay for looking at the weights' shape
 
 
 def run(
@@ -42,10 +43,10 @@ def run(
     be wider than the results. The caller has checked `scale`, `num_shared` and that `k` is a positive int. What selects
     a module is checked on its first use, and the module checks the tensors on every call.
     """
+    global _had_spare_columns
     if is_traced(logits):
         if spare_columns:
-            width = arguments.columns(names["ids"], ids) + num_shared
-            weights = weights[..., :width] if arguments.columns(names["weights"], weights) > width else weights
+            weights = _own_columns(names, weights, ids, num_shared)
         tensors = _by_role(logits, weights, ids, sources, padding, bias, gate)
         return _trace(names, tensors, score, k, renormalize, scale, zero_padded_weights, num_shared, gate)
     try:
@@ -53,7 +54,7 @@ def run(
         width = k or ids.shape[-1]
         steps = gate and (gate[:3], gate.softcap > 0, gate.hash_table is None, gate.num_valid is None)
         key = (logits.device, logits.dtype, logits.shape[-1], width, score, renormalize, bias_dtype, num_shared, steps)
-        if spare_columns and weights.shape[-1] > width + num_shared:
+        if spare_columns and _had_spare_columns and weights.shape[-1] > width + num_shared:
             weights = weights[..., : width + num_shared]
         # DLPack would let through other libraries' arrays and fake tensors, and drops the sign of a negated view.
         plain = (
@@ -83,11 +84,16 @@ def run(
     tensors = _by_role(logits, weights, ids, sources, padding, bias, gate)
     # A sparse or meta tensor fails before it reaches the module's own checks.
     _check(names, tensors, score, k, renormalize, num_shared, gate)
+    if spare_columns and (own := _own_columns(names, weights, ids, num_shared)) is not weights:
+        _had_spare_columns = True
+        options = (k, renormalize, sources, bias, padding, scale, zero_padded_weights, num_shared, gate)
+        return run(names, score, logits, own, ids, *options)
     raise arguments.reword(failure, names, tensors)
 
 
 def count_experts(name: str, logits: Any, num_shared: int = 0) -> int:
-    count = arguments.columns(name, arguments.float_tensor(name, logits)) - num_shared
+    shape = arguments.float_tensor(name, logits).shape
+    count = (shape[-1] if shape else arguments.columns(name, logits)) - num_shared
     if not 1 <= count <= MOST_EXPERTS:
         shared = f", besides {num_shared} shared" if num_shared else ""
         raise ValueError(f"{name} must have 1 to {MOST_EXPERTS} experts{shared}, got shape {list(logits.shape)}")
@@ -108,6 +114,11 @@ def empty_outputs(logits: Tensor, width: int, index_dtype: torch.dtype = torch.i
     shape, device = (*logits.shape[:-1], width), logits.device
     weights = torch.empty(*shape, dtype=torch.float32, device=device)
     return weights, torch.empty(*shape, dtype=index_dtype, device=device)
+
+
+def _own_columns(names: Mapping[str, str], weights: Tensor, ids: Tensor, num_shared: int) -> Tensor:
+    width = arguments.columns(names["ids"], ids) + num_shared
+    return weights[..., :width] if arguments.columns(names["weights"], weights) > width else weights
 
 
 def _by_role(

@@ -95,6 +95,7 @@ INLINE Doubles smaller(Doubles a, Doubles b) {
 }
 #endif
 
+INLINE Floats saturate(Floats x) { return larger(x, Floats{}); }
 INLINE Floats smaller_or_nan(Floats x, Floats limit) { return smaller(limit, x); }
 
 template <class Vector>

@@ -27,10 +27,18 @@ __attribute__((format(printf, 2, 3), cold)) inline bool fail(const char* excepti
 // Python fills those in, since each entry point has its own name for it.
 struct Tensor {
   const char* role;
-  const DLTensor* view;
+  const DLTensor* view = nullptr;
+  u64 start = 0, end = 0;  // the addresses between which its elements lie, if it has any
 
-  Tensor(const char* role, const TVMFFIAny& argument) : role(role), view(nullptr) {
-    if (argument.type_index == kTVMFFITensor) view = reinterpret_cast<const DLTensor*>(argument.v_obj + 1);
+  Tensor(const char* role, const TVMFFIAny& argument) : role(role) {
+    if (argument.type_index != kTVMFFITensor) return;
+    view = reinterpret_cast<const DLTensor*>(argument.v_obj + 1);
+    i64 last = 0;
+    for (int dim = 0; dim < dims(); dim++) {
+      if (size(dim) == 0) return;
+      last += (size(dim) - 1) * view->strides[dim];
+    }
+    start = reinterpret_cast<u64>(data()), end = start + (last + 1) * item_size();
   }
   explicit operator bool() const { return view; }
   char* data() const { return view ? static_cast<char*>(view->data) + view->byte_offset : nullptr; }
@@ -93,26 +101,18 @@ struct Tensor {
            refuse("ValueError", "strides", "have contiguous rows that do not overlap");
   }
 
-  // For a tensor that has elements.
-  char* last_byte() const {
-    i64 reach = item_size() - 1;
-    for (int dim = 0; dim < dims(); dim++) reach += (size(dim) - 1) * byte_stride(dim);
-    return data() + reach;
-  }
-
-  bool shares_memory(const Tensor& other) const {
-    if (!*this || !other || data() > other.last_byte() || other.data() > last_byte()) return false;
-    if (elements() == 0 || other.elements() == 0) return false;
+  // For tensors whose spans meet.
+  NO_INLINE bool shares_a_byte(const Tensor& other) const {
     Steps steps;
     for (const Tensor* tensor : {this, &other}) {
       steps.add(1, tensor->item_size() - 1);
       for (int dim = 0; dim < tensor->dims(); dim++) steps.add(tensor->byte_stride(dim), tensor->size(dim) - 1);
     }
-    return steps.add_up_to(other.last_byte() - data());
+    return steps.add_up_to(other.end - 1 - start);
   }
 
-  bool check_apart_from(const Tensor& other) const {
-    return &other == this || !shares_memory(other) ||
+  INLINE bool check_apart_from(const Tensor& other) const {
+    return start >= other.end || other.start >= end || &other == this || !shares_a_byte(other) ||
            fail("ValueError", "{%s.name} must have memory of its own, got that of {%s.name}", role, other.role);
   }
 

@@ -18,5 +18,6 @@ def check_with(checker, monkeypatch):
             "load",
             lambda shape, on, name: load(shape, on, name) if on.type == "meta" else fallback.load(shape),
         )
+        monkeypatch.setattr(loading, "most_fused_rows", lambda *_: 0)
         for module in (module_align, module_fused, module_sample, module_topk):
             monkeypatch.setattr(module, "_loaded", {})
