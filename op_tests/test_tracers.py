@@ -65,6 +65,8 @@ def test_a_symbolic_graph_takes_any_rows(device):
 def test_jit_trace_and_vmap_are_refused_by_name(device, operator):
     case = CASES[operator]
     inputs = inputs_of(case, 7, device)
+    if operator in ONE_FOR_EACH_OP:
+        case(*inputs)  # so that the module is loaded
     with refuses(RuntimeError, "torch.jit.trace cannot record aiter_lite's operators"):
         torch.jit.trace(case, tuple(inputs))
     with refuses(RuntimeError, "torch.vmap and the other transforms of torch.func cannot take"):

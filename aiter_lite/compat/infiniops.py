@@ -31,16 +31,9 @@ def topk_softmax(
     token_expert_indices: Tensor,
 ) -> None:
     """`route` with softmax scores. k is the last dimension of `topk_indices`."""
+    logits, sources = gating_output, token_expert_indices
     module_topk.run(
-        _SOFTMAX_NAMES,
-        "softmax",
-        gating_output,
-        topk_weights,
-        topk_indices,
-        renormalize=renormalize,
-        sources=token_expert_indices,
-        bias=bias,
-        padding=is_padding,
+        _SOFTMAX_NAMES, "softmax", logits, topk_weights, topk_indices, None, renormalize, sources, bias, is_padding
     )
 
 

@@ -54,16 +54,9 @@ def topk_softmax(
     is_padding: Tensor | None = None,
 ) -> None:
     """`route` with softmax scores, in place. A padded row gets ids -1 and keeps the weights of a real row."""
+    sources, bias = token_expert_indices, e_score_correction_bias
     module_topk.run(
-        _ROUTER_NAMES,
-        "softmax",
-        gating_output,
-        topk_weights,
-        topk_ids,
-        renormalize=renormalize,
-        sources=token_expert_indices,
-        bias=e_score_correction_bias,
-        padding=is_padding,
+        _ROUTER_NAMES, "softmax", gating_output, topk_weights, topk_ids, None, renormalize, sources, bias, is_padding
     )
 
 

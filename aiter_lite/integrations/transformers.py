@@ -9,7 +9,6 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch._C import _are_functorch_transforms_active
 from torch.autograd import forward_ad
 
 from aiter_lite import BuildError, gate, route, settings
@@ -19,7 +18,7 @@ from aiter_lite.integrations._router_binding import bind, unbind
 from aiter_lite.integrations._router_calls import calls, functions_of, is_hook
 from aiter_lite.integrations._router_forms import Form, forms_of, in_two_steps
 from aiter_lite.integrations._router_trial import try_form
-from aiter_lite.ops import arguments, loading
+from aiter_lite.ops import arguments, loading, tracers
 from aiter_lite.target import is_supported
 
 __all__ = ["MaskLogitsProcessor", "patch", "unpatch"]
@@ -123,7 +122,7 @@ def _forward(router: nn.Module, hidden_states: Tensor) -> Any:
         form is None
         or router.training
         or torch.is_grad_enabled()
-        or _are_functorch_transforms_active()
+        or tracers.in_transform()
         or forward_ad._current_level >= 0  # no_grad does not stop forward-mode gradients
         or torch.jit.is_tracing()  # type: ignore[attr-defined, no-untyped-call]  # which the operators refuse
         or type(hidden_states) is not Tensor

@@ -90,5 +90,7 @@ def _mend(entry: Entry, private: Path) -> None:
         for path in sorted(private.iterdir(), key=lambda path: path.name == MANIFEST):
             path.replace(entry.folder / path.name)
     except PermissionError:  # another user's, in a cache that we share. Their `clean` removes it
+        if not entry.facts():  # it may be whole, and only hidden from us
+            raise
         entry.folder.rename(entry.hidden_folder())
         private.rename(entry.folder)

@@ -53,16 +53,10 @@ def topk_softmax(
         arguments.one_of("shared_expert_scoring_func", shared_expert_scoring_func, ("", "sigmoid"))
         if num_shared_experts:
             gating_output, num_shared_experts = gating_output[..., :-num_shared_experts], 0
+    logits, weights, ids, sources = gating_output, topk_weights, topk_indices, token_expert_indices
+    shared = num_shared_experts  # keywords would cost a hundredth of the call
     module_topk.run(
-        _NAMES,
-        "softmax",
-        gating_output,
-        topk_weights,
-        topk_indices,
-        renormalize=need_renorm,
-        sources=token_expert_indices,
-        num_shared=num_shared_experts,
-        spare_columns=True,
+        _NAMES, "softmax", logits, weights, ids, None, need_renorm, sources, None, None, 1.0, False, shared, None, True
     )
 
 
@@ -90,6 +84,9 @@ def topk_gating(
         num_shared_experts = module_topk.count_shared("gating_output", gating_output, num_shared_experts)
     if isinstance(correction_bias, Tensor) and not correction_bias.numel():
         correction_bias = None
+    scale = routed_scaling_factor
+    if type(scale) is not float or scale != 1.0:
+        scale = arguments.finite("routed_scaling_factor", scale)
     module_topk.run(
         _NAMES,
         score_func,
@@ -98,7 +95,7 @@ def topk_gating(
         topk_indices,
         renormalize=need_renorm,
         bias=correction_bias,
-        scale=arguments.finite("routed_scaling_factor", routed_scaling_factor),
+        scale=scale,
         num_shared=num_shared_experts,
         spare_columns=True,
     )

@@ -14,7 +14,7 @@ from torch.nn import Parameter
 from aiter_lite.native import FLOAT_DTYPES as FLOAT_DTYPES
 from aiter_lite.native import INDEX_DTYPES as INDEX_DTYPES
 from aiter_lite.native import LARGEST_FLOAT32 as LARGEST_FLOAT32
-from aiter_lite.ops.tracers import is_traced
+from aiter_lite.ops.tracers import is_traced, refuse_unsupported
 
 ORDINARY = (Tensor, Parameter)
 
@@ -76,8 +76,8 @@ def integer(name: str, value: Any, least: int, most: int, limit: str = "") -> in
         return value
     # A tensor would convert, but by waiting for its device.
     if isinstance(value, bool) or not isinstance(value, (int, numbers.Integral, SymInt)):
-        if isinstance(value, Tensor):
-            is_traced(value)  # torch.jit.trace makes a tensor of each size, and is better refused by name
+        if isinstance(value, Tensor) and not is_dynamo_compiling():
+            refuse_unsupported()  # torch.jit.trace makes a tensor of each size
         raise TypeError(f"{name} must be an integer, got {type(value).__name__}")
     if not least <= (number := operator.index(value)) <= most:
         raise ValueError(f"{name} must be from {least} to {most}{limit}, got {number}")

@@ -7,12 +7,13 @@ import torch
 from torch import Tensor
 from torch._C import _increment_version
 from torch.autograd import forward_ad
+from torch.compiler import is_dynamo_compiling
 
 from aiter_lite.dispatch import Routing
 from aiter_lite.ops import arguments, loading, tracing, writes
 from aiter_lite.ops.arguments import ORDINARY
 from aiter_lite.ops.module_gate import MOST_EXPERTS, Gate, check_groups
-from aiter_lite.ops.tracers import is_traced
+from aiter_lite.ops.tracers import dispatch_modes, function_modes, in_transform, is_traced, refuse_unsupported
 
 SCORES = ("softmax", "sigmoid", "sqrtsoftplus", "identity")
 
@@ -44,9 +45,10 @@ def run(
     a module is checked on its first use, and the module checks the tensors on every call.
     """
     global _had_spare_columns
-    if is_traced(logits):
+    # The guard only spares ordinary calls some time. torch.jit.trace slips by it, but makes a key that has no module.
+    if (is_dynamo_compiling() or dispatch_modes() or function_modes() or in_transform()) and is_traced(logits):
         if spare_columns:
-            weights = _own_columns(names, weights, ids, num_shared)
+            weights = _own_columns(names, weights, ids, k, num_shared)
         tensors = _by_role(logits, weights, ids, sources, padding, bias, gate)
         return _trace(names, tensors, score, k, renormalize, scale, zero_padded_weights, num_shared, gate)
     try:
@@ -68,6 +70,7 @@ def run(
     except (AttributeError, IndexError, RuntimeError, TypeError):
         module = None  # _check names the cause
     if module is None:
+        refuse_unsupported()
         tensors = _by_role(logits, weights, ids, sources, padding, bias, gate)
         routing = _check(names, tensors, score, k, renormalize, num_shared, gate)
         module = _loaded[key] = _loaded.get(key) or loading.load(routing, logits.device, names["logits"])
@@ -84,7 +87,7 @@ def run(
     tensors = _by_role(logits, weights, ids, sources, padding, bias, gate)
     # A sparse or meta tensor fails before it reaches the module's own checks.
     _check(names, tensors, score, k, renormalize, num_shared, gate)
-    if spare_columns and (own := _own_columns(names, weights, ids, num_shared)) is not weights:
+    if spare_columns and (own := _own_columns(names, weights, ids, k, num_shared)) is not weights:
         _had_spare_columns = True
         options = (k, renormalize, sources, bias, padding, scale, zero_padded_weights, num_shared, gate)
         return run(names, score, logits, own, ids, *options)
@@ -116,8 +119,8 @@ def empty_outputs(logits: Tensor, width: int, index_dtype: torch.dtype = torch.i
     return weights, torch.empty(*shape, dtype=index_dtype, device=device)
 
 
-def _own_columns(names: Mapping[str, str], weights: Tensor, ids: Tensor, num_shared: int) -> Tensor:
-    width = arguments.columns(names["ids"], ids) + num_shared
+def _own_columns(names: Mapping[str, str], weights: Tensor, ids: Tensor, k: int | None, num_shared: int) -> Tensor:
+    width = (k or arguments.columns(names["ids"], ids)) + num_shared
     return weights[..., :width] if arguments.columns(names["weights"], weights) > width else weights
 
 

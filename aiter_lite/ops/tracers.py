@@ -1,33 +1,34 @@
 """Whether something is recording torch's ops, and so would miss a native call."""
 
 import torch
-from torch._C import (
-    DispatchKey,
-    _are_functorch_transforms_active,
-    _is_tracing,
-    _len_torch_dispatch_stack,
-    _len_torch_function_stack,
-)
+from torch._C import DispatchKey
 from torch.compiler import is_dynamo_compiling
 from torch.utils._python_dispatch import _get_current_dispatch_mode_stack
 
+# Each is the thread's own state, and quick to ask. torch's `is_compiling` would also hold on other threads.
+dispatch_modes = torch._C._len_torch_dispatch_stack
+function_modes = torch._C._len_torch_function_stack
+in_transform = torch._C._are_functorch_transforms_active
+_in_jit_trace = torch._C._is_tracing
+
 
 def is_traced(tensor: object) -> bool:
-    """Whether the call must go through an op. Raises for a tracer that cannot take one.
-
-    All these are the thread's own state. torch's `is_compiling` would also hold on other threads.
-    """
+    """Whether the call must go through an op. Raises for a tracer that cannot take one."""
     if is_dynamo_compiling():
         return True
-    if _is_tracing():
+    if _in_jit_trace() or in_transform():
+        refuse_unsupported()
+    return bool(dispatch_modes() or function_modes()) and _a_mode_needs_an_op(tensor)
+
+
+def refuse_unsupported() -> None:
+    if _in_jit_trace():
         raise RuntimeError("torch.jit.trace cannot record aiter_lite's operators: use torch.export or torch.compile")
-    if _are_functorch_transforms_active():
+    if in_transform():
         raise RuntimeError(
             "torch.vmap and the other transforms of torch.func cannot take aiter_lite's operators: call those outside. "
             "They take any leading dimensions as they are"
         )
-    # Every call comes by, and counting the modes is quicker than asking what they do.
-    return (_len_torch_dispatch_stack() > 0 or _len_torch_function_stack() > 0) and _a_mode_needs_an_op(tensor)
 
 
 def _a_mode_needs_an_op(tensor: object) -> bool:

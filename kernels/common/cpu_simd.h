@@ -95,16 +95,13 @@ INLINE Doubles smaller(Doubles a, Doubles b) {
 }
 #endif
 
-INLINE Floats saturate(Floats x) { return larger(x, Floats{}); }
-INLINE Floats smaller_or_nan(Floats x, Floats limit) { return smaller(limit, x); }
-
 template <class Vector>
 INLINE Vector other_than(Vector, Vector a, Vector b) { return smaller(a, b); }
 
-// e^x = 2^n * e^r with |r| <= ln(2) / 2. The ends of the clamp give 2^n the bits of 0 and of infinity. NaN stays.
+// e^x = 2^n * e^r with |r| <= ln(2) / 2. The ends of the clamp give 2^n the bits of 0 and of infinity.
 INLINE Floats exponential(Floats x) {
   constexpr float ROUNDER = 0x1.8p23f, LN2_HIGH = 0x1.62e4p-1f, LN2_LOW = 0x1.7f7d1cp-20f;
-  x = smaller_or_nan(larger(splat(-88.0f), x), splat(89.0f));
+  x = smaller(splat(89.0f), larger(splat(-88.0f), x));  // in this order NaN stays
   const Floats rounded = x * 1.44269504f + ROUNDER, n = rounded - ROUNDER;
   const Floats r = x - n * LN2_HIGH - n * LN2_LOW;
   const Floats square = r * r;

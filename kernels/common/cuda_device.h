@@ -13,16 +13,6 @@ INLINE int larger(int a, int b) { return max(a, b); }
 INLINE i64 larger(i64 a, i64 b) { return max(a, b); }
 INLINE float larger(float a, float b) { return fmaxf(a, b); }  // b if a is NaN
 INLINE float smaller(float a, float b) { return fminf(a, b); }
-// For x from 0 to 1, or NaN, which becomes 0. Unlike a maximum, this leaves the sorting its pipe.
-INLINE float saturate(float x) { return __saturatef(x); }
-INLINE float smaller_or_nan(float x, float limit) {
-#if __CUDA_ARCH__ >= 800
-  asm("min.NaN.f32 %0, %0, %1;" : "+f"(x) : "f"(limit));
-  return x;
-#else
-  return x > limit ? limit : x;
-#endif
-}
 INLINE float multiply_add(float a, float b, float c) { return fmaf(a, b, c); }
 INLINE int lowest_set_bit(u32 bits) { return __ffs(bits) - 1; }
 INLINE int lowest_set_bit(u64 bits) { return __ffsll(bits) - 1; }

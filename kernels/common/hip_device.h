@@ -16,8 +16,6 @@ INLINE i64 larger(i64 a, i64 b) { return max(a, b); }
 INLINE float quiet(float x) { return __builtin_canonicalizef(x); }
 INLINE float larger(float a, float b) { return __builtin_fmaxf(quiet(a), quiet(b)); }
 INLINE float smaller(float a, float b) { return __builtin_fminf(quiet(a), quiet(b)); }
-INLINE float saturate(float x) { return larger(x, 0.0f); }
-INLINE float smaller_or_nan(float x, float limit) { return x > limit ? limit : x; }
 INLINE float multiply_add(float a, float b, float c) { return __builtin_fmaf(a, b, c); }
 INLINE int lowest_set_bit(u32 bits) { return bits ? __builtin_ctz(bits) : -1; }
 INLINE int lowest_set_bit(u64 bits) { return bits ? __builtin_ctzll(bits) : -1; }

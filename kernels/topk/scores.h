@@ -31,10 +31,8 @@ struct Scorer {
   // A finite peak keeps infinities from meeting in term().
   INLINE void set_peak(Floats logit) { peak = finite(logit); }
   INLINE void set_total(Floats sum_of_terms) { inverse_total = normalizer(sum_of_terms); }
-  INLINE Floats term(Floats logit) const { return KEEPS_NAN ? saturate(term_or_nan(logit)) : term_or_nan(logit); }
-  INLINE Floats score(Floats logit) const {
-    return KEEPS_NAN && !IDENTITY ? larger(score_or_nan(logit), splat(0.0f)) : score_or_nan(logit);
-  }
+  INLINE Floats term(Floats logit) const { return zero_for_nan(term_or_nan(logit)); }
+  INLINE Floats score(Floats logit) const { return IDENTITY ? logit : zero_for_nan(score_or_nan(logit)); }
 
   // What an expert is ranked by. It may be NaN, which key() makes -inf.
   INLINE Floats merit(Floats logit, Floats bias) const { return RANKS_SCORES ? score_or_nan(logit) + bias : logit; }
@@ -63,8 +61,10 @@ struct Scorer {
     else return term_or_nan(logit);
   }
 
+  static INLINE Floats zero_for_nan(Floats score) { return KEEPS_NAN ? larger(score, splat(0.0f)) : score; }
   static INLINE Floats below_infinity(Floats x) {
-    return KEEPS_NAN ? smaller_or_nan(x, splat(LARGEST_FLOAT)) : smaller(x, splat(LARGEST_FLOAT));
+    if constexpr (KEEPS_NAN) return x > LARGEST_FLOAT ? splat(LARGEST_FLOAT) : x;
+    else return smaller(x, splat(LARGEST_FLOAT));
   }
   static INLINE Floats finite(Floats x) { return smaller(larger(x, splat(-LARGEST_FLOAT)), splat(LARGEST_FLOAT)); }
 };
