@@ -17,7 +17,7 @@ import torch
 import aiter_lite
 from aiter_lite.bench import timing
 
-GPU, ROUNDS, TOKENS = torch.device("cuda"), 7, (1, 64, 1024, 16384)
+GPU, ROUNDS, TOKENS = torch.device("cuda"), 15, (1, 64, 1024, 16384)
 ROUTERS = [  # experts, k, dtype, score, whether it has a bias, groups
     (8, 2, torch.bfloat16, "softmax", False, 1),
     (128, 8, torch.bfloat16, "softmax", False, 1),

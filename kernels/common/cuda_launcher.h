@@ -27,6 +27,7 @@ struct Driver : Library {
   Function<int, const char**> error_text{this, "cuGetErrorString"};
   Function<int*, int> get_device{this, "cuDeviceGet"};
   Function<int*> current_device{this, "cuCtxGetDevice"};
+  Function<void*, u64*> context_id{this, "cuCtxGetId"};
   Function<void**, int> retain_context{this, "cuDevicePrimaryCtxRetain"};
   Function<int> release_context{this, "cuDevicePrimaryCtxRelease_v2"};
   Function<void*> push_context{this, "cuCtxPushCurrent_v2"};
@@ -53,12 +54,19 @@ inline const Driver& driver() {
 }
 
 struct Kernel {
+  static inline pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
   const char* name;
   void* handle = nullptr;  // belongs to no context, so it serves every device
   u64 last_answer = 0;     // of `largest_cluster`, in the low byte, below the stream and the device that it holds for
 
+  // The kernel in the first context that launched it on a device. The driver need not look that up at each launch.
+  static constexpr int MOST_DEVICES = 16;
+  struct {
+    u64 context;  // its id, which no later context gets
+    void* function;
+  } resolved[MOST_DEVICES] = {};
+
   bool load() {
-    static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
     static void* library = nullptr;
     const Driver& cuda = driver();
     void* found = nullptr;
@@ -78,8 +86,9 @@ struct Kernel {
     void* stream = TVMFFIEnvGetStream(DEVICE_TYPE, launch.ordinal);
     const LaunchConfig config = {{launch.blocks, 1, 1}, {launch.threads, 1, 1}, 0, stream, attributes, count};
     const Driver& cuda = driver();
-    const auto start = [&] { return cuda.run(cuda.launch, &config, handle, &launch.parameter, nullptr); };
-    return on_device(launch.ordinal, start);
+    const auto start = [&](void* kernel) { return cuda.run(cuda.launch, &config, kernel, &launch.parameter, nullptr); };
+    if (void* function = in_current_context(launch.ordinal)) return start(function);
+    return on_device(launch.ordinal, [&] { return start(handle) && resolve(launch.ordinal); });
   }
 
   // A stream may have only some of its device's multiprocessors.
@@ -106,6 +115,26 @@ struct Kernel {
   }
 
  private:
+  void* in_current_context(int ordinal) const {
+    void* function = ordinal < MOST_DEVICES ? __atomic_load_n(&resolved[ordinal].function, __ATOMIC_ACQUIRE) : nullptr;
+    u64 context;
+    if (!function || driver().context_id.call(nullptr, &context)) return nullptr;
+    return context == resolved[ordinal].context ? function : nullptr;
+  }
+
+  // With a context of that device current. Only saves time, and so never fails.
+  bool resolve(int ordinal) {
+    if (ordinal >= MOST_DEVICES) return true;
+    const Driver& cuda = driver();
+    auto& [context, function] = resolved[ordinal];
+    void* found;
+    pthread_mutex_lock(&lock);
+    if (!function && !cuda.context_id.call(nullptr, &context) && !cuda.get_function.call(&found, handle))
+      __atomic_store_n(&function, found, __ATOMIC_RELEASE);
+    pthread_mutex_unlock(&lock);
+    return true;
+  }
+
   // Does the work with the kernel loaded, and leaves the thread's current context as it was.
   template <class Work>
   bool on_device(int ordinal, const Work& work) {

@@ -33,8 +33,16 @@ int cuLibraryLoadData(const void** library, const char* code) {
   return memcmp(code, "\177ELF", 4) != 0;
 }
 int cuLibraryGetKernel(const char** kernel, void*, const char* name) { return *kernel = name, 0; }
-int cuKernelGetFunction(const char** function, const char* kernel) {
-  return stack.empty() ? INVALID_CONTEXT : (*function = kernel, 0);
+int cuCtxGetId(void*, long* id) { return stack.empty() ? INVALID_CONTEXT : (*id = *stack.back(), 0); }
+
+// Unlike a kernel, which here is its name, a function belongs to one context.
+struct Function {
+  char mark;  // 0, which starts no name
+  const char* kernel;
+  int* context;
+};
+int cuKernelGetFunction(Function** function, const char* kernel) {
+  return stack.empty() ? INVALID_CONTEXT : (*function = new Function{0, kernel, stack.back()}, 0);
 }
 
 // Device 1 may be a slice of a GPU.
@@ -52,6 +60,11 @@ void print_state() {
 
 int cuLaunchKernelEx(const void* config, const char* kernel) {
   if (getenv("FAIL_LAUNCH")) return LAUNCH_FAILED;
+  if (!*kernel) {
+    const Function& function = *reinterpret_cast<const Function*>(kernel);
+    if (stack.empty() || stack.back() != function.context) return INVALID_CONTEXT;
+    kernel = function.kernel;
+  }
   int pdl = 0, cluster = 0;  // 0 where the attribute is absent
   for (unsigned i = 0; i < field<unsigned>(config, 48); i++) {
     const char* attribute = field<const char*>(config, 40) + 72 * i;
