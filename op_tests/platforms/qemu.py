@@ -85,7 +85,7 @@ def exchange(request, storages):
 
 def encoded(argument, addresses):
     if isinstance(argument, torch.Tensor):
-        storage, dtype = argument.untyped_storage().data_ptr(), ffi.tvm_ffi.convert(argument.dtype)
+        storage, dtype = argument.untyped_storage().data_ptr(), ffi.library().convert(argument.dtype)
         place = addresses.index(storage), argument.storage_offset() * argument.itemsize
         return words(TENSOR, *place, dtype.type_code, dtype.bits, argument.ndim, *argument.shape, *argument.stride())
     if isinstance(argument, float):
