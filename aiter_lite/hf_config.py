@@ -147,7 +147,7 @@ def _as_transformers_reads(family: Family, config: Config) -> list[Config]:
 def _key(config: Config, ours: str) -> str | None:
     """The file's key for one of KEYS."""
     keys = [key for key in KEYS[ours] if config.get(key) is not None]
-    if other := next((key for key in keys if config[key] != config[keys[0]]), None):
+    if other := next((key for key in keys[1:] if config[key] != config[keys[0]]), None):
         raise ValueError(f'"{keys[0]}" and "{other}" stand for one thing, but differ. {_BY_HAND}')
     return keys[0] if keys else None
 

@@ -1,4 +1,4 @@
-"""The `torch.ops.aiter_lite` ops, which stand for native calls in a traced graph. Eager calls never use them.
+"""The `torch.ops.aiter_lite` ops, which stand for native calls in a traced graph. Untraced calls never use them.
 
 An op writes into tensors that its caller made, and returns nothing, so tracing needs no rule for shapes. When the
 graph runs, the op replays the eager call, which picks the module and checks the tensors. Sizes so stay symbolic.
@@ -91,10 +91,8 @@ def _decompose(opaque: Any, masked: Callable[..., Tensor | None], *given: Any) -
 def _check_not_expanded(name: str, output: Tensor) -> None:
     """As torch's own ops do. It looks at constants only, since comparing symbols would add guards."""
     sizes = [size if type(size) is int else 2 for size in output.shape]
-    expanded = (
-        type(stride) is int and stride == 0 < size - 1 for size, stride in zip(sizes, output.stride(), strict=True)
-    )
-    if 0 not in sizes and any(expanded):
+    stepped = [stride for size, stride in zip(sizes, output.stride(), strict=True) if size > 1 and type(stride) is int]
+    if 0 in stepped and 0 not in sizes:
         raise ValueError(f"{name} must have elements that do not overlap, got strides {output.stride()}")
 
 
