@@ -17,15 +17,6 @@ class Layout(NamedTuple):
         steps = [(stride * self.itemsize, size - 1) for stride, size in zip(self.strides, self.shape, strict=True)]
         return [(length, most) for length, most in [(1, self.itemsize - 1), *steps] if length and most]
 
-    def overlaps_itself(self) -> bool:
-        """No two elements do if each dimension steps past all that the dimensions with smaller strides cover."""
-        covered = 1
-        for stride, size in sorted(zip(self.strides, self.shape, strict=True)):
-            if size > 1 and stride < covered:
-                return 0 not in self.shape
-            covered += (size - 1) * stride
-        return False
-
     def overlaps(self, other: "Layout") -> bool:
         if 0 in self.shape or 0 in other.shape:
             return False
@@ -39,7 +30,13 @@ class Layout(NamedTuple):
 
 
 def overlaps_itself(tensor: Tensor) -> bool:
-    return _layout(tensor).overlaps_itself()
+    """No two elements do if each dimension steps past all that the dimensions with smaller strides cover."""
+    covered = 1
+    for stride, size in sorted(zip(tensor.stride(), tensor.shape, strict=True)):
+        if size > 1 and stride < covered:
+            return 0 not in tensor.shape
+        covered += (size - 1) * stride
+    return False
 
 
 def share_memory(first: Tensor, second: Tensor) -> bool:

@@ -51,9 +51,9 @@ def path(text: str) -> Path:
 
 def folder(text: str) -> Path:
     """One that may not exist yet."""
-    if not text or (os.path.lexists(path(text)) and not path(text).is_dir()):
+    if not text or (os.path.lexists(found := path(text)) and not found.is_dir()):
         raise argparse.ArgumentTypeError(f"{text!r} is not a folder")
-    return path(text).absolute()
+    return found.absolute()
 
 
 def existing_folder(text: str) -> Path:

@@ -25,10 +25,10 @@ os.register_at_fork(after_in_child=_close_in_child)
 
 
 @contextlib.contextmanager
-def appending(path: Path, wait: bool = True) -> Iterator[io.FileIO]:
-    """The file, open and locked. Raises BlockingIOError if another has it and we do not `wait`."""
+def appending(path: Path) -> Iterator[io.FileIO]:
+    """The file, open and locked."""
     with _opened(path) as file:
-        _lock(file, wait, lambda: f"the process that has locked {path}")
+        _lock(file, wait=True, holder=lambda: f"the process that has locked {path}")
         yield file
 
 
@@ -43,7 +43,7 @@ def _opened(path: Path) -> Iterator[io.FileIO]:
 
 
 def _lock(file: io.FileIO, wait: bool, holder: Callable[[], str]) -> bool:
-    """False if the holder keeps it for too long, as one does that is stopped."""
+    """False if the holder keeps it too long, as a stopped one does. Without `wait`, raises BlockingIOError."""
     started, said = time.monotonic(), False
     while True:
         try:
