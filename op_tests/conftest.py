@@ -8,6 +8,7 @@ import platforms
 import pytest
 import torch
 from hypothesis import HealthCheck, settings
+from platforms.other_device import CHECKERS, check_with
 
 from aiter_lite.ops import module_align, module_fused, module_sample, module_topk
 
@@ -87,6 +88,13 @@ def platform_of(item):
 @pytest.fixture(scope="session")
 def device(request):
     return torch.device(platforms.ALL[request.param].device if request.param in platforms.ALL else request.param)
+
+
+@pytest.fixture(params=CHECKERS)
+def place(request, device, monkeypatch):
+    """The device, with its tensors checked by the kernels and then by the torch code."""
+    check_with(request.param, monkeypatch)
+    return device
 
 
 @pytest.fixture(autouse=True)

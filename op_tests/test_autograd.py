@@ -4,7 +4,6 @@ import inspect
 
 import pytest
 import torch
-from platforms.other_device import CHECKERS, check_with
 from support import INF, randn, refuses
 from test_compile import EXPERTS, I32, K, compiled, routing
 from test_compile_operators import CASES, inputs_of, name_of, written_tensors
@@ -14,12 +13,6 @@ from aiter_lite import gate, mask_logits, moe_align, moe_sum, route_and_align, s
 
 MODIFIED = "modified by an inplace operation"
 WRITTEN = set(written_tensors(1))
-
-
-@pytest.fixture(params=CHECKERS)
-def place(request, device, monkeypatch):
-    check_with(request.param, monkeypatch)
-    return device
 
 
 @pytest.fixture(params=["eager", "aot_eager", pytest.param("inductor", marks=pytest.mark.slow)])

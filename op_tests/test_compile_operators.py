@@ -102,6 +102,11 @@ def name_of(operator):
 
 
 each_operator = pytest.mark.parametrize("operator", CASES, ids=name_of)
+each_operator_most_slow = pytest.mark.parametrize(
+    "operator",
+    [pytest.param(operator, marks=() if operator in ONE_FOR_EACH_OP else pytest.mark.slow) for operator in CASES],
+    ids=name_of,
+)
 
 
 def read_tensors(rows):
@@ -161,11 +166,7 @@ def test_one_graph_gives_eager_bits_for_any_rows(device, backend, operator):
     assert_one_graph_acts_as_eager(case, lambda rows: inputs_of(case, rows, device), backend)
 
 
-@pytest.mark.parametrize(
-    "operator",
-    [pytest.param(operator, marks=() if operator in ONE_FOR_EACH_OP else pytest.mark.slow) for operator in CASES],
-    ids=name_of,
-)
+@each_operator_most_slow
 def test_opcheck(device, operator):
     calls = []
 

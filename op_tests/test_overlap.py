@@ -4,7 +4,6 @@ import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from platforms.other_device import CHECKERS, check_with
 from support import assert_same_bits, randn, refuses
 from test_compile import compiled, each_backend
 
@@ -13,12 +12,6 @@ from aiter_lite.overlap import share_memory
 
 I32 = torch.int32
 REFUSAL = "must have memory of its own"
-
-
-@pytest.fixture(params=CHECKERS)
-def place(request, device, monkeypatch):
-    check_with(request.param, monkeypatch)
-    return device
 
 
 def test_rows_that_are_shifted_by_one_are_refused(place):

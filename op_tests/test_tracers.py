@@ -6,7 +6,7 @@ import pytest
 import torch
 from support import randn, refuses
 from test_compile import EXPERTS, assert_identical, layer, routing
-from test_compile_operators import CASES, ONE_FOR_EACH_OP, inputs_of, name_of
+from test_compile_operators import CASES, ONE_FOR_EACH_OP, each_operator, each_operator_most_slow, inputs_of
 from torch._subclasses import FakeTensor, FakeTensorMode
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.utils._mode_utils import no_dispatch
@@ -14,12 +14,6 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.checkpoint import CheckpointPolicy, checkpoint, create_selective_checkpoint_contexts
 
 from aiter_lite import moe_sum, route, sample, topk
-
-each_operator = pytest.mark.parametrize(
-    "operator",
-    [pytest.param(operator, marks=() if operator in ONE_FOR_EACH_OP else pytest.mark.slow) for operator in CASES],
-    ids=name_of,
-)
 
 
 class Watcher(TorchDispatchMode):
@@ -48,7 +42,7 @@ def test_make_fx_computes_the_results_of_other_inputs(device, mode, pre_dispatch
     assert graph(rising.flip(0)).tolist() == [0, 1]
 
 
-@each_operator
+@each_operator_most_slow
 def test_make_fx_records_every_operator(device, operator):
     case = CASES[operator]
     graph = make_fx(case)(*[tensor.roll(1, 0) for tensor in inputs_of(case, 7, device)])
@@ -61,7 +55,7 @@ def test_a_symbolic_graph_takes_any_rows(device):
 
 
 @pytest.mark.filterwarnings("ignore:.*torch.jit.trace.*", "ignore::torch.jit.TracerWarning")
-@pytest.mark.parametrize("operator", CASES, ids=name_of)
+@each_operator
 def test_jit_trace_and_vmap_are_refused_by_name(device, operator):
     case = CASES[operator]
     inputs = inputs_of(case, 7, device)
