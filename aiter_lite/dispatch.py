@@ -68,7 +68,7 @@ class Routing(NamedTuple):
         return jit.Spec(self.module, target, self.label, constants, self.options())
 
     def constants(self) -> dict[str, object]:
-        """For templates/module_topk/op.j2."""
+        """For templates/routing/op.j2."""
         return self._asdict() | {
             "dtype": dtype_name(self.dtype),
             "bias": dtype_name(self.bias),

@@ -2,7 +2,7 @@
 
 A row's k best tokens are among the k best of each shard. Put side by side in the order of the ranks, those candidates
 break ties as the whole row does. Masses are integers relative to the best token, and the random number does not
-depend on the columns (see kernels/sample/rules.h), so a draw from the candidates has the bits of a draw from the row.
+depend on the columns (see kernels/sampling/rules.h), so a draw from the candidates has the bits of a draw from the row.
 """
 
 import itertools

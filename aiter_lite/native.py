@@ -13,7 +13,7 @@ MOST_EXPERTS = 65536
 
 
 class Report(enum.IntEnum):
-    """What `sample` writes beside each token, as in kernels/sample/batch.h."""
+    """What `sample` writes beside each token, as in kernels/sampling/batch.h."""
 
     LOGPROB = 0
     RAW_LOGPROB = 1
@@ -21,7 +21,7 @@ class Report(enum.IntEnum):
 
 
 class Options(NamedTuple):
-    """The vocabulary operators' checked options, in the order of kernels/sample/batch.h."""
+    """The vocabulary operators' checked options, in the order of kernels/sampling/batch.h."""
 
     temperature: float | Tensor = 1.0
     top_k: int | Tensor = 0

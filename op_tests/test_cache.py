@@ -88,7 +88,7 @@ def test_a_new_process_sees_an_edit_that_kept_its_time(cache, tmp_path):
     jit.build(SPEC)
     for name in ("aiter_lite", "kernels", "templates", "configs"):
         shutil.copytree(ROOT / name, tmp_path / name)
-    header = tmp_path / "kernels/topk/cpu_tiles.h"
+    header = tmp_path / "kernels/routing/cpu_tiles.h"
     before = header.stat()
     header.write_text(f"{header.read_text()}#error the edit was compiled\n")
     os.utime(header, ns=(before.st_atime_ns, before.st_mtime_ns))
@@ -99,7 +99,7 @@ def test_only_a_header_in_use_changes_the_key(cache, tmp_path, monkeypatch):
     kernels = shutil.copytree(settings.KERNELS, tmp_path / "kernels")
     monkeypatch.setattr(settings, "KERNELS", kernels)
     first = jit.build(SPEC)
-    for header, rebuilds in [("topk/gpu_teams.h", False), ("common/keys.h", True)]:
+    for header, rebuilds in [("routing/gpu_teams.h", False), ("common/keys.h", True)]:
         before = (kernels / header).stat()
         with (kernels / header).open("a") as file:
             file.write("// edited\n")

@@ -170,7 +170,7 @@ def test_explain_cites_the_tables_lines_and_the_source(monkeypatch):
             'kernel = "{kernel}", lanes = {lanes}, threads = {threads}'.format_map(kernel) in table[kernel["line"] - 1]
         )
         assert f"\n{kernel['symbol']}(const Batch" in module["sources"]["device.cu"]
-    assert "kernels/topk/gpu_teams.h" in module["headers"]
+    assert "kernels/routing/gpu_teams.h" in module["headers"]
     assert all((ROOT / file).is_file() for file in module["templates"] + module["headers"])
     text = command(f"{QWEN} --arch sm_90 --num-tokens {packed[1]['least_rows']}").out
     assert [f"capabilities.toml:{each['line']} " in text for each in packed[1:]] == [True, False]

@@ -51,7 +51,7 @@ def _explain(name: str, spec: jit.Spec, flags: argparse.Namespace) -> dict[str, 
         "prebuild": shlex.join(spec.prebuild_command()),
         "path": entry and entry.folder,
         "kernels": kernels,
-        "templates": [f"templates/{spec.module}/{template}.j2" for template in templates.values()],
+        "templates": [f"templates/{spec.family}/{template}.j2" for template in templates.values()],
         "headers": [f"kernels/{header}" for header in dict.fromkeys(headers)],
         "sources": {file: spec.render(template) for file, template in templates.items()} if flags.source else None,
     }

@@ -1,4 +1,4 @@
-"""module_align in torch, with the arguments of kernels/align/call.h."""
+"""module_align in torch, with the arguments of kernels/experts/call.h."""
 
 import torch
 from torch import Tensor

@@ -1,4 +1,4 @@
-"""module_topk and module_gate in torch: the arguments of kernels/topk/call.h, and the maths of scores.h."""
+"""module_topk and module_gate in torch: the arguments of kernels/routing/call.h, and the maths of scores.h."""
 
 import math
 

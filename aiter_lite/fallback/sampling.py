@@ -1,4 +1,4 @@
-"""module_sample in torch: the arguments of kernels/sample/call.h, and the integer masses and the draw of rules.h."""
+"""module_sample in torch: the arguments of kernels/sampling/call.h, and the integer masses and the draw of rules.h."""
 
 import math
 

@@ -10,22 +10,34 @@ from aiter_lite import settings
 from aiter_lite.target import Target
 
 LOCAL_INCLUDE = re.compile(r'#include "(.+)"')
+_FAMILIES = {
+    "module_topk": "routing",
+    "module_gate": "routing",
+    "module_align": "experts",
+    "module_fused": "fused",
+    "module_sample": "sampling",
+}
 
 
 @dataclass(frozen=True)
 class Spec:
-    module: str  # its folder in templates/
+    module: str
     target: Target
     label: str  # for people who list the cache
     constants: Mapping[str, object]  # what the templates see
     options: Mapping[str, object] = field(default_factory=dict)  # what asks for it, in a manifest or as flags
+
+    @property
+    def family(self) -> str:
+        """Its folder in templates/."""
+        return _FAMILIES[self.module]
 
     def render(self, template: str) -> str:
         return _inline_headers(self.instantiate(template), f"{template}.j2", set())
 
     def instantiate(self, template: str) -> str:
         """The few lines that are particular to this module, with their #includes."""
-        return _TEMPLATES.get_template(f"{self.module}/{template}.j2").render(self.constants, target=self.target)
+        return _TEMPLATES.get_template(f"{self.family}/{template}.j2").render(self.constants, target=self.target)
 
     def prebuild_command(self) -> list[str]:
         return ["aiter-lite", "prebuild", "--arch", self.target.arch, *as_flags(self.options)]

@@ -94,7 +94,7 @@ class Routed(NamedTuple):
         return module_gate.Gate("route", self.num_groups, self.topk_groups, *tensors, self.softcap)
 
     def native(self) -> tuple[object, ...]:
-        """What follows the logits in kernels/topk/call.h."""
+        """What follows the logits in kernels/routing/call.h."""
         plain = (self.weights, self.ids, None, self.padding, self.bias, self.scale, True)
         return (*plain, self.num_valid, self.hash_table, self.token_ids, self.softcap, 0.0)
 

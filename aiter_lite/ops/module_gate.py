@@ -17,7 +17,7 @@ class Gate(NamedTuple):
     dialect: str  # see dispatch.Routing
     num_groups: int
     topk_groups: int
-    # These go to the module, in the order of kernels/topk/call.h.
+    # These go to the module, in the order of kernels/routing/call.h.
     num_valid: Tensor | None
     hash_table: Tensor | None
     token_ids: Tensor | None

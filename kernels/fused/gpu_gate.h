@@ -8,7 +8,7 @@
 // the seal, so that none is left for a later launch, or for a graph's next replay.
 #pragma once
 #include "fused/gpu_tiles.h"
-#include "topk/gpu_team.h"
+#include "routing/gpu_team.h"
 
 template <class Tile, class Picker, class Op, int LANES, int THREADS>
 class Gate {

@@ -3,9 +3,9 @@
 #pragma once
 #include <sys/random.h>
 
-#include "align/call.h"
+#include "experts/call.h"
 #include "fused/jobs.h"
-#include "topk/gpu_host.h"
+#include "routing/gpu_host.h"
 
 inline int served(TVMFFIAny* result, bool launched) {
   result->type_index = kTVMFFIBool, result->v_int64 = true;

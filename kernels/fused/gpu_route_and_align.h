@@ -6,7 +6,7 @@
 // weights are left to a last cluster, which has no share.
 #pragma once
 #include "fused/jobs.h"
-#include "topk/gpu_team.h"
+#include "routing/gpu_team.h"
 
 // A block's part of an output.
 class OwnShare {

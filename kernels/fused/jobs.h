@@ -1,7 +1,7 @@
 // What module_fused's kernels are given: a router's batch, and the step before or after it.
 #pragma once
-#include "align/batch.h"
-#include "topk/batch.h"
+#include "experts/batch.h"
+#include "routing/batch.h"
 
 // The gate's product is cut into tiles of TILE_COLUMNS columns of the logits by a few tokens, and each tile's sum over
 // the hidden size into up to MOST_SLICES slices. A lane loads DEPTH_RUN values of a row at once.

@@ -9,12 +9,12 @@
 #include <string>
 #include <utility>
 
-#include "align/batch.h"
+#include "experts/batch.h"
 namespace routing {
-#include "topk/batch.h"
+#include "routing/batch.h"
 }
 namespace vocab {
-#include "sample/batch.h"
+#include "sampling/batch.h"
 }
 
 namespace {

@@ -1,0 +1,151 @@
+// moe_align on a GPU: a stable counting sort in one launch, with no scratch memory.
+//
+// Every cluster counts all the ids for itself, and so learns where each expert's run starts without waiting for
+// another. The first blocks then place a slice of the positions each, and the others write the padding.
+#pragma once
+#include "experts/batch.h"
+#include "common/gpu_block.h"
+
+// A thread looks after one expert, so more than THREADS experts are sorted a page at a time.
+template <int THREADS>
+class Aligner {
+  static constexpr int WAVES = THREADS / wave::SIZE;
+
+  struct Shared {
+    // This block's part in counting the positions before its cluster's slices, and those from there on.
+    // Ids that are not on the page go to a last bin, which saves a branch.
+    u32 earlier[THREADS + 1], later[THREADS + 1], in_slice[THREADS + 1];
+    u32 totals[THREADS], block_ends[THREADS];
+    wave::Mask cells[WAVES][THREADS];  // the lanes of the wave that hold the expert; then, where they go
+  };
+
+  const Alignment& job;
+  Shared& shared;
+  const u32 thread = threadIdx.x;
+  const u32 slice_start = slice_bound(blockIdx.x), slice_end = slice_bound(blockIdx.x + 1);
+  const bool pads = blockIdx.x >= job.placers;
+  const u32 padder = blockIdx.x - job.placers, padders = gridDim.x - job.placers;
+  int first_expert = 0;  // of the page
+  u32 first_block = 0;
+
+ public:
+  static INLINE void run(const Alignment& job) {
+    __shared__ Shared shared;
+    Aligner{job, shared}.sort();
+  }
+
+ private:
+  INLINE Aligner(const Alignment& job, Shared& shared) : job(job), shared(shared) {}
+
+  INLINE void sort() {
+    UNROLL for (int wave = 0; wave < WAVES; wave++) shared.cells[wave][thread] = 0;
+    NO_UNROLL for (; first_expert < job.experts.count; first_expert += THREADS) {
+      shared.earlier[thread] = shared.later[thread] = shared.in_slice[thread] = 0;
+      __syncthreads();
+      await_previous_kernel(job.block_size, slice_start, slice_end);
+      release_next_kernel_if(job.release_early);
+
+      u32 before_slice;
+      const u32 total = count(before_slice), blocks = job.blocks_for(total);
+      const int experts = min(THREADS, job.experts.count - first_expert);
+      shared.totals[thread] = total;
+      block::running_sums<THREADS>(Array<u32, 1>{blocks}, experts, shared.block_ends);
+      // Past the sum's barriers this block has read the others' counts, so they may clear them, or exit.
+      if (cluster::size() > 1) cluster::publish_own_writes();
+      if (pads) pad_runs(experts);
+      const u32 run_start = thread < experts ? (first_block + shared.block_ends[thread] - blocks) * job.block_size : 0;
+      first_block += shared.block_ends[experts - 1];
+      if (pads && first_expert + THREADS >= job.experts.count) pad_tail();
+      place(run_start + before_slice);
+      if (cluster::size() > 1) cluster::await_others();
+    }
+  }
+
+  INLINE u32 slice_bound(u32 block) const { return min(u64(block) * job.slice, u64(job.positions)); }
+
+  // Within the page; THREADS for any other expert, and for none.
+  INLINE u32 on_page(int expert) const { return min(u32(expert - first_expert), u32(THREADS)); }
+
+  // Calls visit(position, expert on the page) for every `step`-th position, with LOADS loads in flight.
+  template <int LOADS, class Visit>
+  INLINE void scan(u32 first, u32 end, u32 step, Visit visit) const {
+    NO_UNROLL for (; first < end; first += LOADS * step) {
+      const auto address = [&](int i) { return job.address_of(min(first + i * step, end - 1)); };
+      const Array<int, LOADS> experts = job.experts.each_at<LOADS>(address, job.wide_ids);
+      UNROLL for (int i = 0; i < LOADS; i++) visit(first + i * step, on_page(first + i * step < end ? experts[i] : -1));
+    }
+  }
+
+  // How many positions this thread's expert has in all, and before the block's slice.
+  INLINE u32 count(u32& before_slice) const {
+    const int blocks = cluster::size(), rank = cluster::rank();
+    const u32 cluster_start = slice_bound(blockIdx.x - rank);
+    const auto tally = [&](u32 position, u32 expert) {
+      atomicAdd((position < cluster_start ? shared.earlier : shared.later) + expert, 1);
+    };
+    if (job.positions <= THREADS) scan<1>(rank * THREADS + thread, job.positions, THREADS, tally);
+    else scan<8>(rank * THREADS + thread, job.positions, blocks * THREADS, tally);
+    if (blocks == 1) {
+      __syncthreads();
+      before_slice = shared.earlier[thread];
+      return before_slice + shared.later[thread];
+    }
+    scan<2>(slice_start + thread, slice_end, THREADS, [&](u32, u32 expert) { atomicAdd(shared.in_slice + expert, 1); });
+    cluster::sync_own_writes();
+    u32 total = before_slice = 0;
+    UNROLL for (int other = 0; other < cluster::LARGEST; other++) {
+      const Shared& theirs = *cluster::in_block(other & (blocks - 1), &shared);
+      const u32 earlier = theirs.earlier[thread], later = theirs.later[thread], in_slice = theirs.in_slice[thread];
+      if (other < blocks) before_slice += earlier + (other < rank ? in_slice : 0), total += earlier + later;
+    }
+    return total;
+  }
+
+  // `cursor` is where the slice's next position goes, for this thread's expert.
+  INLINE void place(u32 cursor) const {
+    NO_UNROLL for (u32 first = slice_start; first < slice_end; first += THREADS) {
+      const u32 position = first + thread;
+      const int expert = position < slice_end ? job.expert_at(position) : -1;
+      if (job.kept && position < slice_end) job.kept[position] = expert >= 0 ? position : -1;
+      const bool takes_part = on_page(expert) < THREADS;
+      wave::Mask& cell = shared.cells[wave::index()][on_page(expert) % THREADS];
+
+      if (takes_part) atomicOr(&cell, wave::Mask(1) << wave::lane());
+      wave::sync();
+      const int rank_in_wave = takes_part ? bit_count(cell & wave::lanes_below()) : 0;
+      __syncthreads();
+      Array<wave::Mask, WAVES> holders;
+      UNROLL for (int wave = 0; wave < WAVES; wave++) holders[wave] = shared.cells[wave][thread];
+      UNROLL for (int wave = 0; wave < WAVES; wave++) {
+        if (holders[wave]) shared.cells[wave][thread] = cursor;
+        cursor += bit_count(holders[wave]);
+      }
+      __syncthreads();
+      if (takes_part) job.sorted[cell + rank_in_wave] = position;
+      wave::sync();
+      if (takes_part && rank_in_wave == 0) cell = 0;
+      wave::sync();
+    }
+  }
+
+  // A wave fills up an expert's last block, and names its blocks.
+  INLINE void pad_runs(int experts) const {
+    NO_UNROLL for (int expert = padder + wave::index() * padders; expert < experts; expert += padders * WAVES) {
+      const u32 first = first_block + (expert ? shared.block_ends[expert - 1] : 0);
+      const u32 end = first_block + shared.block_ends[expert], filled = first * job.block_size + shared.totals[expert];
+      fill(job.sorted, filled + wave::lane(), end * job.block_size, wave::SIZE, job.positions);
+      fill(job.block_experts, first + wave::lane(), end, wave::SIZE, first_expert + expert);
+    }
+  }
+
+  INLINE void pad_tail() const {
+    const u32 own = padder * THREADS + thread, step = padders * THREADS;
+    fill(job.sorted, first_block * job.block_size + own, job.sorted_length, step, job.positions);
+    fill(job.block_experts, first_block + own, job.blocks, step, -1);
+    if (own == 0) *job.padded_total = first_block * job.block_size;
+  }
+
+  static INLINE void fill(int* values, u32 first, u32 end, u32 step, int value) {
+    NO_UNROLL for (u32 at = first; at < end; at += step) values[at] = value;
+  }
+};

@@ -1,0 +1,136 @@
+// Checks the arguments of a routing call and cuts it into batches of evenly spaced rows, for every backend.
+#pragma once
+#include "common/leading_dims.h"
+#include "routing/batch.h"
+
+template <class Op>
+class Call {
+  enum { LOGITS, WEIGHTS, IDS, SOURCES, PADDING, TOKEN_IDS, OPERANDS };
+
+  const TVMFFIAny* args;
+  const int count;
+  // The arguments from num_valid on may be left out, which saves plain calls some time.
+  TVMFFIAny argument(int place) const { return place < count ? args[place] : TVMFFIAny{}; }
+
+  const Tensor logits{"logits", args[0]}, weights{"weights", args[1]}, ids{"ids", args[2]};
+  const Tensor sources{"sources", args[3]}, padding{"padding", args[4]}, bias{"bias", args[5]};
+  const float scale = args[6].v_float64;
+  const bool zero_padded_weights = args[7].v_int64;
+  const Tensor num_valid{"num_valid", argument(8)};
+  const Tensor hash_table{"hash_table", argument(9)}, token_ids{"token_ids", argument(10)};
+  const float cap = argument(11).v_float64, shared_weight = argument(12).v_float64;
+
+  const LeadingDims leading{logits};
+  const i64 tokens = leading.rows;
+
+ public:
+  static constexpr int ARGUMENTS = 13;
+
+  Call(const TVMFFIAny* args, int count) : args(args), count(count) {}
+
+  int device() const { return logits.view->device.device_id; }
+
+  // `gate` passes its hidden rows in place of the logits.
+  bool check(DLDeviceType device_type, Dtype dtype = Op::LOGITS, i64 columns = Op::EXPERTS + Op::SHARED_LOGITS) const {
+    // Python chose this module by these properties; getting them wrong would be a wild read.
+    if (logits.view->device.device_type != device_type || !logits.holds(dtype) ||
+        logits.size(logits.dims() - 1) != columns || Op::HASHED != (hash_table && token_ids) ||
+        Op::COUNTED != bool(num_valid) || bool(bias) != (Op::BIAS != Dtype::none) || (bias && !bias.holds(Op::BIAS)))
+      return fail("RuntimeError", "this module was built for other logits, another bias or another kind of routing");
+    return logits.check_memory(logits) &&
+           weights.check_dtype(weights.holds(Dtype::float32), "torch.float32") &&
+           check_output(weights, Op::K + Op::SHARED) && ids.check_id_dtype() &&
+           check_output(ids, Op::K + Op::SHARED_IDS) && (!sources || check_sources()) &&
+           (!padding || check_padding()) && (!bias || check_bias()) && (!num_valid || check_num_valid()) &&
+           (!Op::HASHED || check_hashing());
+  }
+
+  template <class Run>
+  bool for_each_batch(Run run) const {
+    const Operand operands[] = {{&logits, 1}, {&weights, 1}, {&ids, 1}, {&sources, 1}, {&padding, 0}, {&token_ids, 0}};
+    return leading.for_each_line(operands, [&](const Line<OPERANDS>& line) {
+      Batch batch = make_batch(line);
+      return run(batch);
+    });
+  }
+
+  // Whether there are rows, and one batch holds them all. If so, this is it.
+  bool is_one_batch(Batch& whole) const {
+    return tokens > 0 && for_each_batch([&](const Batch& batch) { return (whole = batch).rows == tokens; });
+  }
+
+  bool check_apart_from_all(const Tensor& output) const {
+    for (auto* other : {&logits, &weights, &ids, &sources, &padding, &bias, &num_valid, &hash_table, &token_ids})
+      if (!output.check_apart_from(*other)) return false;
+    return true;
+  }
+
+  bool check_outputs_apart_from(const Tensor& input) const {
+    return weights.check_apart_from(input) && ids.check_apart_from(input);
+  }
+
+ private:
+  bool check_output(const Tensor& output, int columns) const {
+    return leading.check_rows(output, columns) &&
+           (tokens == 0 || (check_apart_from_all(output) && output.check_writable_rows()));
+  }
+
+  bool check_sources() const {
+    return sources.check_dtype(sources.holds(kDLInt, 32), "torch.int32") && check_output(sources, Op::K) &&
+           (tokens <= (1ll << 31) / Op::K ||
+            sources.refuse("ValueError", "shape", "have at most 2^31 elements, which int32 can number"));
+  }
+
+  bool check_padding() const {
+    return padding.check_dtype(padding.holds(kDLBool, 8), "torch.bool") && leading.check_one_per_row(padding, "flag");
+  }
+
+  bool check_bias() const {
+    return bias.check_memory(logits) &&
+           ((bias.dims() == 1 && bias.size(0) == Op::EXPERTS) ||
+            bias.refuse("ValueError", "shape", "have shape [%d], a value for each expert", Op::EXPERTS));
+  }
+
+  bool check_num_valid() const {
+    return num_valid.check_dtype(num_valid.holds(kDLInt, 32) || num_valid.holds(kDLInt, 64),
+                                 "torch.int32 or torch.int64") &&
+           (num_valid.elements() == 1 || num_valid.refuse("ValueError", "shape", "have one element")) &&
+           num_valid.check_memory(logits);
+  }
+
+  bool check_hashing() const {
+    return hash_table.check_id_dtype() && hash_table.check_memory(logits) &&
+           ((hash_table.dims() == 2 && hash_table.size(1) == Op::K) ||
+            hash_table.refuse("ValueError", "shape", "have shape [V, %d], a row of k experts for each token", Op::K)) &&
+           (hash_table.size(0) <= 1ll << 31 || hash_table.refuse("ValueError", "shape", "have at most 2^31 rows")) &&
+           token_ids.check_id_dtype() && leading.check_one_per_row(token_ids, "token");
+  }
+
+  Batch make_batch(const Line<OPERANDS>& line) const {
+    Batch batch = {};
+    batch.logits = line.operands[LOGITS];
+    batch.weights = line.operands[WEIGHTS];
+    batch.ids = line.operands[IDS];
+    batch.sources = line.operands[SOURCES];
+    batch.padding = line.operands[PADDING];
+    batch.bias = bias.data();
+    batch.num_valid = num_valid.data();
+    batch.logit_step = logits.step();
+    batch.bias_step = bias ? bias.step() : 0;
+    batch.rows = line.rows;
+    batch.first_token = line.first;
+    batch.token_step = line.step;
+    batch.tokens = tokens;
+    batch.scale = scale;
+    batch.wide_ids = ids.is_wide();
+    batch.wide_num_valid = num_valid.is_wide();
+    batch.zero_padded_weights = zero_padded_weights;
+    batch.shared_weight = shared_weight;
+    if constexpr (Op::CAPPED) batch.cap = cap, batch.inverse_cap = 1 / cap;
+    if constexpr (Op::HASHED) {
+      batch.hash = {line.operands[TOKEN_IDS], {hash_table.data(), hash_table.byte_stride(0)}, hash_table.step(),
+                    u32(hash_table.size(0)), token_ids.is_wide(), hash_table.is_wide()};
+    }
+    return batch;
+  }
+};

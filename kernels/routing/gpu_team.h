@@ -1,0 +1,137 @@
+// How the tuned GPU routers begin and end. A team of LANES lanes holds a row in registers, and rank r of the results
+// in slot r / LANES of lane r % LANES. No sum depends on LANES, so every kernel and team size gives the same bits.
+#pragma once
+#include "routing/gpu_row.h"
+
+// Adds up to 2047 terms of at most 1 in fixed point, with 40 bits of fraction, so that their order cannot matter.
+struct FixedPointSum {
+  static constexpr float ROUNDER = 0x1.8p23f, UNIT = 0x1p20f;  // adding ROUNDER leaves an integer in the low bits
+  u32 high = 0, low = 0;
+
+  INLINE void add(float term) {
+    const float rounded = multiply_add(term, UNIT, ROUNDER), remainder = multiply_add(term, UNIT, ROUNDER - rounded);
+    high += bits_of(rounded) - bits_of(ROUNDER);
+    low += bits_of(multiply_add(remainder, UNIT, ROUNDER)) - bits_of(ROUNDER);
+  }
+
+  template <int LANES>
+  INLINE float team_total() const {
+    return multiply_add(int(wave::team_sum<LANES>(low)), 1 / UNIT, int(wave::team_sum<LANES>(high))) / UNIT;
+  }
+};
+
+// Always pairs value i with i + half of a power of two, as wave::team_sum does.
+template <int N>
+INLINE float sum_by_halves(const Array<float, N>& values) {
+  if constexpr (N == 1) {
+    return values[0];
+  } else {
+    constexpr int HALF = ceil_power_of_two(N) / 2;
+    Array<float, HALF> sums;
+    UNROLL for (int i = 0; i < HALF; i++) sums[i] = i + HALF < N ? values[i] + values[i + HALF] : values[i];
+    return sum_by_halves(sums);
+  }
+}
+
+// A kernel for `packed` batches alone starts its loads sooner. A `staged` row is one that the block itself puts in
+// shared memory, after making the team and before it picks.
+enum class Layout { packed, any, staged };
+
+// A lane's part of a row's winners, and the sum of all their scores.
+template <int SLOTS>
+struct Picks {
+  Array<int, SLOTS> ids;
+  Array<float, SLOTS> scores;
+  float sum;
+};
+
+// The teams lie in the first MOST_THREADS threads of a block.
+template <class Op_, int LANES_, int MOST_THREADS_, Layout LAYOUT>
+class Team {
+  const Batch& batch;
+
+ public:
+  using Op = Op_;
+  using Deal = ::Deal<Op::EXPERTS, LANES_, Op::LOGITS, Op::GROUPS>;
+  using Scorer = ::Scorer<Op>;
+  static constexpr int LANES = LANES_, MOST_THREADS = MOST_THREADS_;
+  static constexpr int PER_LANE = Deal::PER_LANE, SLOTS = ceil_div(Op::K, LANES);
+  using Picks = ::Picks<SLOTS>;
+  static_assert(Op::EXPERTS < 2048, "FixedPointSum would overflow");
+
+  const int lane = threadIdx.x % LANES;
+  const u32 index;
+  Row<Op> row;
+  Share<Deal, Op::LOGITS> logits;
+  Share<Deal, Op::BIAS> biases;
+  bool padded;
+  bool weighs = true;  // false if only the ids are wanted
+
+  // Teams past the last row repeat it and store nothing, which keeps their wave together.
+  INLINE Team(const Batch& batch, u32 number, const char* staged = nullptr)
+      : batch(batch), index(min(number, batch.rows - 1)),
+        row(batch, STAGED ? staged : batch.logits[index], LAYOUT != Layout::any, LAYOUT == Layout::packed),
+        is_spare(number != index) {
+    if constexpr (LANES == wave::SIZE) pin(out.weights), pin(out.ids), pin(out.sources), pin(is_spare);
+    const u64 lookup = Op::HASHED ? u64(batch.hash.token_ids[index]) | batch.hash.vocabulary : 0;
+    await_previous_kernel(STAGED ? nullptr : own_logits, own_biases, batch.padding[index], out.weights, out.ids,
+                          out.sources, out.source, batch.release_early, lookup);
+    release_next_kernel_if(batch.release_early);  // after the loads, the compiler may have it wait for their data
+    if constexpr (READS_ROW && !STAGED) load_logits();
+    if constexpr (READS_ROW && Scorer::HAS_BIAS) biases.load(own_biases, row.bias_step, lane, is_packed());
+    padded = batch.is_padding<Op>(index);
+  }
+
+  template <class Picker>
+  INLINE Picks pick() {
+    if constexpr (READS_ROW && STAGED) load_logits();
+    if constexpr (Scorer::NEEDS_TOTAL) {
+      float peak = -LARGEST_FLOAT;
+      UNROLL for (int i = 0; i < PER_LANE; i++) peak = larger(logit(i), peak);
+      row.set_peak(value_of(wave::team_max<LANES>(key_of(peak))));
+      FixedPointSum total;
+      UNROLL for (int i = 0; i < PER_LANE; i++) total.add(row.term(logit(i)));
+      row.set_total(total.team_total<LANES>());
+    }
+    return Picker::pick(*this);
+  }
+
+  INLINE void load_logits() { logits.template load<!STAGED>(own_logits, row.logit_step, lane, STAGED || is_packed()); }
+
+  INLINE float bias(int item) const { return Scorer::HAS_BIAS ? biases[item] : 0.0f; }
+  INLINE float logit(int item) const { return row.logit(logits[item], bias(item)); }
+
+  // The sum_by_halves of the K ranks.
+  INLINE float sum(Array<float, SLOTS> scores) const {
+    UNROLL for (int slot = 0; slot < SLOTS; slot++) scores[slot] = slot * LANES + lane < Op::K ? scores[slot] : 0.0f;
+    if (!Op::RENORMALIZE || !weighs) return 0.0f;
+    return wave::team_sum<at_most(LANES, ceil_power_of_two(Op::K))>(sum_by_halves(scores));
+  }
+
+  INLINE void store(const Picks& picks) const {
+    if (is_spare) return;
+    UNROLL for (int slot = 0; slot < SLOTS; slot++) {
+      if (slot * LANES + lane < Op::K)
+        out.store(slot * LANES, picks.ids[slot], row.weight(picks.scores[slot], picks.sum), padded);
+    }
+    row.store_shared_experts(out, lane, LANES, padded);
+  }
+
+ private:
+  static constexpr bool STAGED = LAYOUT == Layout::staged, READS_ROW = !Op::HASHED || Scorer::NEEDS_TOTAL;
+  const char* own_logits = row.values + Deal::lane_part(lane) * row.logit_step;
+  const char* own_biases = Scorer::HAS_BIAS ? batch.bias + Deal::lane_part(lane) * row.bias_step : nullptr;
+  Destination out = batch.destination(index, lane);
+  int is_spare;
+
+  INLINE bool is_packed() const { return LAYOUT == Layout::packed || batch.packed; }
+};
+
+// A kernel that only routes.
+template <class Picker, class Op, int LANES, int MOST_THREADS, Layout LAYOUT>
+INLINE void route_rows(const Batch& batch) {
+  const u32 number = blockIdx.x * (blockDim.x / LANES) + threadIdx.x / LANES;
+  if (Picker::SPARE_WAVES_LEAVE && LANES == wave::SIZE && number >= batch.rows) return;
+  Team<Op, LANES, MOST_THREADS, LAYOUT> team(batch, number);
+  team.store(team.template pick<Picker>());
+}

@@ -1,0 +1,126 @@
+// The CPU kernels of module_sample. A thread takes a row at a time.
+#pragma once
+#include <stdlib.h>
+
+#include "common/cpu_threads.h"
+#include "sampling/call.h"
+#include "sampling/cpu_tally.h"
+
+template <Dtype DTYPE>
+struct Job {
+  const Batch& batch;
+  const u32 number;
+  const Scratch scratch;
+  const Row<DTYPE> row{batch, number};
+
+  void topk() const {
+    const int k = sorted_best(batch.options[TOP_K].number, LOWEST_KEY);
+    for (int rank = 0; rank < k; rank++) {
+      const int index = index_in(scratch.keys[rank]);
+      reinterpret_cast<i64*>(batch.ids[number])[rank] = index;
+      store_bits<DTYPE>(batch.values[number] + rank * row.SIZE, row.bits_at(index));
+    }
+  }
+
+  void sample() const {
+    const Request request = read_request();
+    const bool has_token = with_tally(request, [&](auto& tally, Key floor, const Scale& scale) {
+      const Draw draw = filter_and_draw(tally, floor, scale, request);
+      if (batch.report != Report::raw_logprob) return store_token(batch, number, draw, scale);
+      const Scale raw(scale.peak, 1);
+      store_token(batch, number, {draw.key, RowTally<Row<DTYPE>>{row, raw, scratch}.weigh(LOWEST_FINITE_KEY)}, raw);
+    });
+    if (!has_token) store_failure(batch, number);
+  }
+
+  void mask_logits() const {
+    const Request request = read_request();
+    Key kept = LOWEST_FINITE_KEY;
+    with_tally(request, [&](auto& tally, Key floor, const Scale& scale) {
+      kept = filter(tally, floor, scale, request, false).floor;
+    });
+    store_masked(kept);
+  }
+
+ private:
+  void store_masked(Key floor) const {
+    constexpr int SIZE = size_of(DTYPE), RUN = 64;
+    constexpr u32 MASKED = negative_infinity_bits(DTYPE);
+    const Row<DTYPE> row = this->row;  // a copy that the stores cannot alias
+    char* const out = batch.values[number];
+    const i64 step = batch.value_step;
+    for (int first = 0; first < row.columns; first += RUN) {
+      const int end = at_most(row.columns, first + RUN);
+      if (step == SIZE && end == first + RUN && row.peak(first, end) < value_in(floor)) {
+        UNROLL for (int i = 0; i < RUN; i++) store_bits<DTYPE>(out + first * SIZE + i * SIZE, MASKED);
+        continue;
+      }
+      for (int start = first; start < end; start += WIDTH) {
+        const Ints stays = reaches(row.values(start), start, floor);
+        for (int i = start; i < at_most(end, start + WIDTH); i++)
+          store_bits<DTYPE>(out + i * step, MASKED ^ ((MASKED ^ row.bits_at(i)) & stays[i - start]));
+      }
+    }
+  }
+
+  Request read_request() const {
+    u64 bits[OPTIONS];
+    for (int option = 0; option < OPTIONS; option++) bits[option] = batch.options[option].bits(number);
+    return {batch, number, bits};
+  }
+
+  int sorted_best(int k, Key floor) const {
+    const int count = shortlist(row, k, floor, scratch.keys, scratch.chunks);
+    std::sort(scratch.keys, scratch.keys + count, std::greater<>());
+    return count;
+  }
+
+  // Calls use(tally, the floor that top-k sets, scale), unless nothing is above -inf.
+  template <class Use>
+  bool with_tally(const Request& request, Use use) const {
+    const Key* keys = scratch.keys;
+    if (request.top_k <= LONGEST_LIST) {
+      const int count = sorted_best(request.top_k, LOWEST_FINITE_KEY);
+      if (count == 0) return false;
+      const Scale scale(value_key_in(keys[0]), request.coldness);
+      u64 running[LONGEST_LIST];
+      Ranked tally = weigh_list(keys, count, scale, running);
+      use(tally, keys[count - 1], scale);
+      return true;
+    }
+    const int peak = key_of(row.peak(0, row.columns));
+    if (peak < value_key_in(LOWEST_FINITE_KEY)) return false;
+    Key floor = LOWEST_FINITE_KEY;
+    if (request.top_k < row.columns)
+      floor = *std::min_element(keys, keys + shortlist(row, request.top_k, floor, scratch.keys, scratch.chunks));
+    const Scale scale(peak, request.coldness);
+    RowTally<Row<DTYPE>> tally = {row, scale, scratch};
+    use(tally, floor, scale);
+    return true;
+  }
+};
+
+// The argument after the Call's own is torch's thread count.
+template <Operator OPERATOR, Dtype DTYPE>
+int select_on_cpu(const TVMFFIAny* args) {
+  using Call = ::Call<OPERATOR, DTYPE>;
+  const auto run = [&](const Batch& batch) {
+    const int task_rows = ceil_div(VALUES_PER_TASK, batch.columns), tasks = ceil_div(batch.rows, task_rows);
+    const int workers = at_most(args[Call::ARGUMENTS].v_int64, tasks);
+    const i64 bytes = Scratch::bytes(batch.columns);
+    char* memory = static_cast<char*>(aligned_alloc(sizeof(Floats), workers * bytes));
+    if (!memory) return fail("MemoryError", "no memory for %d threads' %lld bytes", workers, bytes);
+    parallel_for(workers, tasks, [&](int worker, int task) {
+      for (int row = task * task_rows; row < at_most(batch.rows, (task + 1) * task_rows); row++) {
+        const Job<DTYPE> job = {batch, u32(row), {memory + worker * bytes, batch.columns}};
+        if constexpr (OPERATOR == Operator::topk) job.topk();
+        else if constexpr (OPERATOR == Operator::sample) job.sample();
+        else job.mask_logits();
+      }
+    });
+    free(memory);
+    return true;
+  };
+  const Call call(args);
+  return call.check(kDLCPU) && call.for_each_batch(run) ? 0 : -1;
+}

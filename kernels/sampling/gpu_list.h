@@ -1,0 +1,81 @@
+// Gathering a few of a row's keys into a list in shared memory, which every block of the crew gets whole.
+#pragma once
+#include "common/gpu_cluster.h"
+#include "sampling/gpu_row.h"
+#include "sampling/gpu_sort.h"
+
+constexpr Range NO_KEYS = {0x7fffffffffffffff, LOWEST_KEY};
+
+INLINE void clear_list() {
+  __syncthreads();
+  if (threadIdx.x == 0) shared.key_count = 0;
+  __syncthreads();
+}
+
+// A bit for each place of the handful whose value and index pass the test.
+template <class Handful, class Test>
+INLINE u32 places_where(const Handful& handful, Test passes) {
+  u32 places = 0;
+  UNROLL for (int i = 0; i < handful.SIZE; i++) places = set_bit_if(passes(handful.x[i], handful.index(i)), places, i);
+  return places;
+}
+
+// Adds the wanted keys among these places to this block's part of the list. If that is full, its count passes SLOTS.
+// The lanes keep in step: one that left a loop with an atomic in it would not wait for the others.
+template <class Handful, class Wanted>
+INLINE void append(const Handful& handful, u32 places, Crew crew, Wanted wanted) {
+  Key* list = crew.blocks > 1 ? shared.list.own_keys : shared.list.keys;
+  NO_UNROLL while (wave::any(places)) {
+    const int place = bit_length(places | 1) - 1;
+    const Key key = handful.picked_key(place);
+    const int slot = places && wanted(key) ? take_slots(&shared.key_count, 1) : -1;
+    if (u32(slot) < SLOTS) list[slot] = key;
+    places = slot < SLOTS ? places & ~(1u << place) : 0;
+  }
+}
+
+// Returns the list's length. Above SLOTS, it holds nothing of use.
+INLINE int finish_list(Crew crew) {
+  if (crew.blocks > 1)
+    return cluster::concatenate<THREADS>(shared.list.own_keys, &shared.key_count, shared.list.keys, SLOTS);
+  __syncthreads();
+  return shared.key_count;
+}
+
+// Fills an empty list with the listed chunks' keys that reach the floor. Returns their number, or any above SLOTS.
+template <class Row>
+INLINE int gather(const Tokens<Row>& tokens, Key floor, bool few = false) {
+  const float least = value_in(floor);
+  const auto near = [&](float x, int) { return x >= least; };
+  const auto wanted = [&](Key key) { return key >= floor; };
+  if (few) {
+    tokens.for_each_of_few([&](const typename Row::Handful& handful) {
+      append(handful, places_where(handful, near), Crew::alone(), wanted);
+    });
+  } else {
+    tokens.for_each(false, [&](const typename Tokens<Row>::Handful& handful) {
+      append(handful, places_where(handful, near), tokens.crew, wanted);
+    });
+  }
+  return finish_list(tokens.crew);
+}
+
+// Sorts the row's keys that are in either range, at most SLOTS, into the list. Returns their number.
+template <class Row>
+NO_INLINE int gather_sorted(Row row, Range first, Range second) {
+  const Tokens<Row> tokens = {row};
+  const float ends[] = {value_in(first.low), value_in(first.high), value_in(second.low), value_in(second.high)};
+  const auto near = [&](float x, int) { return (x >= ends[0] & x <= ends[1]) | (x >= ends[2] & x <= ends[3]); };
+  // Within one long tie, every value would be near.
+  const bool in_tie = second.low > second.high && value_key_in(first.low) == value_key_in(first.high);
+  const u32 start = index_in(first.high), length = index_in(first.low) - start;
+  const auto near_in_tie = [&](float x, int index) { return x == ends[0] & index - start <= length; };
+  const auto wanted = [&](Key key) { return first.holds(key) | second.holds(key); };
+  clear_list();
+  tokens.for_each(false, [&](const typename Tokens<Row>::Handful& handful) {
+    append(handful, in_tie ? places_where(handful, near_in_tie) : places_where(handful, near), tokens.crew, wanted);
+  });
+  const int count = finish_list(tokens.crew);
+  sort_list(count, {min(first.low, second.low), max(first.high, second.high)});
+  return count;
+}
