@@ -15,6 +15,35 @@ DTYPES = {"fp32": torch.float32, "fp16": torch.float16, "bf16": torch.bfloat16}
 SHORT_NAMES = {dtype: short for short, dtype in DTYPES.items()}
 
 
+class Arg(NamedTuple):
+    """An argument of a module's entry point, for templates/common/args.j2."""
+
+    name: str
+    kind: str = "tensor"
+
+
+def _args(text: str) -> list[Arg]:
+    return [Arg(*word.split(":")) for word in text.split()]
+
+
+_ROUTED = (
+    "weights ids sources padding bias scale:float zero_padded_weights:bool num_valid hash_table token_ids "
+    "softcap:float shared_weight:float"
+)
+_ALIGNED = "expert_map sorted_ids block_experts padded_total kept num_experts:int block_size:int any_length:bool"
+ARGS = {
+    "route": _args(f"logits {_ROUTED}"),
+    "moe_align": _args(f"ids {_ALIGNED} weights"),
+    "moe_sum": _args("input output ids expert_map num_experts:int"),
+    "sample": _args(
+        "logits values ids temperature:float_or_tensor top_k:int_or_tensor top_p:float_or_tensor "
+        "min_p:float_or_tensor seed:int_or_tensor offset:int_or_tensor entropy:int_or_tensor variant:int"
+    ),
+    "gate": _args(f"hidden {_ROUTED} weight linear_bias logits scratch"),
+    "route_and_align": _args(f"logits {_ROUTED} {_ALIGNED} given:bool"),
+}
+
+
 def dtype_name(dtype: torch.dtype | None) -> str:
     return str(dtype).removeprefix("torch.").lower()
 
@@ -64,7 +93,7 @@ class Routing(NamedTuple):
 
     def spec(self, target: Target, rows: Rows | None = None) -> jit.Spec:
         variants = self._with_any_layout(target, rows or self.variants(target))
-        constants = self.constants() | {"variants": variants, "kernel_name": "topk_{symbol}"}
+        constants = self.constants() | {"variants": variants, "kernel_name": "topk_{symbol}", "args": ARGS["route"]}
         return jit.Spec(self.module, target, self.label, constants, self.options())
 
     def constants(self) -> dict[str, object]:
@@ -138,6 +167,7 @@ class Aligning(NamedTuple):
     def spec(self, target: Target, rows: Rows | None = None) -> jit.Spec:
         dtype, variants = dtype_name(self.dtype), rows or self.query().variants(target)
         constants = {"operator": self.operator, "dtype": dtype, "variants": variants, "kernel_name": "moe_{symbol}"}
+        constants["args"] = ARGS[self.operator]
         label = f"{self.operator}-{dtype}".removesuffix("-none")
         return jit.Spec("module_align", target, label, constants, self.options())
 
@@ -160,6 +190,7 @@ class Sampling(NamedTuple):
         dtype, variants = dtype_name(self.dtype), rows or self.query().variants(target)
         kernel_name = f"vocab_{self.operator}"
         constants = {"operator": self.operator, "dtype": dtype, "variants": variants, "kernel_name": kernel_name}
+        constants["args"] = ARGS["sample"]
         return jit.Spec("module_sample", target, f"{self.operator}-{dtype}", constants, self.options())
 
     def options(self) -> dict[str, object]:
@@ -203,6 +234,7 @@ class Fusing(NamedTuple):
             "weight": dtype_name(self.weight),
             "variants": variants,
             "kernel_name": self.operator + "_{symbol}",
+            "args": ARGS[self.operator],
         }
         return jit.Spec("module_fused", target, f"{self.operator}-{self.routing.label}", constants, self.options())
 

@@ -180,7 +180,7 @@ def test_prebuild_explain_list_and_clean(rocm, cache):
     (module,) = command(f"explain --json --source {SUM_FLAGS} --arch gfx942").json["modules"]
     (kernel,), folder = module["kernels"], Path(module["path"])
     assert (kernel["pdl"], kernel["cluster"]) == (None, None)
-    assert f"\n{kernel['symbol']}(const Summation" in module["sources"]["device.hip"]
+    assert f"\n{kernel['symbol']}(const experts::Summation" in module["sources"]["device.hip"]
     assert {"kernels/common/hip_device.h", "kernels/common/hip_launcher.h"} <= set(module["headers"])
     assert "clang version" in json.loads((folder / "manifest.json").read_text())["compilers"]
 

@@ -35,8 +35,8 @@ _GROUPED_NAMES = _ROUTER_NAMES | {
 }
 _ALIGN_NAMES = {
     "ids": "topk_ids",
-    "map": "expert_map",
-    "sorted": "sorted_token_ids",
+    "expert_map": "expert_map",
+    "sorted_ids": "sorted_token_ids",
     "block_experts": "experts_ids",
     "padded_total": "num_tokens_post_pad",
     "kept": "scatter_idx",

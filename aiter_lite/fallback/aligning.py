@@ -20,13 +20,13 @@ def moe_align(
     any_length: bool,
     weights: Tensor | None = None,
 ) -> None:
-    outputs = {"sorted": sorted_ids, "block_experts": block_experts, "padded_total": padded_total, "kept": kept}
-    call = Call(1, ids=ids, map=expert_map, **outputs, weights=weights)
+    outputs = {"sorted_ids": sorted_ids, "block_experts": block_experts, "padded_total": padded_total, "kept": kept}
+    call = Call(1, ids=ids, expert_map=expert_map, **outputs, weights=weights)
     count = ids.numel()
     blocks = (count + (min(count, num_experts) if any_length else num_experts + 1) * (block_size - 1)) // block_size
     call.check_dtype("ids", *INDEX_DTYPES)
     _check_map(call, num_experts)
-    _check_output(call, "sorted", blocks * block_size, any_length)
+    _check_output(call, "sorted_ids", blocks * block_size, any_length)
     _check_output(call, "block_experts", blocks, any_length)
     _check_output(call, "padded_total", 1)
     if kept is not None:
@@ -61,7 +61,7 @@ def moe_align(
 
 
 def moe_sum(input: Tensor, output: Tensor, ids: Tensor | None, expert_map: Tensor | None, num_experts: int) -> None:
-    call = Call(2, input=input, output=output, ids=ids, map=expert_map)
+    call = Call(2, input=input, output=output, ids=ids, expert_map=expert_map)
     slots, columns = input.shape[-2:]
     call.check_dtype_of_input("output")
     call.check_output_rows("output", columns)
@@ -83,10 +83,10 @@ def _experts(ids: Tensor, expert_map: Tensor | None, num_experts: int) -> Tensor
 
 
 def _check_map(call: Call, num_experts: int) -> None:
-    if "map" in call.tensors:
-        call.check_dtype("map", *INDEX_DTYPES)
+    if "expert_map" in call.tensors:
+        call.check_dtype("expert_map", *INDEX_DTYPES)
         rule = f"have shape [{num_experts}], an id for each expert"
-        call.require(call.tensors["map"].shape == (num_experts,), "map", rule)
+        call.require(call.tensors["expert_map"].shape == (num_experts,), "expert_map", rule)
 
 
 def _check_output(call: Call, role: str, length: int, or_longer: bool = False) -> None:

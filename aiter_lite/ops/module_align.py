@@ -12,11 +12,11 @@ from aiter_lite.ops.module_gate import MOST_EXPERTS
 
 LARGEST_INT32 = 2**31 - 1
 
-_INPUT_NAMES = {"ids": "topk_ids", "map": "expert_map"}
-_ALIGN_NAMES = _INPUT_NAMES | {"sorted": "out[0]", "block_experts": "out[1]", "padded_total": "out[2]"}
+_INPUT_NAMES = {"ids": "topk_ids", "expert_map": "expert_map"}
+_ALIGN_NAMES = _INPUT_NAMES | {"sorted_ids": "out[0]", "block_experts": "out[1]", "padded_total": "out[2]"}
 _SUM_NAMES = _INPUT_NAMES | {"input": "input", "output": "output"}
-_ALIGN_ROLES = ("ids", "map", "sorted", "block_experts", "padded_total", "kept")
-_SUM_ROLES = ("input", "output", "ids", "map")
+_ALIGN_ROLES = ("ids", "expert_map", "sorted_ids", "block_experts", "padded_total", "kept")
+_SUM_ROLES = ("input", "output", "ids", "expert_map")
 
 _loaded: dict[tuple[object, ...], Callable[..., None]] = {}
 

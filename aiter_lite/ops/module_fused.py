@@ -17,15 +17,15 @@ _MAIL_BYTES = 64  # for each logit: MOST_SLICES halves of a Letter, in kernels/f
 # For so few rows a CPU widens the weight in pieces of so many values, which stay in its cache.
 _FEW_ROWS, _PIECE = 8, 2**18
 
-_PROJECTION_NAMES = {"logits": "hidden", "weight": "weight", "linear_bias": "linear_bias"}
+_PROJECTION_NAMES = {"hidden": "hidden", "weight": "weight", "linear_bias": "linear_bias"}
 _GATE_NAMES = routing.NAMES | _PROJECTION_NAMES
 _AFTER_GEMM_NAMES = routing.NAMES | {"logits": "the logits"}
-_ALIGN_NAMES = routing.NAMES | {"map": "expert_map", "sorted": "out[2]", "block_experts": "out[3]"}
+_ALIGN_NAMES = routing.NAMES | {"expert_map": "expert_map", "sorted_ids": "out[2]", "block_experts": "out[3]"}
 _ALIGN_NAMES |= {"padded_total": "out[4]"}
 _ROUTED_ROLES = ("weights", "ids", "padding", "bias", "num_valid", "hash_table", "token_ids")
-_GATE_ROLES = (*_PROJECTION_NAMES, "logits_out")
-_ALIGN_ROLES = ("logits", "map", "sorted", "block_experts", "padded_total")
-_WRITTEN_ROLES = ("sorted", "block_experts", "padded_total", "weights", "ids")
+_GATE_ROLES = (*_PROJECTION_NAMES, "logits")
+_ALIGN_ROLES = ("logits", "expert_map", "sorted_ids", "block_experts", "padded_total")
+_WRITTEN_ROLES = ("sorted_ids", "block_experts", "padded_total", "weights", "ids")
 
 
 class Routed(NamedTuple):
@@ -187,9 +187,7 @@ def route_and_align(
     most_rows, module = _loaded.get((fusing, device)) or _load(fusing, device, "logits", routed)
     if module and 0 < rows <= most_rows:
         try:
-            served = module(
-                logits, *routed.native(), routed.ids, expert_map, *outputs, None, columns, block_size, False
-            )
+            served = module(logits, *routed.native(), expert_map, *outputs, None, columns, block_size, False)
         except Exception as error:
             raise _named(error, _ALIGN_NAMES, _by_role(_ALIGN_ROLES, (logits, expert_map, *outputs), routed)) from None
         if served:

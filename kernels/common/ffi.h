@@ -8,9 +8,13 @@
 
 #include "common/overlap.h"
 
+// Begins a module's entry point. It returns 0, or -1 after fail(). Python gets None, unless it sets `result`.
 #define EXPORT(name)                                    \
   extern "C" __attribute__((visibility("default"))) int \
-  __tvm_ffi_##name(void*, const TVMFFIAny* args, int count, TVMFFIAny* result)
+  __tvm_ffi_##name(void*, const TVMFFIAny* ffi_values, int ffi_count, TVMFFIAny* result)
+
+// In an entry point: the call's arguments by name. templates/common/args.j2 defines the struct.
+#define ARGS Args(ffi_values, ffi_count)
 
 // Sets the Python exception and returns false, so that checks chain as `condition || fail(...)`.
 __attribute__((format(printf, 2, 3), cold)) inline bool fail(const char* exception, const char* format, ...) {
@@ -24,7 +28,7 @@ __attribute__((format(printf, 2, 3), cold)) inline bool fail(const char* excepti
 }
 
 // A tensor argument, or None. Messages refer to it by `role`, as {role.name}, {role.shape} and so on:
-// Python fills those in, since each entry point has its own name for it.
+// Python fills those in, since each public function has its own name for it.
 struct Tensor {
   const char* role;
   const DLTensor* view = nullptr;
@@ -125,4 +129,33 @@ struct Tensor {
     return reinterpret_cast<u64>(data()) % item_size() == 0 ||
            fail("ValueError", "{%s.name} must start at a multiple of its item size, got address %p", role, data());
   }
+};
+
+// An int, a float or a bool. None gives 0.
+template <class Number>
+INLINE Number number_in(const TVMFFIAny& argument) {
+  return argument.type_index == kTVMFFIFloat ? Number(argument.v_float64) : Number(argument.v_int64);
+}
+
+// An argument that may be either. If it is a tensor the number is 0, and otherwise the tensor is None.
+template <class Number>
+struct NumberOrTensor {
+  Tensor tensor;
+  Number number;
+
+  INLINE NumberOrTensor(const char* role, const TVMFFIAny& argument)
+      : tensor(role, argument), number(tensor ? 0 : number_in<Number>(argument)) {}
+};
+
+// The array that Args is read from. The prefix keeps these names apart from those of the arguments.
+class FfiArgs {
+  const TVMFFIAny* ffi_values;
+  int ffi_count;
+
+ public:
+  FfiArgs(const TVMFFIAny* values, int count) : ffi_values(values), ffi_count(count) {}
+
+  // A caller may leave out the last arguments, which saves it time. They are then None.
+  INLINE TVMFFIAny ffi_at(int index) const { return index < ffi_count ? ffi_values[index] : TVMFFIAny{}; }
+  INLINE TVMFFIAny ffi_pop() { return ffi_values[--ffi_count]; }
 };

@@ -100,10 +100,10 @@ inline u32 largest_cluster(Kernel&, int, u32, u32) { return 1; }
 }  // namespace gpu
 
 // The last argument is torch's current stream (see Hip.bind). The module's own entry point gets the others.
-static int run_on_stream(const TVMFFIAny* args, int count, TVMFFIAny* result);
+static int run_on_stream(const TVMFFIAny* ffi_values, int ffi_count, TVMFFIAny* result);
 EXPORT(run) {
-  gpu::stream = reinterpret_cast<void*>(args[count - 1].v_int64);
-  return run_on_stream(args, count - 1, result);
+  gpu::stream = reinterpret_cast<void*>(FfiArgs(ffi_values, ffi_count).ffi_pop().v_int64);
+  return run_on_stream(ffi_values, ffi_count - 1, result);
 }
 #undef EXPORT
-#define EXPORT(name) static int name##_on_stream(const TVMFFIAny* args, int count, TVMFFIAny* result)
+#define EXPORT(name) static int name##_on_stream(const TVMFFIAny* ffi_values, int ffi_count, TVMFFIAny* result)

@@ -2,6 +2,8 @@
 #pragma once
 #include "common/rows.h"
 
+namespace experts {
+
 // Which expert an id stands for.
 struct Experts {
   const char* map;  // null for none
@@ -57,3 +59,5 @@ struct Summation {
 
   INLINE const char* address_of_id(u32 row, int slot) const { return ids[row] + slot * id_step; }
 };
+
+}  // namespace experts

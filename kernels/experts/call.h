@@ -1,8 +1,10 @@
 // Checks the arguments of moe_align and moe_sum, for every backend. Python has checked the numbers, and has made the
 // map and align's ids contiguous.
 #pragma once
-#include "experts/batch.h"
 #include "common/leading_dims.h"
+#include "experts/batch.h"
+
+namespace experts {
 
 inline bool check_map(const Tensor& map, i64 experts, const Tensor& input) {
   return map.check_id_dtype() && map.check_memory(input) &&
@@ -10,19 +12,18 @@ inline bool check_map(const Tensor& map, i64 experts, const Tensor& input) {
           map.refuse("ValueError", "shape", "have shape [%lld], an id for each expert", experts));
 }
 
+// Args has moe_align's arguments, as route_and_align's does too. Its `weights` are those of a router that has yet to
+// run, which no output may overlap.
+template <class Args>
 class AlignCall {
+  const Args& args;
+  const Tensor &ids = args.ids, &map = args.expert_map, &kept = args.kept;
+  const Tensor &sorted = args.sorted_ids, &block_experts = args.block_experts, &padded_total = args.padded_total;
+  const i64 experts = args.num_experts, block_size = args.block_size, positions = ids.elements();
+  const bool any_length = args.any_length;  // of the outputs, if it suffices: vLLM sizes them in several ways
+
  public:
-  const Tensor ids, map, sorted, block_experts, padded_total, kept;
-  const i64 experts, block_size, positions = ids.elements();
-  const bool any_length;  // of the outputs, if it suffices: vLLM sizes them in several ways
-
-  const Tensor weights;   // of a router that has yet to run. With them the call is only checked
-
-  AlignCall(const TVMFFIAny* args, int count)
-      : ids("ids", args[0]), map("map", args[1]), sorted("sorted", args[2]), block_experts("block_experts", args[3]),
-        padded_total("padded_total", args[4]), kept("kept", args[5]), experts(args[6].v_int64),
-        block_size(args[7].v_int64), any_length(args[8].v_int64),
-        weights("weights", count > 9 ? args[9] : TVMFFIAny{}) {}
+  explicit AlignCall(const Args& args) : args(args) {}
 
   int device() const { return ids.view->device.device_id; }
 
@@ -57,25 +58,24 @@ class AlignCall {
     if (!or_longer && elements != length) return output.refuse("ValueError", "shape", "have shape [%lld]", length);
     if (elements == 0) return true;
     if (!output.is_contiguous()) return output.refuse("ValueError", "strides", "be contiguous");
-    for (const Tensor* other : {&ids, &map, &sorted, &block_experts, &padded_total, &kept, &weights})
+    for (const Tensor* other : {&ids, &map, &sorted, &block_experts, &padded_total, &kept, &args.weights})
       if (!output.check_apart_from(*other)) return false;
     return true;
   }
 };
 
-template <Dtype DTYPE>
+template <Dtype DTYPE, class Args>
 class SumCall {
   enum { INPUT, OUTPUT, IDS, OPERANDS };
-  const Tensor input, output, ids, map;
-  const i64 experts;
+  const Args& args;
+  const Tensor &input = args.input, &output = args.output, &ids = args.ids, &map = args.expert_map;
+  const i64 experts = args.num_experts;
   const LeadingDims leading{input, 2};
   const int slot_dim = input.dims() - 2;
   const i64 slots = input.size(slot_dim), columns = input.size(slot_dim + 1);
 
  public:
-  explicit SumCall(const TVMFFIAny* args)
-      : input("input", args[0]), output("output", args[1]), ids("ids", args[2]), map("map", args[3]),
-        experts(args[4].v_int64) {}
+  explicit SumCall(const Args& args) : args(args) {}
 
   int device() const { return input.view->device.device_id; }
 
@@ -111,3 +111,5 @@ class SumCall {
     });
   }
 };
+
+}  // namespace experts

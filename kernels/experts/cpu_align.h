@@ -4,10 +4,13 @@
 
 #include "experts/call.h"
 
-inline int align_on_cpu(const TVMFFIAny* args, int count) {
-  const AlignCall call(args, count);
+namespace experts {
+
+template <class Args>
+int align_on_cpu(const Args& args) {
+  const AlignCall<Args> call(args);
   if (!call.check(kDLCPU)) return -1;
-  if (call.weights) return 0;
+  if (args.weights) return 0;  // the call is only to be checked
   const Alignment job = call.alignment();
   u32* cursors = static_cast<u32*>(calloc(job.experts.count, sizeof(u32)));
   if (!cursors) return fail("MemoryError", "no memory to count %d experts", job.experts.count), -1;
@@ -34,3 +37,5 @@ inline int align_on_cpu(const TVMFFIAny* args, int count) {
   free(cursors);
   return 0;
 }
+
+}  // namespace experts

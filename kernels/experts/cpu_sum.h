@@ -2,9 +2,11 @@
 #pragma once
 #include <type_traits>
 
-#include "experts/call.h"
 #include "common/cpu_simd.h"
 #include "common/cpu_threads.h"
+#include "experts/call.h"
+
+namespace experts {
 
 template <Dtype DTYPE>
 class Piece {
@@ -43,17 +45,18 @@ class Piece {
   }
 };
 
-// The last argument is torch's thread count.
-template <Dtype DTYPE>
-int sum_on_cpu(const TVMFFIAny* args, int count) {
+template <Dtype DTYPE, class Args>
+int sum_on_cpu(const Args& args) {
   const auto run = [&](const Summation& job) {
     constexpr int COLUMNS = Piece<DTYPE>::COLUMNS;
-    const i64 pieces = (job.columns + COLUMNS - 1) / COLUMNS, threads = args[count - 1].v_int64;
+    const i64 pieces = (job.columns + COLUMNS - 1) / COLUMNS, threads = args.threads;
     const double worthwhile = 1 + double(job.rows) * job.columns * job.slots / VALUES_PER_TASK;
     parallel_for(worthwhile < threads ? worthwhile : threads, job.rows * pieces,
                  [&](int, i64 task) { Piece<DTYPE>::add_up(job, task / pieces, task % pieces * COLUMNS); });
     return true;
   };
-  const SumCall<DTYPE> call(args);
+  const SumCall<DTYPE, Args> call(args);
   return call.check(kDLCPU) && call.for_each_batch(run) ? 0 : -1;
 }
+
+}  // namespace experts

@@ -3,8 +3,10 @@
 // Every cluster counts all the ids for itself, and so learns where each expert's run starts without waiting for
 // another. The first blocks then place a slice of the positions each, and the others write the padding.
 #pragma once
-#include "experts/batch.h"
 #include "common/gpu_block.h"
+#include "experts/batch.h"
+
+namespace experts {
 
 // A thread looks after one expert, so more than THREADS experts are sorted a page at a time.
 template <int THREADS>
@@ -149,3 +151,5 @@ class Aligner {
     NO_UNROLL for (u32 at = first; at < end; at += step) values[at] = value;
   }
 };
+
+}  // namespace experts

@@ -2,11 +2,14 @@
 #pragma once
 #include "experts/call.h"
 
-inline int align_on_gpu(const TVMFFIAny* args, int count, const gpu::Variant* variants) {
+namespace experts {
+
+template <class Args>
+int align_on_gpu(const Args& args, const gpu::Variant* variants) {
   constexpr u32 MOST_PLACERS = 96, PADDERS = 24;  // all run at once, and more would only repeat the counting
-  const AlignCall call(args, count);
+  const AlignCall<Args> call(args);
   if (!call.check(gpu::DEVICE_TYPE)) return -1;
-  if (call.weights) return 0;
+  if (args.weights) return 0;  // the call is only to be checked
   Alignment job = call.alignment();
   const gpu::Variant variant = gpu::variant_for(job.positions, variants).fitted_to(call.device());
   job.slice = gpu::pieces(job.positions, MOST_PLACERS * variant.threads) * variant.threads;
@@ -38,9 +41,11 @@ bool launch_sum(int device, Summation job, const gpu::Variant* variants) {
   return launch_sum<DTYPE>(device, job, variants) && launch_sum<DTYPE>(device, rest, variants);
 }
 
-template <Dtype DTYPE>
-int sum_on_gpu(const TVMFFIAny* args, const gpu::Variant* variants) {
-  const SumCall<DTYPE> call(args);
+template <Dtype DTYPE, class Args>
+int sum_on_gpu(const Args& args, const gpu::Variant* variants) {
+  const SumCall<DTYPE, Args> call(args);
   const auto launch = [&](const Summation& job) { return launch_sum<DTYPE>(call.device(), job, variants); };
   return call.check(gpu::DEVICE_TYPE) && call.for_each_batch(launch) ? 0 : -1;
 }
+
+}  // namespace experts

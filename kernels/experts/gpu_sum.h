@@ -1,7 +1,9 @@
 // moe_sum on a GPU. A thread adds up one 16-byte vector of a row, or one value if the rows are not packed.
 #pragma once
-#include "experts/batch.h"
 #include "common/gpu_load.h"
+#include "experts/batch.h"
+
+namespace experts {
 
 template <Dtype DTYPE, bool PACKED>
 INLINE void add_slots(const Summation& job) {
@@ -44,3 +46,5 @@ INLINE void sum_slots(const Summation& job) {
   if (job.packed) add_slots<DTYPE, true>(job);
   else add_slots<DTYPE, false>(job);
 }
+
+}  // namespace experts

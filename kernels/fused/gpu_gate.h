@@ -10,6 +10,10 @@
 #include "fused/gpu_tiles.h"
 #include "routing/gpu_team.h"
 
+namespace fused {
+
+using routing::sum_by_halves;
+
 template <class Tile, class Picker, class Op, int LANES, int THREADS>
 class Gate {
   static constexpr int COLUMNS = Op::EXPERTS + Op::SHARED_LOGITS, PAIRS = ceil_div(COLUMNS, 2);
@@ -81,7 +85,8 @@ class Gate {
   static INLINE void route(const Projection& job, u32 token) {
     constexpr int SIZE = size_of(Op::LOGITS);
     __shared__ struct alignas(16) { char bytes[2 * PAIRS * SIZE]; } logits;
-    Team<Op, LANES, wave::SIZE, Layout::staged> team(job, threadIdx.x < LANES ? token : job.rows, logits.bytes);
+    using Team = routing::Team<Op, LANES, wave::SIZE, routing::Layout::staged>;
+    Team team(job, threadIdx.x < LANES ? token : job.rows, logits.bytes);
 
     UNROLL for (int first = 0; first < PAIRS; first += THREADS) {
       const u32 pair = first + threadIdx.x;
@@ -136,3 +141,5 @@ class Gate {
     return job.linear_bias_dtype == Dtype::float16 ? decode<Dtype::float16>(bits) : decode<Dtype::bfloat16>(bits);
   }
 };
+
+}  // namespace fused

@@ -7,6 +7,8 @@
 #include "fused/jobs.h"
 #include "routing/gpu_host.h"
 
+namespace fused {
+
 inline int served(TVMFFIAny* result, bool launched) {
   result->type_index = kTVMFFIBool, result->v_int64 = true;
   return launched ? 0 : -1;
@@ -29,14 +31,12 @@ inline Dtype dtype_of(const Tensor& tensor) {
   return Dtype::none;
 }
 
-// Python has checked the dtypes and shapes of the first three tensors, and has made the last two.
-template <class Op, Dtype HIDDEN, Dtype WEIGHT, int TILE_TOKENS>
-int gate_on_gpu(const TVMFFIAny* args, TVMFFIAny* result, const gpu::Variant* variants) {
+// Python has checked the dtypes and shapes of hidden, weight and linear_bias, and has made logits and scratch.
+template <class Op, Dtype HIDDEN, Dtype WEIGHT, int TILE_TOKENS, class Args>
+int gate_on_gpu(const Args& args, const gpu::Variant* variants, TVMFFIAny* result) {
   constexpr int COLUMNS = Op::EXPERTS + Op::SHARED_LOGITS, COLUMN_TILES = ceil_div(COLUMNS, TILE_COLUMNS);
-  const Call<Op> call(args, Call<Op>::ARGUMENTS);
-  const TVMFFIAny* own = args + Call<Op>::ARGUMENTS;
-  const Tensor hidden{"logits", args[0]}, weight{"weight", own[0]}, linear_bias{"linear_bias", own[1]};
-  const Tensor logits{"logits_out", own[2]}, letters{"letters", own[3]};
+  const Tensor &hidden = args.hidden, &weight = args.weight, &linear_bias = args.linear_bias, &scratch = args.scratch;
+  const routing::Call<Op, Args> call(args, hidden);
   const i64 depth = hidden.size(hidden.dims() - 1);
   if (!call.check(gpu::DEVICE_TYPE, HIDDEN, weight.size(1)) || !weight.check_memory(hidden) ||
       (linear_bias && !linear_bias.check_memory(hidden)) || !call.check_outputs_apart_from(weight) ||
@@ -55,37 +55,37 @@ int gate_on_gpu(const TVMFFIAny* args, TVMFFIAny* result, const gpu::Variant* va
   job.slice_depth = ceil_div(depth, slices * WIDEST_STEP) * WIDEST_STEP;
   job.slices = ceil_div(depth, job.slice_depth);
   if (!weight.holds(WEIGHT) || weight.size(0) != COLUMNS ||
-      letters.elements() * letters.item_size() < i64(sizeof(Letter)) * job.rows * job.slices * ceil_div(COLUMNS, 2))
+      scratch.elements() * scratch.item_size() < i64(sizeof(Letter)) * job.rows * job.slices * ceil_div(COLUMNS, 2))
     return fail("RuntimeError", "this module was built for another weight, or needs more mailboxes"), -1;
 
   static const u64 seal = random_seal();
   job.seal = seal;
   job.depth = depth;
-  job.letters = reinterpret_cast<Letter*>(letters.data());
-  job.logits_out = logits.data();
+  job.letters = reinterpret_cast<Letter*>(scratch.data());
+  job.logits_out = args.logits.data();
   job.linear_bias = linear_bias.data();
   job.linear_bias_step = linear_bias ? linear_bias.step() : 0;
   job.linear_bias_dtype = dtype_of(linear_bias);
-  job.packed = is_packed<Op>({job.bias, 0}, job.bias_step, Op::BIAS);
+  job.packed = routing::is_packed<Op>({job.bias, 0}, job.bias_step, Op::BIAS);
   const u32 blocks = COLUMN_TILES * job.slices * ceil_div(job.rows, TILE_TOKENS) + job.rows;
   return served(result, variant.launch(call.device(), blocks, job));
 }
 
-template <class Op>
-int route_and_align_on_gpu(const TVMFFIAny* args, TVMFFIAny* result, const gpu::Variant* variants) {
-  const Call<Op> call(args, Call<Op>::ARGUMENTS);
+template <class Op, class Args>
+int route_and_align_on_gpu(const Args& args, const gpu::Variant* variants, TVMFFIAny* result) {
+  const routing::Call<Op, Args> call(args, args.logits);
   if (!call.check(gpu::DEVICE_TYPE)) return -1;
-  const AlignCall align(args + Call<Op>::ARGUMENTS, 0);
-  if (!align.check(gpu::DEVICE_TYPE) || !call.check_outputs_apart_from(align.map)) return -1;
-  for (const Tensor* output : {&align.sorted, &align.block_experts, &align.padded_total})
+  const experts::AlignCall<Args> align(args);
+  if (!align.check(gpu::DEVICE_TYPE) || !call.check_outputs_apart_from(args.expert_map)) return -1;
+  for (const Tensor* output : {&args.sorted_ids, &args.block_experts, &args.padded_total})
     if (!call.check_apart_from_all(*output)) return -1;
 
   RoutedAlignment job = {};
   if (!call.is_one_batch(job)) return 0;
-  job.packed = is_packed<Op>(job);
+  job.packed = routing::is_packed<Op>(job);
   job.alignment = align.alignment();
   job.divide_by(job.alignment.block_size);
-  job.block_each = !Op::HASHED && !align.map && job.rows <= job.alignment.block_size;
+  job.block_each = !Op::HASHED && !args.expert_map && job.rows <= job.alignment.block_size;
 
   // More blocks write the padding sooner, and all of them must run at once.
   constexpr u32 PER_BLOCK = 512, MOST_BLOCKS = 64;
@@ -97,3 +97,5 @@ int route_and_align_on_gpu(const TVMFFIAny* args, TVMFFIAny* result, const gpu::
   job.blocks_share = gpu::pieces(job.alignment.blocks, blocks);
   return served(result, variant.launch(call.device(), blocks + variant.cluster, job));
 }
+
+}  // namespace fused

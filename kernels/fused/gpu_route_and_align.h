@@ -8,6 +8,8 @@
 #include "fused/jobs.h"
 #include "routing/gpu_team.h"
 
+namespace fused {
+
 // A block's part of an output.
 class OwnShare {
   int* values;
@@ -35,7 +37,7 @@ class RouteAndAlign {
   static constexpr int MOST_TEAMS = MOST_THREADS / 2 / LANES, WORDS = ceil_power_of_two(ceil_div(EXPERTS, 32));
   static constexpr int PER_LANE = ceil_div(EXPERTS, wave::SIZE), BINS = PER_LANE * wave::SIZE;
   static_assert(MOST_ROWS <= 64 && MOST_ROWS * WIDTH <= RoutedAlignment::MOST_POSITIONS && WIDTH <= LANES);
-  using Team = ::Team<Op, LANES, MOST_THREADS / 2, Layout::any>;
+  using Team = routing::Team<Op, LANES, MOST_THREADS / 2, routing::Layout::any>;
 
   struct Shared {
     alignas(16) u32 counts[BINS], first_blocks[BINS];
@@ -47,7 +49,7 @@ class RouteAndAlign {
 
   const RoutedAlignment& job;
   Shared& shared;
-  const Alignment& out = job.alignment;
+  const experts::Alignment& out = job.alignment;
   const OwnShare sorted{out.sorted, out.sorted_length, job.sorted_share};
   const OwnShare block_experts{out.block_experts, out.blocks, job.blocks_share};
   const u32 half = blockDim.x / 2, teams = half / LANES;
@@ -175,3 +177,5 @@ class RouteAndAlign {
     return earlier;
   }
 };
+
+}  // namespace fused

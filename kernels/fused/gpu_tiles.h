@@ -6,6 +6,12 @@
 #include "common/gpu_load.h"
 #include "fused/jobs.h"
 
+// Only cuda_device.h defines it, from sm_80 on.
+template <Dtype DTYPE>
+INLINE void multiply_tiles(float (&sums)[2][2], const u32* a_upper, const u32* a_lower, const u32* b);
+
+namespace fused {
+
 constexpr int SQUADS = TILE_COLUMNS / 2, SQUAD_LANES = wave::SIZE / SQUADS;
 INLINE int own_squad() { return wave::lane() / SQUAD_LANES; }
 INLINE int lane_in_squad() { return wave::lane() % SQUAD_LANES; }
@@ -58,10 +64,6 @@ struct ScalarTile {
   }
 };
 
-// Only cuda_device.h defines it, from sm_80 on.
-template <Dtype DTYPE>
-INLINE void multiply_tiles(float (&sums)[2][2], const u32* a_upper, const u32* a_lower, const u32* b);
-
 // For one 16-bit dtype, on tensor cores. A squad reads two tokens. A sum may take its terms in any order, so the runs
 // are multiplied as they were loaded.
 template <Dtype DTYPE, Dtype WEIGHT>
@@ -89,3 +91,5 @@ struct TensorTile {
     }
   }
 };
+
+}  // namespace fused

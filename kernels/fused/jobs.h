@@ -3,6 +3,8 @@
 #include "experts/batch.h"
 #include "routing/batch.h"
 
+namespace fused {
+
 // The gate's product is cut into tiles of TILE_COLUMNS columns of the logits by a few tokens, and each tile's sum over
 // the hidden size into up to MOST_SLICES slices. A lane loads DEPTH_RUN values of a row at once.
 constexpr int TILE_COLUMNS = 16, MOST_SLICES = 8, DEPTH_RUN = 8;
@@ -15,7 +17,7 @@ struct alignas(16) Letter {
 };
 
 // For `gate`. The batch's `logits` are the hidden rows.
-struct Projection : Batch {
+struct Projection : routing::Batch {
   Rows weight;
   char* logits_out;  // contiguous; null if not wanted
   const char* linear_bias;
@@ -27,9 +29,9 @@ struct Projection : Batch {
 };
 
 // For `route_and_align`.
-struct RoutedAlignment : Batch {
+struct RoutedAlignment : routing::Batch {
   bool block_each;  // no token has an expert twice, and no expert needs a second block
-  Alignment alignment;
+  experts::Alignment alignment;
   u32 sorted_share, blocks_share;  // how much of those two outputs each thread block writes
   u32 rounder, inverse;            // they divide by the block size
 
@@ -41,3 +43,5 @@ struct RoutedAlignment : Batch {
   }
   INLINE u32 blocks_for(u32 count) const { return u64(count + rounder) * inverse >> 31; }
 };
+
+}  // namespace fused

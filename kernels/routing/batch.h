@@ -2,6 +2,8 @@
 #pragma once
 #include "common/rows.h"
 
+namespace routing {
+
 enum class Score { softmax, sigmoid, sqrtsoftplus, identity };
 
 // Where one row's results go, from some rank on.
@@ -74,3 +76,5 @@ struct Batch {
             rank * tokens + u32(token(row)), tokens, sources.data != nullptr, wide_ids, zero_padded_weights};
   }
 };
+
+}  // namespace routing

@@ -3,34 +3,27 @@
 #include "common/leading_dims.h"
 #include "routing/batch.h"
 
-template <class Op>
+namespace routing {
+
+// Args has route's arguments. The fused operators' have them too.
+template <class Op, class Args>
 class Call {
   enum { LOGITS, WEIGHTS, IDS, SOURCES, PADDING, TOKEN_IDS, OPERANDS };
 
-  const TVMFFIAny* args;
-  const int count;
-  // The arguments from num_valid on may be left out, which saves plain calls some time.
-  TVMFFIAny argument(int place) const { return place < count ? args[place] : TVMFFIAny{}; }
-
-  const Tensor logits{"logits", args[0]}, weights{"weights", args[1]}, ids{"ids", args[2]};
-  const Tensor sources{"sources", args[3]}, padding{"padding", args[4]}, bias{"bias", args[5]};
-  const float scale = args[6].v_float64;
-  const bool zero_padded_weights = args[7].v_int64;
-  const Tensor num_valid{"num_valid", argument(8)};
-  const Tensor hash_table{"hash_table", argument(9)}, token_ids{"token_ids", argument(10)};
-  const float cap = argument(11).v_float64, shared_weight = argument(12).v_float64;
-
+  const Args& args;
+  const Tensor& logits;
+  const Tensor &weights = args.weights, &ids = args.ids, &sources = args.sources, &padding = args.padding;
+  const Tensor &bias = args.bias, &num_valid = args.num_valid;
+  const Tensor &hash_table = args.hash_table, &token_ids = args.token_ids;
   const LeadingDims leading{logits};
   const i64 tokens = leading.rows;
 
  public:
-  static constexpr int ARGUMENTS = 13;
-
-  Call(const TVMFFIAny* args, int count) : args(args), count(count) {}
+  // `gate` passes its hidden rows in place of the logits.
+  Call(const Args& args, const Tensor& logits) : args(args), logits(logits) {}
 
   int device() const { return logits.view->device.device_id; }
 
-  // `gate` passes its hidden rows in place of the logits.
   bool check(DLDeviceType device_type, Dtype dtype = Op::LOGITS, i64 columns = Op::EXPERTS + Op::SHARED_LOGITS) const {
     // Python chose this module by these properties; getting them wrong would be a wild read.
     if (logits.view->device.device_type != device_type || !logits.holds(dtype) ||
@@ -121,12 +114,12 @@ class Call {
     batch.first_token = line.first;
     batch.token_step = line.step;
     batch.tokens = tokens;
-    batch.scale = scale;
+    batch.scale = args.scale;
     batch.wide_ids = ids.is_wide();
     batch.wide_num_valid = num_valid.is_wide();
-    batch.zero_padded_weights = zero_padded_weights;
-    batch.shared_weight = shared_weight;
-    if constexpr (Op::CAPPED) batch.cap = cap, batch.inverse_cap = 1 / cap;
+    batch.zero_padded_weights = args.zero_padded_weights;
+    batch.shared_weight = args.shared_weight;
+    if constexpr (Op::CAPPED) batch.cap = args.softcap, batch.inverse_cap = 1 / batch.cap;
     if constexpr (Op::HASHED) {
       batch.hash = {line.operands[TOKEN_IDS], {hash_table.data(), hash_table.byte_stride(0)}, hash_table.step(),
                     u32(hash_table.size(0)), token_ids.is_wide(), hash_table.is_wide()};
@@ -134,3 +127,5 @@ class Call {
     return batch;
   }
 };
+
+}  // namespace routing

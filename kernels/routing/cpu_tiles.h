@@ -8,9 +8,11 @@
 #include "routing/call.h"
 #include "routing/scores.h"
 
+namespace routing {
+
 template <class Op, bool BY_NETWORK>
 struct Tile {
-  using Scorer = ::Scorer<Op>;
+  using Scorer = routing::Scorer<Op>;
   static constexpr int E = Op::EXPERTS, K = Op::K, COLUMNS = E + Op::SHARED_LOGITS;
   static constexpr int GROUPS = Op::GROUPS, TOP_GROUPS = Op::TOP_GROUPS, GROUP_SIZE = E / GROUPS;
   static constexpr int SIZE = size_of(Op::LOGITS), PER_WORD = 4 / SIZE, SQUARE_COLUMNS = WIDTH * PER_WORD;
@@ -152,15 +154,14 @@ void widen_bias(const Batch& batch, float* bias) {
   }
 }
 
-// The last argument is torch's thread count.
-template <class Op, bool BY_NETWORK>
-int route_on_cpu(const TVMFFIAny* args, int count) {
-  using Tile = ::Tile<Op, BY_NETWORK>;
+template <class Op, bool BY_NETWORK, class Args>
+int route_on_cpu(const Args& args) {
+  using Tile = routing::Tile<Op, BY_NETWORK>;
   constexpr int TASK_ROWS = ceil_div(VALUES_PER_TASK, Op::EXPERTS * WIDTH) * WIDTH;
   constexpr int BIAS_BYTES = ceil_div(Op::EXPERTS, WIDTH) * sizeof(Floats);
 
   const auto run = [&](const Batch& batch) {
-    const int tasks = ceil_div(batch.rows, TASK_ROWS), workers = at_most(args[count - 1].v_int64, tasks);
+    const int tasks = ceil_div(batch.rows, TASK_ROWS), workers = at_most(args.threads, tasks);
     Tile* tiles = static_cast<Tile*>(aligned_alloc(sizeof(Floats), workers * sizeof(Tile) + BIAS_BYTES));
     if (!tiles) return fail("MemoryError", "no memory for %d tiles of %zu bytes", workers, sizeof(Tile));
     float* bias = reinterpret_cast<float*>(tiles + workers);
@@ -173,6 +174,8 @@ int route_on_cpu(const TVMFFIAny* args, int count) {
     free(tiles);
     return true;
   };
-  const Call<Op> call(args, count - 1);
+  const Call<Op, Args> call(args, args.logits);
   return call.check(kDLCPU) && call.for_each_batch(run) ? 0 : -1;
 }
+
+}  // namespace routing

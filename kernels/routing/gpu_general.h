@@ -5,6 +5,8 @@
 #include "common/gpu_block.h"
 #include "routing/gpu_row.h"
 
+namespace routing {
+
 // Calls visit(expert) for this thread's experts, with several loads in flight.
 template <int EXPERTS, int THREADS, class Visit>
 INLINE void for_own_experts(Visit visit) {
@@ -159,3 +161,5 @@ INLINE void route_general(const Batch& batch) {
   }
   row.store_shared_experts(batch.destination(blockIdx.x, thread), thread, THREADS, padded);
 }
+
+}  // namespace routing

@@ -2,6 +2,8 @@
 #pragma once
 #include "routing/gpu_team.h"
 
+namespace routing {
+
 struct HashPicker {
   static constexpr bool SPARE_WAVES_LEAVE = false;
 
@@ -18,3 +20,5 @@ struct HashPicker {
     return {ids, scores, team.sum(scores)};
   }
 };
+
+}  // namespace routing

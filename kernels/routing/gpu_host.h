@@ -2,6 +2,8 @@
 #pragma once
 #include "routing/call.h"
 
+namespace routing {
+
 // Kernels load runs of up to 16 bytes whose length divides E.
 template <class Op>
 bool is_packed(Rows rows, i64 step, Dtype dtype) {
@@ -16,9 +18,9 @@ bool is_packed(const Batch& batch) {
 }
 
 // The first variant takes any layout, and the others are the table's.
-template <class Op>
-int route_on_gpu(const TVMFFIAny* args, int count, const gpu::Variant* variants) {
-  const Call<Op> call(args, count);
+template <class Op, class Args>
+int route_on_gpu(const Args& args, const gpu::Variant* variants) {
+  const Call<Op, Args> call(args, args.logits);
   const auto launch = [&](Batch& batch) {
     batch.packed = is_packed<Op>(batch);
     const gpu::Variant& variant = batch.packed ? gpu::variant_for(batch.rows, variants + 1) : variants[0];
@@ -26,3 +28,5 @@ int route_on_gpu(const TVMFFIAny* args, int count, const gpu::Variant* variants)
   };
   return call.check(gpu::DEVICE_TYPE) && call.for_each_batch(launch) ? 0 : -1;
 }
+
+}  // namespace routing

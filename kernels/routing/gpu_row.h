@@ -3,6 +3,8 @@
 #include "common/gpu_load.h"
 #include "routing/scores.h"
 
+namespace routing {
+
 template <class Op>
 struct Row : Scorer<Op> {
   using Scorer<Op>::batch;
@@ -42,3 +44,5 @@ INLINE BestTwo across_team(BestTwo best) {
   }
   return best;
 }
+
+}  // namespace routing

@@ -3,6 +3,8 @@
 #include "common/gpu_select_sieve.h"
 #include "routing/gpu_team.h"
 
+namespace routing {
+
 // How many groups beat this lane's, given the best two that each lane holds.
 template <class Op, class Deal>
 INLINE int group_rank(BestTwo of_lane, int lane) {
@@ -54,3 +56,5 @@ struct SievePicker {
     return {ids, scores, sum_by_halves(sieve.scores())};  // reading them all is quicker than exchanging them
   }
 };
+
+}  // namespace routing

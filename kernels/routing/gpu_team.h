@@ -3,6 +3,8 @@
 #pragma once
 #include "routing/gpu_row.h"
 
+namespace routing {
+
 // Adds up to 2047 terms of at most 1 in fixed point, with 40 bits of fraction, so that their order cannot matter.
 struct FixedPointSum {
   static constexpr float ROUNDER = 0x1.8p23f, UNIT = 0x1p20f;  // adding ROUNDER leaves an integer in the low bits
@@ -53,10 +55,10 @@ class Team {
  public:
   using Op = Op_;
   using Deal = ::Deal<Op::EXPERTS, LANES_, Op::LOGITS, Op::GROUPS>;
-  using Scorer = ::Scorer<Op>;
+  using Scorer = routing::Scorer<Op>;
   static constexpr int LANES = LANES_, MOST_THREADS = MOST_THREADS_;
   static constexpr int PER_LANE = Deal::PER_LANE, SLOTS = ceil_div(Op::K, LANES);
-  using Picks = ::Picks<SLOTS>;
+  using Picks = routing::Picks<SLOTS>;
   static_assert(Op::EXPERTS < 2048, "FixedPointSum would overflow");
 
   const int lane = threadIdx.x % LANES;
@@ -135,3 +137,5 @@ INLINE void route_rows(const Batch& batch) {
   Team<Op, LANES, MOST_THREADS, LAYOUT> team(batch, number);
   team.store(team.template pick<Picker>());
 }
+
+}  // namespace routing

@@ -4,13 +4,15 @@
 #include "common/gpu_select.h"
 #include "routing/gpu_team.h"
 
+namespace routing {
+
 struct TeamsPicker {
   static constexpr bool SPARE_WAVES_LEAVE = false;
 
   template <class Team>
   static INLINE typename Team::Picks pick(Team& team) {
     using Op = typename Team::Op;
-    using Scorer = ::Scorer<Op>;
+    using Scorer = routing::Scorer<Op>;
     using Selection = ::Selection<typename Team::Deal, Op::K, Scorer::SHORT_KEYS, Team::MOST_THREADS>;
     constexpr int LANES = Team::LANES, PER_LANE = Team::PER_LANE, SLOTS = Team::SLOTS;
     static_assert(Op::GROUPS == 1 && !Op::HASHED);
@@ -44,3 +46,5 @@ struct TeamsPicker {
     return {ids, scores, team.sum(scores)};
   }
 };
+
+}  // namespace routing

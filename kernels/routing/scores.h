@@ -4,6 +4,8 @@
 #include "common/keys.h"
 #include "routing/batch.h"
 
+namespace routing {
+
 // The factor that makes scores add up to one. A subnormal sum has no finite one, and counts as zero.
 INLINE Floats normalizer(Floats sum) { return sum >= SMALLEST_NORMAL_FLOAT ? reciprocal(sum) : splat(0.0f); }
 
@@ -79,3 +81,5 @@ struct BestTwo {
   template <class Op>
   INLINE Ints group_key() const { return key_of(Op::GROUPS_BY_PAIR ? without_nan(first + second) : first); }
 };
+
+}  // namespace routing

@@ -2,6 +2,8 @@
 #pragma once
 #include "common/rows.h"
 
+namespace sampling {
+
 enum class Operator { topk, sample, mask_logits };
 
 // What `sample` gives beside the token.
@@ -40,3 +42,5 @@ struct Batch {
 };
 
 constexpr int THREADS = 512;  // of a GPU block
+
+}  // namespace sampling

@@ -3,21 +3,21 @@
 #include "common/leading_dims.h"
 #include "sampling/batch.h"
 
-template <Operator OPERATOR, Dtype DTYPE>
+namespace sampling {
+
+// `args.variant` is topk's `negate`, or sample's Report.
+template <Operator OPERATOR, Dtype DTYPE, class Args>
 class Call {
-  enum { LOGITS, VALUES, IDS, FIRST_OPTION, OPERANDS = FIRST_OPTION + ENTROPY, VARIANT = FIRST_OPTION + OPTIONS };
-  const TVMFFIAny* args;
-  const Tensor logits{"logits", args[LOGITS]}, values{"values", args[VALUES]}, ids{"ids", args[IDS]};
-  const Tensor options[OPTIONS] = {{"temperature", argument(TEMPERATURE)}, {"top_k", argument(TOP_K)},
-                                   {"top_p", argument(TOP_P)},             {"min_p", argument(MIN_P)},
-                                   {"seed", argument(SEED)},               {"offset", argument(OFFSET)},
-                                   {"entropy", argument(ENTROPY)}};
+  enum { LOGITS, VALUES, IDS, FIRST_OPTION, OPERANDS = FIRST_OPTION + ENTROPY };
+  const Args& args;
+  const Tensor &logits = args.logits, &values = args.values, &ids = args.ids;
+  const Tensor* const options[OPTIONS] = {&args.temperature.tensor, &args.top_k.tensor, &args.top_p.tensor,
+                                          &args.min_p.tensor,       &args.seed.tensor,  &args.offset.tensor,
+                                          &args.entropy.tensor};
   const LeadingDims leading{logits};
 
  public:
-  static constexpr int ARGUMENTS = VARIANT + 1;  // the variant is topk's `negate`, or sample's Report
-
-  explicit Call(const TVMFFIAny* args) : args(args) {}
+  explicit Call(const Args& args) : args(args) {}
 
   int device() const { return logits.view->device.device_id; }
 
@@ -27,8 +27,8 @@ class Call {
       return fail("RuntimeError", "this module was built for other logits");
     if (!logits.check_memory(logits)) return false;
     for (int option = 0; option < ENTROPY; option++)
-      if (options[option] && !check_option(option)) return false;
-    if (options[ENTROPY] && !options[ENTROPY].check_memory(logits)) return false;
+      if (*options[option] && !check_option(option)) return false;
+    if (args.entropy.tensor && !args.entropy.tensor.check_memory(logits)) return false;
 
     if constexpr (OPERATOR == Operator::sample) {
       return ids.check_dtype(ids.holds(kDLInt, 64), "torch.int64") && leading.check_one_per_row(ids, "token") &&
@@ -46,7 +46,7 @@ class Call {
   template <class Run>
   bool for_each_batch(Run run) const {
     Operand operands[OPERANDS] = {{&logits, 1}, {&values, HAS_COLUMNS}, {&ids, HAS_COLUMNS}};
-    for (int option = 0; option < ENTROPY; option++) operands[FIRST_OPTION + option] = {&options[option], 0};
+    for (int option = 0; option < ENTROPY; option++) operands[FIRST_OPTION + option] = {options[option], 0};
     return leading.for_each_line(operands, [&](const Line<OPERANDS>& line) {
       Batch batch = make_batch(line);
       return run(batch);
@@ -56,12 +56,12 @@ class Call {
  private:
   static constexpr bool HAS_COLUMNS = OPERATOR != Operator::sample;
 
-  const TVMFFIAny& argument(int option) const { return args[FIRST_OPTION + option]; }
+  static u64 float32_bits(float number) { return __builtin_bit_cast(u32, number); }
   i64 columns() const { return logits.size(logits.dims() - 1); }
   static bool is_real(int option) { return option == TEMPERATURE || option == TOP_P || option == MIN_P; }
 
   Option::Type type_of(int option) const {
-    const Tensor& tensor = options[option];
+    const Tensor& tensor = *options[option];
     if (!is_real(option)) return tensor && tensor.holds(kDLInt, 32) ? Option::int32 : Option::int64;
     if (!tensor) return Option::float32;
     if (tensor.item_size() == 2) return tensor.holds(Dtype::bfloat16) ? Option::bfloat16 : Option::float16;
@@ -69,7 +69,7 @@ class Call {
   }
 
   bool check_option(int option) const {
-    const Tensor& tensor = options[option];
+    const Tensor& tensor = *options[option];
     const bool real = tensor.holds(kDLFloat, 64) || tensor.holds(Dtype::float32) || tensor.holds(Dtype::float16) ||
                       tensor.holds(Dtype::bfloat16);
     const bool integer = tensor.holds(kDLInt, 32) || tensor.holds(kDLInt, 64);
@@ -88,8 +88,8 @@ class Call {
 
   bool check_writable(const Tensor& output) const {
     if (leading.rows == 0) return true;
-    for (const Tensor& option : options)
-      if (!output.check_apart_from(option)) return false;
+    for (const Tensor* option : options)
+      if (!output.check_apart_from(*option)) return false;
     return (masks_in_place() || output.check_apart_from(logits)) && output.check_apart_from(ids) &&
            (!output.overlaps_itself() || output.refuse("ValueError", "strides", "have elements that do not overlap"));
   }
@@ -105,14 +105,18 @@ class Call {
     batch.row_step = line.step;
     batch.rows = line.rows;
     batch.columns = columns();
+    const u64 numbers[OPTIONS] = {float32_bits(args.temperature.number), u64(args.top_k.number),
+                                  float32_bits(args.top_p.number),       float32_bits(args.min_p.number),
+                                  u64(args.seed.number),                 u64(args.offset.number),
+                                  u64(args.entropy.number)};
     for (int option = 0; option < OPTIONS; option++) {
-      const Rows rows = option == ENTROPY ? Rows{options[option].data(), 0} : line.operands[FIRST_OPTION + option];
-      batch.options[option] = {rows, u64(argument(option).v_int64), type_of(option)};
-      const float real = argument(option).v_float64;
-      if (is_real(option)) __builtin_memcpy(&batch.options[option].number, &real, sizeof real);
+      const Rows rows = option == ENTROPY ? Rows{options[option]->data(), 0} : line.operands[FIRST_OPTION + option];
+      batch.options[option] = {rows, numbers[option], type_of(option)};
     }
-    batch.negate = OPERATOR == Operator::topk && args[VARIANT].v_int64;
-    batch.report = Report(args[VARIANT].v_int64);
+    batch.negate = OPERATOR == Operator::topk && args.variant;
+    batch.report = Report(args.variant);
     return batch;
   }
 };
+
+}  // namespace sampling

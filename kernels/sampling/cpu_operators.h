@@ -6,6 +6,8 @@
 #include "sampling/call.h"
 #include "sampling/cpu_tally.h"
 
+namespace sampling {
+
 template <Dtype DTYPE>
 struct Job {
   const Batch& batch;
@@ -100,13 +102,11 @@ struct Job {
   }
 };
 
-// The argument after the Call's own is torch's thread count.
-template <Operator OPERATOR, Dtype DTYPE>
-int select_on_cpu(const TVMFFIAny* args) {
-  using Call = ::Call<OPERATOR, DTYPE>;
+template <Operator OPERATOR, Dtype DTYPE, class Args>
+int select_on_cpu(const Args& args) {
   const auto run = [&](const Batch& batch) {
     const int task_rows = ceil_div(VALUES_PER_TASK, batch.columns), tasks = ceil_div(batch.rows, task_rows);
-    const int workers = at_most(args[Call::ARGUMENTS].v_int64, tasks);
+    const int workers = at_most(args.threads, tasks);
     const i64 bytes = Scratch::bytes(batch.columns);
     char* memory = static_cast<char*>(aligned_alloc(sizeof(Floats), workers * bytes));
     if (!memory) return fail("MemoryError", "no memory for %d threads' %lld bytes", workers, bytes);
@@ -121,6 +121,8 @@ int select_on_cpu(const TVMFFIAny* args) {
     free(memory);
     return true;
   };
-  const Call call(args);
+  const Call<OPERATOR, DTYPE, Args> call(args);
   return call.check(kDLCPU) && call.for_each_batch(run) ? 0 : -1;
 }
+
+}  // namespace sampling

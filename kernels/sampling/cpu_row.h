@@ -7,6 +7,8 @@
 #include "common/cpu_simd.h"
 #include "sampling/rules.h"
 
+namespace sampling {
+
 template <Dtype DTYPE>
 struct Row {
   static constexpr int SIZE = size_of(DTYPE);
@@ -126,3 +128,5 @@ int shortlist(const Row& row, int k, Key floor, Key* keys, Key* chunks) {
   if (count > k) bring_forward(keys, count, k);
   return at_most(k, count);
 }
+
+}  // namespace sampling

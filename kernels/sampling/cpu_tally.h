@@ -2,6 +2,8 @@
 #pragma once
 #include "sampling/cpu_row.h"
 
+namespace sampling {
+
 // One thread's working memory, for one row at a time. Most calls touch little of it.
 struct Scratch {
   Key *keys, *chunks;
@@ -79,3 +81,5 @@ struct RowTally {
  private:
   INLINE u64 mass_at(int index) const { return i64(scratch.masses[index]); }
 };
+
+}  // namespace sampling

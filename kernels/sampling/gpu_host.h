@@ -2,6 +2,8 @@
 #pragma once
 #include "sampling/call.h"
 
+namespace sampling {
+
 // topk sorts a long list a page at a time. While the GPU has blocks to spare, more clusters share a row's pages.
 inline void share_pages(Batch& batch, gpu::Variant& variant) {
   constexpr int BLOCKS = 128, SHORTEST_PART = 512, LONG_PART = 4096;
@@ -14,10 +16,10 @@ inline void share_pages(Batch& batch, gpu::Variant& variant) {
   }
 }
 
-template <Operator OPERATOR, Dtype DTYPE>
-int select_on_gpu(const TVMFFIAny* args, const gpu::Variant* variants) {
+template <Operator OPERATOR, Dtype DTYPE, class Args>
+int select_on_gpu(const Args& args, const gpu::Variant* variants) {
   constexpr int LEAST_COLUMNS_PER_BLOCK = 4096;  // fewer do not repay a cluster's barriers
-  const Call<OPERATOR, DTYPE> call(args);
+  const Call<OPERATOR, DTYPE, Args> call(args);
   const auto launch = [&](Batch& batch) {
     gpu::Variant variant = gpu::variant_for(batch.rows, variants);
     variant.threads = THREADS;
@@ -28,3 +30,5 @@ int select_on_gpu(const TVMFFIAny* args, const gpu::Variant* variants) {
   };
   return call.check(gpu::DEVICE_TYPE) && call.for_each_batch(launch) ? 0 : -1;
 }
+
+}  // namespace sampling

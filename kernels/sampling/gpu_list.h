@@ -4,6 +4,8 @@
 #include "sampling/gpu_row.h"
 #include "sampling/gpu_sort.h"
 
+namespace sampling {
+
 constexpr Range NO_KEYS = {0x7fffffffffffffff, LOWEST_KEY};
 
 INLINE void clear_list() {
@@ -79,3 +81,5 @@ NO_INLINE int gather_sorted(Row row, Range first, Range second) {
   sort_list(count, {min(first.low, second.low), max(first.high, second.high)});
   return count;
 }
+
+}  // namespace sampling

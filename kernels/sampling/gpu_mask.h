@@ -2,6 +2,8 @@
 #pragma once
 #include "sampling/gpu_row.h"
 
+namespace sampling {
+
 template <Dtype DTYPE>
 INLINE uint4 masked(const Row<DTYPE, false>& row, Vector vector, int first_index, Key floor) {
   constexpr int PER_WORD = Row<DTYPE, false>::PER_WORD;
@@ -51,3 +53,5 @@ INLINE void store_masked(const Row<DTYPE, false>& row, char* out, i64 step, Key 
     }
   }
 }
+
+}  // namespace sampling

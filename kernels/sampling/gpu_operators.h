@@ -4,9 +4,11 @@
 #include "sampling/gpu_shortlist.h"
 #include "sampling/gpu_tally.h"
 
+namespace sampling {
+
 template <Operator OPERATOR, Dtype DTYPE>
 struct Job {
-  using Row = ::Row<DTYPE, OPERATOR == Operator::topk>;
+  using Row = sampling::Row<DTYPE, OPERATOR == Operator::topk>;
   const Batch& batch;
   const Crew crew = Crew::whole_cluster();
   const u32 number = cluster::index() >> part_shift();
@@ -126,3 +128,5 @@ struct Job {
     store_masked(row, batch.values[number], batch.value_step, floor, has_peaks);
   }
 };
+
+}  // namespace sampling

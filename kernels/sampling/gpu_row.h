@@ -4,6 +4,8 @@
 #include "common/gpu_pick.h"
 #include "sampling/gpu_shared.h"
 
+namespace sampling {
+
 // The blocks that take a step together: a whole cluster, or one block.
 struct Crew {
   int blocks, rank;
@@ -64,7 +66,7 @@ template <Dtype DTYPE, bool MAY_NEGATE>
 struct Row {
   static constexpr int SIZE = size_of(DTYPE), PER_VECTOR = sizeof(Vector) / SIZE, PER_WORD = PER_VECTOR / 4;
   static constexpr int LEAST_CHUNK = 32 / PER_VECTOR;
-  using Handful = ::Handful<1, PER_VECTOR>;
+  using Handful = sampling::Handful<1, PER_VECTOR>;
   const char* data;
   i64 step;
   int columns, head, vectors, chunk_shift;
@@ -115,7 +117,7 @@ struct Row {
 template <class Row, int VALUES = 16>
 struct Tokens {
   static constexpr int PER_VECTOR = Row::PER_VECTOR, LOADS = VALUES / PER_VECTOR, TILE = LOADS * wave::SIZE;
-  using Handful = ::Handful<LOADS, PER_VECTOR>;
+  using Handful = sampling::Handful<LOADS, PER_VECTOR>;
   Row row;
   bool listed = false;
   int chunks = 0;
@@ -188,3 +190,5 @@ struct Tokens {
       if (wave::any(vectors[i] < row.vectors)) visit(row.handful(loaded[i], row.index_or_end(vectors[i])));
   }
 };
+
+}  // namespace sampling

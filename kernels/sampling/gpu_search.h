@@ -6,6 +6,8 @@
 #include "common/gpu_cluster.h"
 #include "sampling/gpu_row.h"
 
+namespace sampling {
+
 INLINE u64 mass_of(float exponent) { return exponential(exponent) * BEST_MASS; }
 
 // A mass comes from a float, so from 2^31 up it is a multiple of this. In one unit or the other, each fits a word.
@@ -193,3 +195,5 @@ INLINE Bracket bracket_rank(const Tokens<Row>& tokens, Range range, int count, i
   using Fewer = Tokens<Row, at_most(16, 3 * Row::PER_VECTOR)>;  // a fourth vector a thread would spill on sm_120
   return narrow(Fewer{tokens.row, tokens.listed, tokens.chunks, tokens.crew}, Count(), {range, 0, ~0ull}, count, room);
 }
+
+}  // namespace sampling

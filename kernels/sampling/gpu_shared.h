@@ -2,6 +2,8 @@
 #pragma once
 #include "sampling/rules.h"
 
+namespace sampling {
+
 constexpr int WAVES = THREADS / wave::SIZE;
 constexpr int PEAKS_PER_THREAD = 10, MOST_CHUNKS = PEAKS_PER_THREAD * THREADS;
 constexpr int SLOTS_PER_THREAD = 3, SLOTS = SLOTS_PER_THREAD * THREADS;  // of a list, or bins of a histogram
@@ -51,3 +53,5 @@ struct alignas(16) Shared {
 };
 
 __shared__ Shared shared;
+
+}  // namespace sampling

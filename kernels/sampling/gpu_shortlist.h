@@ -4,6 +4,8 @@
 #include "sampling/gpu_list.h"
 #include "sampling/gpu_search.h"
 
+namespace sampling {
+
 INLINE void prepare_survey() {
   UNROLL for (int i = 0; i < PEAKS_PER_THREAD; i++) shared.peaks[i * THREADS + threadIdx.x] = LOWEST_INT;
   if (threadIdx.x < GROUPS) shared.list.group_peaks[threadIdx.x] = LOWEST_INT;
@@ -216,3 +218,5 @@ INLINE int shortlist(const Row& row, int k, Key floor) {
   sort_list(count, {floor, highest_with(shared.peak)});
   return at_most(k, count);
 }
+
+}  // namespace sampling

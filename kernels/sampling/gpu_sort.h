@@ -4,6 +4,8 @@
 #include "common/gpu_block.h"
 #include "sampling/gpu_shared.h"
 
+namespace sampling {
+
 // How many of keys[first], keys[first + STEP] and so on, before `end`, are above `key`. It reads a little past them.
 template <int STEP>
 INLINE int count_above(Key key, const Key* keys, int first, int end) {
@@ -97,3 +99,5 @@ NO_INLINE void sort_many(int count, Range range) {
 
 // The keys lie in `range`.
 INLINE void sort_list(int count, Range range) { count <= SHORT_LIST ? sort_few(count) : sort_many(count, range); }
+
+}  // namespace sampling

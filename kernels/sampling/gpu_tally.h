@@ -3,6 +3,8 @@
 #include "sampling/gpu_list.h"
 #include "sampling/gpu_search.h"
 
+namespace sampling {
+
 // The first `count` keys of the sorted list, with their running mass.
 INLINE Ranked weigh_list(int count, const Scale& scale) {
   const int first = threadIdx.x * SLOTS_PER_THREAD;
@@ -158,3 +160,5 @@ INLINE Key floor_of_top_k(const Row& row, int k) {
   gather_sorted(row, bracket.range, NO_KEYS);
   return shared.list.keys[k - bracket.above - 1];
 }
+
+}  // namespace sampling

@@ -2,6 +2,8 @@
 #pragma once
 #include "common/keys.h"
 
+namespace sampling {
+
 using Key = i64;
 
 constexpr int INDEX_SHIFT = 7;  // a row has at most 2^24 columns, and indices just outside it rank below them
@@ -22,3 +24,5 @@ struct Range {
   INLINE bool holds(Key key) const { return low <= key && key <= high; }
   INLINE u64 width() const { return u64(high) - u64(low); }
 };
+
+}  // namespace sampling

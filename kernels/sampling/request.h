@@ -3,6 +3,8 @@
 #include "common/philox.h"
 #include "sampling/batch.h"
 
+namespace sampling {
+
 struct Request {
   static constexpr u64 WHOLE = ~0ull;
   float coldness;        // 1 / temperature
@@ -45,3 +47,5 @@ struct Request {
     return double_from(bits);
   }
 };
+
+}  // namespace sampling

@@ -8,6 +8,8 @@
 #include "sampling/key.h"
 #include "sampling/request.h"
 
+namespace sampling {
+
 constexpr float BEST_MASS = 0x1p39f;  // so that 2^24 tokens cannot overflow
 constexpr int NATS_WITH_MASS = 28;    // below the best token
 constexpr int LONGEST_LIST = 1024;    // up to this k, the best tokens are sorted
@@ -101,3 +103,5 @@ INLINE void store_token(const Batch& batch, u32 row, const Draw& draw, const Sca
 INLINE void store_failure(const Batch& batch, u32 row) {
   store_token(batch, row, 0, float_from(NEGATIVE_INFINITY_BITS));
 }
+
+}  // namespace sampling

@@ -10,12 +10,8 @@
 #include <utility>
 
 #include "experts/batch.h"
-namespace routing {
 #include "routing/batch.h"
-}
-namespace vocab {
 #include "sampling/batch.h"
-}
 
 namespace {
 
@@ -78,10 +74,10 @@ std::string describe(const std::string& kernel, const void* parameter) {
     return describe(batch.logits, batch.weights, batch.rows) + " first=" + std::to_string(batch.first_token);
   }
   if (kernel.rfind("vocab_", 0) == 0) {
-    const auto& batch = *static_cast<const vocab::Batch*>(parameter);
+    const auto& batch = *static_cast<const sampling::Batch*>(parameter);
     return describe(batch.logits, batch.values, batch.rows) + " first=" + std::to_string(batch.first_row);
   }
-  const auto& job = *static_cast<const Summation*>(parameter);
+  const auto& job = *static_cast<const experts::Summation*>(parameter);
   return describe(job.input, job.output, job.rows) + " columns=" + std::to_string(job.columns) +
          " ids=" + std::to_string(u64(job.ids.data) % (1ull << 44));
 }
