@@ -34,15 +34,8 @@ struct Tensor {
   const DLTensor* view = nullptr;
   u64 start = 0, end = 0;  // the addresses between which its elements lie, if it has any
 
-  Tensor(const char* role, const TVMFFIAny& argument) : role(role) {
-    if (argument.type_index != kTVMFFITensor) return;
-    view = reinterpret_cast<const DLTensor*>(argument.v_obj + 1);
-    i64 last = 0;
-    for (int dim = 0; dim < dims(); dim++) {
-      if (size(dim) == 0) return;
-      last += (size(dim) - 1) * view->strides[dim];
-    }
-    start = reinterpret_cast<u64>(data()), end = start + (last + 1) * item_size();
+  INLINE Tensor(const char* role, const TVMFFIAny& argument) : role(role) {
+    if (argument.type_index == kTVMFFITensor) view = reinterpret_cast<const DLTensor*>(argument.v_obj + 1), find_span();
   }
   explicit operator bool() const { return view; }
   char* data() const { return view ? static_cast<char*>(view->data) + view->byte_offset : nullptr; }
@@ -128,6 +121,16 @@ struct Tensor {
     if (!view->data) return fail("ValueError", "{%s.name} must have memory, got a {%s.type} with none", role, role);
     return reinterpret_cast<u64>(data()) % item_size() == 0 ||
            fail("ValueError", "{%s.name} must start at a multiple of its item size, got address %p", role, data());
+  }
+
+ private:
+  void find_span() {
+    i64 last = 0;
+    for (int dim = 0; dim < dims(); dim++) {
+      if (size(dim) == 0) return;
+      last += (size(dim) - 1) * view->strides[dim];
+    }
+    start = reinterpret_cast<u64>(data()), end = start + (last + 1) * item_size();
   }
 };
 
