@@ -39,6 +39,7 @@ struct Tensor {
   }
   explicit operator bool() const { return view; }
   char* data() const { return view ? static_cast<char*>(view->data) + view->byte_offset : nullptr; }
+  int device() const { return view->device.device_id; }
   int dims() const { return view->ndim; }
   i64 size(int dim) const { return view->shape[dim]; }
   int item_size() const { return view->dtype.bits / 8; }

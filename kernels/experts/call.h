@@ -25,7 +25,7 @@ class AlignCall {
  public:
   explicit AlignCall(const Args& args) : args(args) {}
 
-  int device() const { return ids.view->device.device_id; }
+  int device() const { return ids.device(); }
 
   bool check(DLDeviceType device_type) const {
     if (ids.view->device.device_type != device_type) return fail("RuntimeError", "this module is for another device");
@@ -77,7 +77,7 @@ class SumCall {
  public:
   explicit SumCall(const Args& args) : args(args) {}
 
-  int device() const { return input.view->device.device_id; }
+  int device() const { return input.device(); }
 
   bool check(DLDeviceType device_type) const {
     if (input.view->device.device_type != device_type || !input.holds(DTYPE))

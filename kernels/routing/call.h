@@ -22,7 +22,7 @@ class Call {
   // `gate` passes its hidden rows in place of the logits.
   Call(const Args& args, const Tensor& logits) : args(args), logits(logits) {}
 
-  int device() const { return logits.view->device.device_id; }
+  int device() const { return logits.device(); }
 
   bool check(DLDeviceType device_type, Dtype dtype = Op::LOGITS, i64 columns = Op::EXPERTS + Op::SHARED_LOGITS) const {
     // Python chose this module by these properties; getting them wrong would be a wild read.

@@ -19,7 +19,7 @@ class Call {
  public:
   explicit Call(const Args& args) : args(args) {}
 
-  int device() const { return logits.view->device.device_id; }
+  int device() const { return logits.device(); }
 
   // Python has checked the numbers, and the number of columns.
   bool check(DLDeviceType device_type) const {
