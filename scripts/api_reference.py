@@ -1,0 +1,66 @@
+"""Prints docs/api.md, from the signatures and docstrings of the public names."""
+
+import importlib
+import inspect
+import re
+import textwrap
+
+MODULES = [
+    "aiter_lite",
+    "aiter_lite.compat.vllm",
+    "aiter_lite.compat.sglang",
+    "aiter_lite.compat.infiniops",
+    "aiter_lite.distributed",
+    "aiter_lite.integrations.transformers",
+    "aiter_lite.integrations.vllm",
+]
+INTRODUCTION = """# API reference
+
+These names are the public API. `python scripts/api_reference.py > docs/api.md` writes this page from their docstrings.
+The [guides and reference pages](../README.md#docs) have the examples, guarantees and limits."""
+
+
+def signature(name: str, function: object) -> str:
+    """Without annotations, whose text depends on the versions of Python and torch."""
+    found = inspect.signature(function)
+    bare = [each.replace(annotation=each.empty) for each in found.parameters.values() if each.name != "self"]
+    text = name + str(inspect.Signature(bare))
+    text = re.sub(r"<function (\S+) at 0x\w+>", r"\1", text)
+    return f"```text\n{textwrap.fill(text, 116, subsequent_indent='    ')}\n```"
+
+
+def prose(thing: object) -> str:
+    """Its own docstring, never an inherited one, with the arguments as a list."""
+    text = inspect.cleandoc(thing.__doc__ or "").replace("Args:\n", "")
+    return re.sub(r"(?m)^ {8}", "  ", re.sub(r"(?m)^ {4}(\w+):", r"- `\1`:", text))
+
+
+def describe(name: str, thing: object) -> list[str]:
+    if not callable(thing):
+        return []
+    if not inspect.isclass(thing):
+        return [signature(name, thing), prose(thing)]
+    parts = [prose(thing)] if issubclass(thing, Exception) else [signature(name, thing), prose(thing)]
+    for attribute, method in vars(thing).items():
+        if inspect.isfunction(method) and (attribute == "__call__" or not attribute.startswith("_")):
+            parts += describe(f"{name}.{attribute}", method)
+    return parts
+
+
+def reference() -> str:
+    parts, first_links = [INTRODUCTION], {}
+    for module in map(importlib.import_module, MODULES):
+        links, entries = [], []
+        for name in module.__all__:
+            if inspect.ismodule(thing := getattr(module, name)):
+                continue
+            title = f"{module.__name__}.{name}".removeprefix("aiter_lite.")
+            links.append(link := f"[`{name}`](#{title.replace('.', '').lower()})")
+            first = first_links.setdefault(id(thing), link)
+            entries += [f"### {title}", *(describe(name, thing) if first == link else [f"The same as {first}."])]
+        parts += [f"## {module.__name__}", prose(module), textwrap.fill(", ".join(links), 120), *entries]
+    return "\n\n".join(filter(None, parts))
+
+
+if __name__ == "__main__":
+    print(reference())
