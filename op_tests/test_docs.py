@@ -1,23 +1,56 @@
+"""The manual's examples run, its links resolve, and its generated parts are up to date."""
+
 import os
 import re
 import runpy
 import shlex
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
-from support import ROOT
+
+ROOT = Path(__file__).resolve().parent.parent
+PAGES = sorted(path.relative_to(ROOT).as_posix() for pattern in ("*.md", "docs/**/*.md") for path in ROOT.glob(pattern))
+HEAVY = re.compile(r"torch\.compile|torch\.distributed|transformers")
+
+
+def read(page):
+    return (ROOT / page).read_text(encoding="utf-8")
+
+
+def examples(page, language):
+    """A page's blocks make one program, so a later one may use an earlier one's names."""
+    return "\n".join(re.findall(rf"```{language}\n(.*?)```", read(page), re.DOTALL))
+
+
+def prose(page):
+    return re.sub(r"```.*?```", "", read(page), flags=re.DOTALL)
+
+
+def anchors(page):
+    headings = re.findall(r"^#+ (.*)$", prose(page), re.MULTILINE)
+    return {re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings}
+
+
+def links(page):
+    """Each relative link, as its file and its anchor."""
+    for target in re.findall(r"\]\((?!\w+:)([^)]*)\)", re.sub(r"`[^`]*`", "", prose(page))):
+        path, _, anchor = target.partition("#")
+        yield ((ROOT / page).parent / path).resolve() if path else ROOT / page, anchor
 
 
 @pytest.mark.parametrize(
     "page",
     [
-        *("README.md", "docs/routing.md", "docs/engines.md", "docs/align.md", "docs/fused.md", "docs/sampling.md"),
-        *(pytest.param(page, marks=pytest.mark.slow) for page in ("docs/compile.md", "docs/integrations.md")),
+        pytest.param(page, marks=[pytest.mark.slow] if HEAVY.search(code) else [])
+        for page in PAGES
+        if (code := examples(page, "python"))
     ],
 )
-def test_the_examples_run_and_print_what_they_say(page, capsys):
-    code = "\n".join(re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(encoding="utf-8"), re.DOTALL))
+def test_the_examples_run_and_print_what_they_say(page, capsys, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    code = examples(page, "python")
     promised = re.findall(r"^ *print\(.*\)  # (.*)$", code, re.MULTILINE)
     exec(code, {})
     assert promised
@@ -26,7 +59,7 @@ def test_the_examples_run_and_print_what_they_say(page, capsys):
 
 @pytest.mark.slow
 def test_the_deploying_commands_run(cache, tmp_path):
-    blocks = re.findall(r"```sh\n(.*?)```", (ROOT / "docs/deploying.md").read_text(encoding="utf-8"), re.DOTALL)
+    blocks = [examples(page, "sh") for page in ("docs/guides/deploy.md", "docs/deploying.md")]
     prelude = f'python() {{ {shlex.quote(sys.executable)} "$@"; }}; aiter-lite() {{ python -m aiter_lite "$@"; }}'
     path = os.pathsep.join([str(ROOT), os.environ.get("PYTHONPATH", "")])
     script, environment = "\n".join([prelude, *blocks]), os.environ | {"PYTHONPATH": path}
@@ -35,6 +68,23 @@ def test_the_deploying_commands_run(cache, tmp_path):
     assert "--op topk --dtype fp16\n" in done.stdout
 
 
+@pytest.mark.parametrize("page", PAGES)
+def test_the_links_resolve(page):
+    for path, anchor in links(page):
+        assert path.exists()
+        assert not anchor or anchor in anchors(path), f"{path} has no heading for #{anchor}"
+
+
+def test_the_readme_leads_to_every_page():
+    assert {ROOT / page for page in PAGES} - {path for path, _ in links("README.md")} <= {ROOT / "README.md"}
+
+
+def test_the_api_reference_is_the_docstrings():
+    pytest.importorskip("transformers")
+    reference = runpy.run_path(ROOT / "scripts/api_reference.py")["reference"]()
+    assert read("docs/api.md") == f"{reference}\n", "run: python scripts/api_reference.py > docs/api.md"
+
+
 def test_the_support_matrix_is_the_capability_tables():
     matrix = runpy.run_path(ROOT / "scripts/support_matrix.py")["matrix"]()
-    assert f"\n\n{matrix}\n\n" in (ROOT / "docs/targets.md").read_text(encoding="utf-8")
+    assert f"\n\n{matrix}\n\n" in read("docs/targets.md")
