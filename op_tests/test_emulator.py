@@ -112,8 +112,8 @@ def test_a_wrong_instruction_or_a_missing_step_is_caught(monkeypatch, name, case
 @pytest.mark.parametrize(
     ("name", "case", "right", "wrong", "rule"),
     [
-        ("wave64", router, "if (__builtin_expect(wave::any(doubt), false))", "if (doubt)", "make a call together"),
-        ("clusters", align, "if (cluster::size() > 1) cluster::await_others();", "", "block that has ended"),
+        ("wave64", router, "if (__builtin_expect(wave::any(any_tie), false))", "if (any_tie)", "make a call together"),
+        ("clusters", align, "if (cluster::size() > 1) cluster::wait();", "", "block that has ended"),
         ("wave64", general, '__builtin_amdgcn_fence(__ATOMIC_RELEASE, "workgroup");', "", "lacks its fence"),
         ("wave32", gate, '__builtin_amdgcn_fence(__ATOMIC_ACQUIRE, "wavefront");', "", "lacks its fence"),
     ],

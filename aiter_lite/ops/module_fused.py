@@ -13,7 +13,7 @@ from aiter_lite.ops import arguments, loading, module_align, module_gate, module
 # Above so many values of the weight, the gate's `most_rows` shrinks in proportion. Few experts count as FEWEST_COLUMNS,
 # since they leave most of the GPU idle.
 TABLE_WEIGHTS, FEWEST_COLUMNS = 2**20, 128
-_MAIL_BYTES = 64  # for each logit: MOST_SLICES halves of a Letter, in kernels/fused/jobs.h
+_MAIL_BYTES = 64  # for each logit: MAX_SLICES halves of a PartialSums, in kernels/fused/jobs.h
 # For so few rows a CPU widens the weight in pieces of so many values, which stay in its cache.
 _FEW_ROWS, _PIECE = 8, 2**18
 

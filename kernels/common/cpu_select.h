@@ -1,4 +1,4 @@
-// Top-k of WIDTH rows at once.
+// Top-k on a CPU, of WIDTH rows at once: each vector lane holds one row.
 #pragma once
 #include <algorithm>
 
@@ -34,7 +34,7 @@ INLINE void select_by_network(const Ints* keys, Ints* ids) {
     for (int rank = 0; rank < K; rank++) ids[rank] = Tag::id(best[rank]);
   } else {
     // The id becomes the fraction of a double, since only AVX-512 has a maximum of 64-bit integers.
-    constexpr double ID_UNIT = 0x1p-16, ALIGNER = 0x1.8p52 * ID_UNIT;  // adding ALIGNER puts it in the low bits
+    constexpr double ID_UNIT = 0x1p-16, ROUNDER = 0x1.8p52 * ID_UNIT;  // adding ALIGNER puts it in the low bits
     using Longs = i64 __attribute__((vector_size(sizeof(Doubles))));
     NO_UNROLL for (int half = 0; half < 2; half++) {
       const auto best = running_largest<E, K, Doubles>([&](int column) {
@@ -42,7 +42,7 @@ INLINE void select_by_network(const Ints* keys, Ints* ids) {
         return widen(key) - column * ID_UNIT;
       });
       for (int rank = 0; rank < K; rank++) {
-        const HalfInts low_bits = __builtin_convertvector((Longs)(ALIGNER - best[rank]), HalfInts);
+        const HalfInts low_bits = __builtin_convertvector((Longs)(ROUNDER - best[rank]), HalfInts);
         reinterpret_cast<HalfInts*>(ids + rank)[half] = low_bits & 0xffff;
       }
     }
@@ -75,7 +75,7 @@ struct Selection {
   }
 };
 
-// Each row's value in a column of its own.
+// Lane r of the result is lane r of columns[ids[r]].
 template <class Vector>
 INLINE Vector gather(const Vector* columns, Ints ids) {
   Vector picked = {};

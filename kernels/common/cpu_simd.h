@@ -96,7 +96,7 @@ INLINE Doubles smaller(Doubles a, Doubles b) {
 #endif
 
 template <class Vector>
-INLINE Vector other_than(Vector, Vector a, Vector b) { return smaller(a, b); }
+INLINE Vector smaller_given_larger(Vector, Vector a, Vector b) { return smaller(a, b); }
 
 // e^x = 2^n * e^r with |r| <= ln(2) / 2. The ends of the clamp give 2^n the bits of 0 and of infinity.
 INLINE Floats exponential(Floats x) {
@@ -168,9 +168,9 @@ INLINE void transpose(Array<Words, WIDTH>& square) {
   if constexpr (BLOCK > 1) transpose<BLOCK / 2>(square);
 }
 
-// The first number from `first` on that passes a test which, once passed, stays passed; `last` is taken to pass.
+// Binary search: the first number from `first` on that passes a monotonic test. `last` is taken to pass.
 template <class Test>
-INLINE int first_passing(int first, int last, Test passes) {
+INLINE int first_true(int first, int last, Test passes) {
   while (first < last) {
     const int middle = first + (u32(last) - u32(first)) / 2;
     if (passes(middle)) last = middle;

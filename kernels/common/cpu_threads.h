@@ -1,4 +1,4 @@
-// Runs work on the OpenMP pool that torch has loaded. A second pool would fight torch's spinning workers for cores.
+// Runs work on the OpenMP pool that torch has loaded. A second pool would compete with its spinning workers.
 #pragma once
 #include <fenv.h>
 
@@ -7,7 +7,7 @@
 // Weak, so that a module links no OpenMP runtime. GNU's, Intel's and LLVM's all export this entry.
 extern "C" __attribute__((weak, visibility("default"))) void GOMP_parallel(void (*)(void*), void*, unsigned, unsigned);
 
-constexpr int VALUES_PER_TASK = 32768;  // some ten microseconds, which repays waking a thread
+constexpr int VALUES_PER_TASK = 32768;  // some ten microseconds, enough to be worth waking a thread
 
 // Calls work(worker, task) for each task below `tasks`; `worker` is below `workers` and names the calling thread.
 template <class Work>

@@ -25,7 +25,7 @@ INLINE float logarithm_of_1_plus(float x) { return log1pf(x); }
 
 // The smaller of a and b, given the larger. Sorting saturates the pipe that min and max share, so this takes two
 // multiply-adds on another. Their factor is a 1 that the compiler cannot see through: grids have one dimension.
-INLINE int other_than(int larger, int a, int b) {
+INLINE int smaller_given_larger(int larger, int a, int b) {
   asm("mad.lo.s32 %0, %0, %1, %2;" : "+r"(a) : "r"(gridDim.y), "r"(b));
   asm("mad.lo.s32 %0, %1, %2, %0;" : "+r"(a) : "r"(larger), "r"(-gridDim.y));
   return a;
@@ -139,11 +139,11 @@ INLINE void load_vector_if(bool condition, u32 (&words)[4], const char* address)
 // Brings memory into L2. That cache is never stale, so this may come before the wait for the previous kernel.
 INLINE void prefetch(const char* address) { asm volatile("prefetch.global.L2 [%0];" : : "l"(address)); }
 
-// Two aligned words that other blocks of the launch access meanwhile. Each moves whole, and in no set order.
-INLINE void store_racing(u64 (&words)[2], u64 first, u64 second) {
+// Relaxed atomic accesses to two aligned words that other blocks use meanwhile. Each word is atomic, but not the pair.
+INLINE void store_relaxed(u64 (&words)[2], u64 first, u64 second) {
   asm volatile("st.relaxed.gpu.global.v2.u64 [%0], {%1, %2};" : : "l"(words), "l"(first), "l"(second) : "memory");
 }
-INLINE void load_racing(u64 (&loaded)[2], const u64 (&words)[2]) {
+INLINE void load_relaxed(u64 (&loaded)[2], const u64 (&words)[2]) {
   asm volatile("ld.relaxed.gpu.global.v2.u64 {%0, %1}, [%2];"
                : "=l"(loaded[0]), "=l"(loaded[1])
                : "l"(words)
@@ -176,16 +176,16 @@ INLINE u32 set_bit_if(bool condition, u32 bits, int bit) {
 }
 
 // 1 if a > b, else 0, unless a is 0.0 and b is -0.0. A NaN comes out of the subtraction positive, and gives 0.
-// Counting these takes two pipes, where comparing and adding would queue for one.
+// Counting these takes two pipes, where comparing and adding would both use one.
 INLINE u32 is_above(float a, float b) { return u32(bits_of(b - a)) >> 31; }
 
 // atomicAdd on a shared counter, for when few lanes take part. Given one address for all, the compiler would first
 // add up the lanes, which takes longer. It cannot see that threadIdx.y is 0.
-INLINE int take_slots(int* counter, int count) { return atomicAdd(counter + threadIdx.y, count); }
+INLINE int reserve_slots(int* counter, int count) { return atomicAdd(counter + threadIdx.y, count); }
 
 // With programmatic dependent launch a kernel starts while its predecessor still runs. It may touch no global
-// memory before this call, and whatever it computes before it is free. Left alone, the compiler would move the wait
-// to the top; so the wait is made to depend on the values to have `ready`, which must not all be zero.
+// memory before this call, and whatever it computes before it is free. The compiler would move the wait to the top,
+// so the wait depends on `ready`: the values to compute first. If they are all zero, it does not wait.
 template <class... Values>
 INLINE void await_previous_kernel(Values... ready) {
 #if __CUDA_ARCH__ >= 900
@@ -201,23 +201,23 @@ INLINE void release_next_kernel_if(bool condition) {
 #endif
 }
 
-// Keeps a value in registers. The compiler would rather work it out again at each use, however long that takes.
-INLINE void pin(int& value) { asm volatile("" : "+r"(value)); }
+// Stops the compiler from recomputing a value at each use, which it would do however long that takes.
+INLINE void keep_in_register(int& value) { asm volatile("" : "+r"(value)); }
 template <class T>
-INLINE void pin(T*& global) {
+INLINE void keep_in_register(T*& global) {
   asm volatile("" : "+l"(global));
   __builtin_assume(__isGlobal(global));
 }
 
 template <class... Values>
-INLINE void hold_in_each_lane(Values&...) {}  // see hip_device.h
+INLINE void keep_in_vgprs(Values&...) {}  // see hip_device.h
 
 // Makes the compiler read memory again, rather than keep earlier loads in registers.
-INLINE void forget_loads() { asm volatile("" ::: "memory"); }
+INLINE void compiler_barrier() { asm volatile("" ::: "memory"); }
 
 #include "common/cuda_wave.h"
 #if __CUDA_ARCH__ >= 900
 #include "common/cuda_cluster.h"
 #else
-#include "common/gpu_lone_block.h"
+#include "common/gpu_no_cluster.h"
 #endif

@@ -57,14 +57,14 @@ struct Kernel {
   static inline pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
   const char* name;
   void* handle = nullptr;  // belongs to no context, so it serves every device
-  u64 last_answer = 0;     // of `largest_cluster`, in the low byte, below the stream and the device that it holds for
+  u64 cached_cluster = 0;  // largest_cluster's last result in the low byte, and its stream and device above that
 
   // The kernel in the first context that launched it on a device. The driver need not look that up at each launch.
-  static constexpr int MOST_DEVICES = 16;
+  static constexpr int MAX_DEVICES = 16;
   struct {
     u64 context;  // its id, which no later context gets
     void* function;
-  } resolved[MOST_DEVICES] = {};
+  } resolved[MAX_DEVICES] = {};
 
   bool load() {
     static void* library = nullptr;
@@ -93,30 +93,30 @@ struct Kernel {
 
   // A stream may have only some of its device's multiprocessors.
   u32 largest_cluster(int ordinal, u32 threads) {
-    constexpr unsigned LARGEST = 8;
+    constexpr unsigned MAX_CLUSTER = 8;
     void* stream = TVMFFIEnvGetStream(DEVICE_TYPE, ordinal);
-    const u64 question = (reinterpret_cast<u64>(stream) << 8 | ordinal) << 8;
-    const u64 answer = __atomic_load_n(&last_answer, __ATOMIC_RELAXED) ^ question;
-    if (answer - 1 < LARGEST) return answer;
+    const u64 cache_key = (reinterpret_cast<u64>(stream) << 8 | ordinal) << 8;
+    const u64 cached = __atomic_load_n(&cached_cluster, __ATOMIC_RELAXED) ^ cache_key;
+    if (cached - 1 < MAX_CLUSTER) return cached;
 
     const Driver& cuda = driver();
-    const LaunchConfig config = {{LARGEST, 1, 1}, {threads, 1, 1}, 0, stream, nullptr, 0};
+    const LaunchConfig config = {{MAX_CLUSTER, 1, 1}, {threads, 1, 1}, 0, stream, nullptr, 0};
     int blocks = 0;
-    const auto ask = [&] {
+    const auto query = [&] {
       void* function;
       return cuda.run(cuda.get_function, &function, handle) &&
              cuda.run(cuda.largest_cluster, &blocks, function, &config);
     };
-    if (!on_device(ordinal, ask)) return 1;  // the launch reports what is wrong, if it is wrong for that too
-    u32 size = LARGEST;
+    if (!on_device(ordinal, query)) return 1;  // the launch reports what is wrong, if it is wrong for that too
+    u32 size = MAX_CLUSTER;
     while (size > 1 && int(size) > blocks) size /= 2;
-    __atomic_store_n(&last_answer, question | size, __ATOMIC_RELAXED);
+    __atomic_store_n(&cached_cluster, cache_key | size, __ATOMIC_RELAXED);
     return size;
   }
 
  private:
   void* in_current_context(int ordinal) const {
-    void* function = ordinal < MOST_DEVICES ? __atomic_load_n(&resolved[ordinal].function, __ATOMIC_ACQUIRE) : nullptr;
+    void* function = ordinal < MAX_DEVICES ? __atomic_load_n(&resolved[ordinal].function, __ATOMIC_ACQUIRE) : nullptr;
     u64 context;
     if (!function || driver().context_id.call(nullptr, &context)) return nullptr;
     return context == resolved[ordinal].context ? function : nullptr;
@@ -124,7 +124,7 @@ struct Kernel {
 
   // With a context of that device current. Only saves time, and so never fails.
   bool resolve(int ordinal) {
-    if (ordinal >= MOST_DEVICES) return true;
+    if (ordinal >= MAX_DEVICES) return true;
     const Driver& cuda = driver();
     auto& [context, function] = resolved[ordinal];
     void* found;

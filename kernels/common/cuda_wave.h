@@ -1,4 +1,4 @@
-// NVIDIA's cross-lane instructions. gpu_wave.h has the rules for calling them.
+// NVIDIA's cross-lane instructions. A wave is a warp. gpu_wave.h has the rules for calling them.
 #pragma once
 #include "common/base.h"
 
@@ -13,13 +13,13 @@ INLINE void sync() { __syncwarp(); }               // orders the lanes' accesses
 INLINE bool any(bool condition) { return __any_sync(~0u, condition); }
 INLINE Mask ballot(bool condition) { return __ballot_sync(~0u, condition); }
 
-// The value of the lane whose number differs by this bit.
+// The value of lane (own ^ distance), for a distance that is a power of two.
 template <class T>
-INLINE T exchange(T value, int distance) { return __shfl_xor_sync(~0u, value, distance); }
+INLINE T shuffle_xor(T value, int distance) { return __shfl_xor_sync(~0u, value, distance); }
 
-// `lane` counts modulo LANES.
+// The value of that lane of the team. `lane` counts modulo LANES.
 template <int LANES, class T>
-INLINE T team_read(T value, int lane) { return __shfl_sync(~0u, value, lane, LANES); }
+INLINE T team_shuffle(T value, int lane) { return __shfl_sync(~0u, value, lane, LANES); }
 
 template <int LANES>
 INLINE int team_max(int value) {
@@ -32,11 +32,11 @@ INLINE int team_max(int value) {
     return upper ? upper_max : lower_max;
   }
 #endif
-  UNROLL for (int distance = LANES / 2; distance > 0; distance /= 2) value = max(value, exchange(value, distance));
+  UNROLL for (int distance = LANES / 2; distance > 0; distance /= 2) value = max(value, shuffle_xor(value, distance));
   return value;
 }
 
-// Whether reduce_sum serves such teams, more quickly than exchanges.
+// Whether reduce_sum serves such teams, more quickly than shuffles.
 INLINE constexpr bool reduces(int lanes) { return __CUDA_ARCH__ >= 800 && lanes == SIZE; }
 template <int LANES>
 INLINE u32 reduce_sum(u32 value) {

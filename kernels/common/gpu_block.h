@@ -1,11 +1,11 @@
-// Steps that a whole block takes together. Each synchronises the block, and gives every thread the result.
+// Block-wide collectives. Each synchronises the block, and gives every thread the result.
 #pragma once
 #include "common/base.h"
 
 namespace block {
 
 template <int THREADS, class T, class Combine>
-INLINE T across_waves(T wave_result, Combine combine) {
+INLINE T reduce_across_waves(T wave_result, Combine combine) {
   __shared__ T results[THREADS / wave::SIZE];
   __syncthreads();
   if (threadIdx.x % wave::SIZE == 0) results[threadIdx.x / wave::SIZE] = wave_result;
@@ -17,17 +17,17 @@ INLINE T across_waves(T wave_result, Combine combine) {
 
 template <int THREADS>
 INLINE int max(int value) {
-  return across_waves<THREADS>(wave::team_max<wave::SIZE>(value), [](int a, int b) { return larger(a, b); });
+  return reduce_across_waves<THREADS>(wave::team_max<wave::SIZE>(value), [](int a, int b) { return larger(a, b); });
 }
 
 template <int THREADS>
 INLINE float sum(float value) {
-  return across_waves<THREADS>(wave::team_sum<wave::SIZE>(value), [](float a, float b) { return a + b; });
+  return reduce_across_waves<THREADS>(wave::team_sum<wave::SIZE>(value), [](float a, float b) { return a + b; });
 }
 
-// Thread t brings terms t * N to t * N + N - 1. For i below `count`, running[i] becomes the sum of the first i + 1.
+// Thread t holds terms t * N to t * N + N - 1. For i below `count`, running[i] becomes the sum of the first i + 1.
 template <int THREADS, class T, int N>
-INLINE void running_sums(Array<T, N> terms, int count, T* running) {
+INLINE void prefix_sums(Array<T, N> terms, int count, T* running) {
   constexpr int WAVES = THREADS / wave::SIZE;
   __shared__ T wave_sums[WAVES];
   const int lane = wave::lane();
@@ -35,7 +35,7 @@ INLINE void running_sums(Array<T, N> terms, int count, T* running) {
   T before = 0;
   if (takes_part) {
     UNROLL for (int i = 1; i < N; i++) terms[i] += terms[i - 1];
-    before = wave::sum_before(terms[N - 1]);
+    before = wave::exclusive_sum(terms[N - 1]);
     if (lane == wave::SIZE - 1) wave_sums[wave::index()] = before + terms[N - 1];
   }
   __syncthreads();
@@ -46,9 +46,9 @@ INLINE void running_sums(Array<T, N> terms, int count, T* running) {
   __syncthreads();
 }
 
-// A number that exactly `wanted` of the distinct keys key_of(0) to key_of(count - 1) reach, found a byte at a time.
+// A cutoff that exactly `wanted` of the distinct keys key_of(0) to key_of(count - 1) reach, found a byte at a time.
 template <int THREADS, int KEY_BITS, class KeyOf>
-INLINE u64 threshold(int count, int wanted, KeyOf key_of) {
+INLINE u64 radix_select(int count, int wanted, KeyOf key_of) {
   constexpr int BINS = 256, PER_LANE = BINS / wave::SIZE;
   __shared__ int histogram[BINS];
   const int lane = threadIdx.x % wave::SIZE;
@@ -66,7 +66,7 @@ INLINE u64 threshold(int count, int wanted, KeyOf key_of) {
     // Every wave finds the highest bin with at least `wanted` keys in or above it.
     int own = 0;
     UNROLL for (int i = 0; i < PER_LANE; i++) own += histogram[lane * PER_LANE + i];
-    int above = wave::team_sum<wave::SIZE>(u32(own)) - wave::sum_before(own) - own;
+    int above = wave::team_sum<wave::SIZE>(u32(own)) - wave::exclusive_sum(own) - own;
     int found = -1;  // the bin, and how many of its keys are wanted less one
     UNROLL for (int bin = lane * PER_LANE + PER_LANE - 1, i = 0; i < PER_LANE; i++, bin--) {
       if (above < wanted && wanted <= above + histogram[bin]) found = (wanted - above - 1) * BINS + bin;

@@ -1,18 +1,18 @@
-// Steps that all the blocks of a cluster take together, on their shared memory. Each synchronises the cluster before
-// and after, and leaves the result in every block.
+// Cluster-wide collectives on shared memory. Each synchronises the cluster before and after, and leaves the result in
+// every block.
 #pragma once
 #include "common/base.h"
 
 namespace cluster {
 
 template <int THREADS>
-INLINE void sum_everywhere(u64* values, int count) {
+INLINE void all_reduce_sum(u64* values, int count) {
   const int blocks = size();
   sync_own_writes();
   const int first = (wave::index() * blocks + rank()) * wave::SIZE + wave::lane();
   NO_UNROLL for (int i = first; i < count; i += blocks * THREADS) {
     u64 sum = 0;
-    UNROLL for (int block = 0; block < LARGEST; block++) sum += block < blocks ? *in_block(block, values + i) : 0;
+    UNROLL for (int block = 0; block < MAX_SIZE; block++) sum += block < blocks ? *in_block(block, values + i) : 0;
     NO_UNROLL for (int block = 0; block < blocks; block++) *in_block(block, values + i) = sum;
   }
   sync();
@@ -27,7 +27,7 @@ INLINE int concatenate(T* own, int* count, T* joined, int room) {
   const u32 length = lane < blocks ? *in_block(lane, count) : 0;
   const int start = wave::team_sum<wave::SIZE>(lane < source ? length : 0);
   const int total = wave::team_sum<wave::SIZE>(length);
-  const int source_length = wave::team_read<wave::SIZE>(total <= room ? length : 0, source);
+  const int source_length = wave::team_shuffle<wave::SIZE>(total <= room ? length : 0, source);
   NO_UNROLL for (int i = part * wave::SIZE + lane; i < source_length; i += THREADS >> shift)
     joined[start + i] = *in_block(source, own + i);
   sync_own_writes();

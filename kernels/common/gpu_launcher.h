@@ -36,10 +36,10 @@ struct Library {
 enum class Pdl { off, early, late };
 
 // In one launch, before it is rounded up to whole blocks. HIP takes fewer than 2^32.
-constexpr i64 MOST_THREADS = 1ll << 31;
+constexpr i64 MAX_THREADS = 1ll << 31;
 
 // ceil_div for up to 2^31 of each.
-inline u32 pieces(u32 whole, u32 piece) { return (whole + piece - 1) / piece; }
+inline u32 ceil_div_u32(u32 n, u32 divisor) { return (n + divisor - 1) / divisor; }
 
 struct Launch {
   int ordinal;
@@ -52,13 +52,13 @@ struct Launch {
 // Each backend defines these. A kernel is made from its name, and starts on the caller's stream of that device.
 struct Kernel;
 inline bool start(Kernel& kernel, Launch launch);
-// How many of the `wanted` blocks fit one cluster there, as a power of two. A slice of a GPU may hold fewer than 8.
+// How many of the `wanted` blocks fit one cluster there, as a power of two. A MIG slice may hold fewer than 8.
 inline u32 largest_cluster(Kernel& kernel, int ordinal, u32 threads, u32 wanted);
 
 // A row of the capability table.
 struct Variant {
   Kernel* kernel;
-  u32 most_rows, threads, lanes, cluster;
+  u32 most_rows, threads, lanes, cluster;  // named as in the table
   Pdl pdl;
 
   Variant fitted_to(int ordinal) const {
@@ -67,6 +67,7 @@ struct Variant {
     return fitted;
   }
 
+  // `parameter` is the kernel's only argument, a struct with a bool `release_early`. The grid must not be empty.
   template <class Parameter>
   bool launch(int ordinal, u32 blocks, Parameter& parameter) const {
     parameter.release_early = pdl == Pdl::early;

@@ -24,10 +24,10 @@ INLINE u32 round_to(float x) { return DTYPE == Dtype::bfloat16 ? to_bfloat16(x) 
 template <Dtype DTYPE>
 INLINE float load_float(const char* address) { return decode<DTYPE>(load_bits<DTYPE>(address)); }
 
-// How a row of COLUMNS values is dealt to a team: in runs of RUN values, lane after lane, so that loads coalesce.
-// Each of the row's equal GROUPS is dealt to lanes of its own.
+// Maps a row of COLUMNS values to the lanes of a team: in runs of RUN values, lane after lane, so that loads coalesce.
+// Each of the row's equal GROUPS has lanes of its own. An item is an index among one lane's values.
 template <int COLUMNS_, int LANES_, Dtype DTYPE, int GROUPS = 1>
-struct Deal {
+struct LaneMap {
   static constexpr int COLUMNS = COLUMNS_, LANES = LANES_;
   static constexpr int GROUP_SIZE = COLUMNS / GROUPS, GROUP_LANES = LANES / ceil_power_of_two(GROUPS);
   static constexpr int PER_LANE = ceil_div(GROUP_SIZE, GROUP_LANES);
@@ -37,14 +37,14 @@ struct Deal {
   static INLINE constexpr int lane_part(u32 lane) { return lane / GROUP_LANES * GROUP_SIZE + lane % GROUP_LANES * RUN; }
   static INLINE constexpr int item_part(u32 item) { return item / RUN * RUN * GROUP_LANES + item % RUN; }
 
-  // Groups that lie a power of two apart would meet in the same banks of L1, so each takes its runs in another order.
+  // Groups that lie a power of two apart would conflict in the banks of L1, so each takes its runs in another order.
   // This turns the sum of the two parts into the column, and back.
-  static INLINE constexpr int staggered(u32 place) {
+  static INLINE constexpr int swizzled(u32 place) {
     constexpr bool APPLIES = GROUPS > 1 && GROUP_SIZE == ceil_power_of_two(GROUP_SIZE) && GROUP_SIZE >= GROUP_LANES;
     return APPLIES ? place ^ item_part(place / GROUP_SIZE * RUN % PER_LANE) : place;
   }
   static INLINE constexpr int offset(int item, u32 lane) {  // of a column, from the lane's part
-    return GROUPS == 1 ? item_part(item) : staggered(lane_part(lane) + item_part(item)) - lane_part(lane);
+    return GROUPS == 1 ? item_part(item) : swizzled(lane_part(lane) + item_part(item)) - lane_part(lane);
   }
 
   static INLINE bool exists(int item, u32 lane) {
@@ -54,11 +54,11 @@ struct Deal {
   }
 };
 
-// One lane's share of a row, still encoded. Columns past the row's end read as NaN.
-template <class Deal, Dtype DTYPE>
-struct Share {
+// One lane's values of a row, still encoded. Columns past the row's end read as NaN.
+template <class LaneMap, Dtype DTYPE>
+struct Fragment {
   static constexpr int SIZE = size_of(DTYPE), PER_WORD = 4 / SIZE;
-  static constexpr int RUN = Deal::RUN, RUNS = Deal::PER_LANE / RUN, WORDS = ceil_div(RUN, PER_WORD);
+  static constexpr int RUN = LaneMap::RUN, RUNS = LaneMap::PER_LANE / RUN, WORDS = ceil_div(RUN, PER_WORD);
   struct alignas(at_most(16, 4 * WORDS)) Run { u32 words[WORDS]; };
   Run runs[RUNS];
 
@@ -67,8 +67,8 @@ struct Share {
   INLINE void load(const char* start, i64 step, int lane, bool packed) {
     if (packed) {
       UNROLL for (int r = 0; r < RUNS; r++) {
-        const char* address = start + Deal::offset(r * RUN, lane) * SIZE;
-        if (!Deal::exists(r * RUN, lane)) UNROLL for (int w = 0; w < WORDS; w++) runs[r].words[w] = ~0u;
+        const char* address = start + LaneMap::offset(r * RUN, lane) * SIZE;
+        if (!LaneMap::exists(r * RUN, lane)) UNROLL for (int w = 0; w < WORDS; w++) runs[r].words[w] = ~0u;
         else if constexpr (RUN == 1) runs[r].words[0] = load_bits<DTYPE>(address);
         else if constexpr (WORDS == 4 && GLOBAL) load_vector(runs[r].words, address);
         else runs[r] = *reinterpret_cast<const Run*>(address);
@@ -78,7 +78,8 @@ struct Share {
     UNROLL for (int r = 0; r < RUNS; r++) {
       UNROLL for (int i = 0; i < RUN; i++) {
         const int item = r * RUN + i;
-        const u32 bits = Deal::exists(item, lane) ? load_bits<DTYPE>(start + Deal::offset(item, lane) * step) : ~0u;
+        const u32 bits =
+            LaneMap::exists(item, lane) ? load_bits<DTYPE>(start + LaneMap::offset(item, lane) * step) : ~0u;
         u32& word = runs[r].words[i / PER_WORD];
         word = i % PER_WORD ? word | bits << 16 : bits;
       }

@@ -43,13 +43,13 @@ INLINE u16 to_bfloat16(float x) { return portable::to_bfloat16(bits_of(x), x == 
 using portable::canonical_pair;
 INLINE u32 pair_signs(u32 pair) { return (pair >> 15 & 0x10001) * 0xffff; }
 
-INLINE int other_than(int, int a, int b) { return min(a, b); }
+INLINE int smaller_given_larger(int, int a, int b) { return min(a, b); }
 INLINE int blend_bits(int mask, int a, int b) { return (a & mask) | (b & ~mask); }
 INLINE u32 is_below(u64 a, u64 b) { return a < b; }
 INLINE u32 is_above(float a, float b) { return a > b; }
 INLINE int select(bool condition, int a, int b) { return condition ? a : b; }
 INLINE u32 set_bit_if(bool condition, u32 bits, int bit) { return bits | u32(condition) << bit; }
-INLINE int take_slots(int* counter, int count) { return atomicAdd(counter, count); }
+INLINE int reserve_slots(int* counter, int count) { return atomicAdd(counter, count); }
 
 INLINE void load_vector(u32 (&words)[4], const char* address) {
   using Words = u32 __attribute__((vector_size(16)));
@@ -62,29 +62,29 @@ INLINE void load_vector_if(bool condition, u32 (&words)[4], const char* address)
   if (condition) load_vector(words, address);
 }
 
-INLINE void store_racing(u64 (&words)[2], u64 first, u64 second) {
+INLINE void store_relaxed(u64 (&words)[2], u64 first, u64 second) {
   __atomic_store_n(words, first, __ATOMIC_RELAXED), __atomic_store_n(words + 1, second, __ATOMIC_RELAXED);
 }
-INLINE void load_racing(u64 (&loaded)[2], const u64 (&words)[2]) {
+INLINE void load_relaxed(u64 (&loaded)[2], const u64 (&words)[2]) {
   UNROLL for (int i = 0; i < 2; i++) loaded[i] = __atomic_load_n(words + i, __ATOMIC_RELAXED);
 }
 
-// For values that all lanes share, where the scalar registers would not hold all that follows from them.
-// It is volatile, so that what follows is not moved out of a loop either.
+// Moves wave-uniform values to vector registers, where the scalar ones would not hold all that is derived from them.
+// It is volatile, so that what is derived is not hoisted out of a loop either.
 template <class... Values>
-INLINE void hold_in_each_lane(Values&... values) {
+INLINE void keep_in_vgprs(Values&... values) {
   ([](auto& value) { asm volatile("" : "+v"(value)); }(values), ...);
 }
 
-INLINE void forget_loads() { asm volatile("" ::: "memory"); }
+INLINE void compiler_barrier() { asm volatile("" ::: "memory"); }
 
-// A kernel starts once its predecessor has ended, so there is no wait to work ahead of.
+// A kernel starts once its predecessor has ended, so these have nothing to do.
 template <class... Values>
 INLINE void await_previous_kernel(Values...) {}
 INLINE void release_next_kernel_if(bool) {}
 INLINE void prefetch(const char*) {}
 template <class T>
-INLINE void pin(T&) {}
+INLINE void keep_in_register(T&) {}
 
-#include "common/gpu_lone_block.h"
+#include "common/gpu_no_cluster.h"
 #include "common/hip_wave.h"

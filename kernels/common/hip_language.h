@@ -1,4 +1,4 @@
-// The words of HIP that the kernels use, from clang's built-ins. ROCm's headers would take seconds to compile.
+// The parts of HIP that the kernels use, from clang's built-ins. ROCm's headers would take seconds to compile.
 #pragma once
 #include "common/base.h"
 

@@ -10,7 +10,7 @@ EMBED_DEVICE_BINARY("device.hsaco");
 namespace gpu {
 
 constexpr DLDeviceType DEVICE_TYPE = kDLROCM;
-constexpr int MOST_DEVICES = 128;  // torch numbers them in an int8
+constexpr int MAX_DEVICES = 128;  // torch numbers them in an int8
 
 // Another copy of the runtime would not know torch's streams, and its file has many names. So this loads nothing, and
 // looks where the loader did for torch: in a global library that came first (LD_PRELOAD), else in torch's dependencies.
@@ -54,12 +54,12 @@ inline thread_local void* stream;  // of the call that is under way
 
 struct Kernel {
   const char* name;
-  void* functions[MOST_DEVICES] = {};  // a module, and so its functions, belongs to the device that loaded it
+  void* functions[MAX_DEVICES] = {};  // a module, and so its functions, belongs to the device that loaded it
 
   // Both calls are allowed while a stream is being captured.
   bool load(int ordinal) {
     static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
-    static void* modules[MOST_DEVICES];
+    static void* modules[MAX_DEVICES];
     const Runtime& hip = runtime();
     pthread_mutex_lock(&lock);
     void *module = modules[ordinal], *found = nullptr;

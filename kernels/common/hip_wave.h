@@ -43,7 +43,7 @@ INLINE int flipped(int word) { return __builtin_amdgcn_update_dpp(0, word, FLIP,
 
 INLINE int word_of_lane(int word, int lane) { return __builtin_amdgcn_ds_bpermute(4 * lane, word); }
 
-INLINE int exchange_word(int word, int distance) {
+INLINE int shuffle_xor_word(int word, int distance) {
   if (distance == 1) return flipped<FLIP_1>(word);
   if (distance == 2) return flipped<FLIP_2>(word);
   if (distance == 4) return flipped<FLIP_3>(flipped<FLIP_7>(word));
@@ -63,12 +63,12 @@ INLINE T by_words(T value, Move move) {
 }
 
 template <class T>
-INLINE T exchange(T value, int distance) {
-  return by_words(value, [&](int word) { return exchange_word(word, distance); });
+INLINE T shuffle_xor(T value, int distance) {
+  return by_words(value, [&](int word) { return shuffle_xor_word(word, distance); });
 }
 
 template <int LANES, class T>
-INLINE T team_read(T value, int source) {
+INLINE T team_shuffle(T value, int source) {
   return by_words(value, [&](int word) { return word_of_lane(word, (lane() & -LANES) | (source & (LANES - 1))); });
 }
 
@@ -79,7 +79,7 @@ INLINE int reduce(int value, Combine combine) {
   if constexpr (LANES > 2) value = combine(value, flipped<FLIP_2>(value));
   if constexpr (LANES > 4) value = combine(value, flipped<FLIP_7>(value));
   if constexpr (LANES > 8) value = combine(value, flipped<FLIP_8>(value));
-  if constexpr (LANES < SIZE) return LANES > 16 ? combine(value, exchange_word(value, 16)) : value;
+  if constexpr (LANES < SIZE) return LANES > 16 ? combine(value, shuffle_xor_word(value, 16)) : value;
   int whole = __builtin_amdgcn_readlane(value, 0);
   UNROLL for (int first = 16; first < SIZE; first += 16)
     whole = combine(whole, __builtin_amdgcn_readlane(value, first));

@@ -15,7 +15,7 @@ INLINE auto key_of(F x) { return flip_negative(bits_of(x + 0.0f)); }
 template <class I>
 INLINE auto value_of(I key) { return float_from(flip_negative(key)); }
 
-// A key whose low bits are replaced by an inverted id: one comparison then also gives ties to the lower id.
+// A key whose low bits are replaced by a tag, the inverted id: one comparison then gives ties to the lower id.
 template <int ID_BITS>
 struct Tagged {
   static constexpr int BITS = ID_BITS, MASK = (1 << ID_BITS) - 1;

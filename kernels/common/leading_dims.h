@@ -11,14 +11,14 @@ struct Operand {
 
 // Rows that are evenly spaced in each of N operands, so that one launch can take them.
 template <int N>
-struct Line {
+struct RowRange {
   Rows operands[N];
   i64 rows;
   i64 first, step;  // where they lie among all the input's rows
 };
 
 class LeadingDims {
-  static constexpr int MOST_DIMS = 64;  // of size 2 or more: no tensor has 2^64 rows
+  static constexpr int MAX_DIMS = 64;  // of size 2 or more: no tensor has 2^64 rows
   template <int N>
   struct Dim {
     i64 size, strides[N + 1];  // the last stride is that of the row number
@@ -35,7 +35,7 @@ class LeadingDims {
 
   bool check_rows(const Tensor& tensor, i64 columns) const {
     const int last = tensor.dims() - 1;
-    if (last < 0 || tensor.size(last) != columns || !lead(tensor, last))
+    if (last < 0 || tensor.size(last) != columns || !has_leading_dims(tensor, last))
       return tensor.refuse("ValueError", "shape", "have shape [%lld, %lld], a row for each row of {%s.name} {%s.shape}",
                            rows, columns, input.role, input.role);
     return tensor.check_memory(input);
@@ -43,26 +43,26 @@ class LeadingDims {
 
   bool check_one_per_row(const Tensor& tensor, const char* noun) const {
     return tensor.check_memory(input) &&
-           (lead(tensor, tensor.dims()) ||
+           (has_leading_dims(tensor, tensor.dims()) ||
             tensor.refuse("ValueError", "shape", "have shape [%lld], a %s for each row of {%s.name} {%s.shape}", rows,
                           noun, input.role, input.role));
   }
 
-  // Calls run(line) until it fails: once, unless the leading dimensions are permuted or sliced.
+  // Calls run(range) until it fails: once, unless the leading dimensions are permuted or sliced.
   template <int N, class Run>
-  bool for_each_line(const Operand (&operands)[N], Run run) const {
+  bool for_each_range(const Operand (&operands)[N], Run run) const {
     if (rows == 0) return true;
-    Dim<N> dims[MOST_DIMS];
+    Dim<N> dims[MAX_DIMS];
     const int count = merge(operands, dims);
     int longest = 0;
     for (int d = 1; d < count; d++)
       if (dims[d].size > dims[longest].size) longest = d;
     const Dim<N>& along = dims[longest];
     // Kernels count rows in 32 bits. HIP counts threads so too, and a row has up to 512. The CPU cuts as HIP does.
-    const i64 most_rows = input.view->device.device_type == kDLCUDA ? 1 << 30 : 1 << 22;
+    const i64 max_rows = input.view->device.device_type == kDLCUDA ? 1 << 30 : 1 << 22;
 
     for (i64 number = 0; number < rows / along.size; number++) {
-      for (i64 start = 0; start < along.size; start += most_rows) {
+      for (i64 start = 0; start < along.size; start += max_rows) {
         i64 offsets[N + 1] = {}, rest = number;
         for (int d = 0; d < count; d++) {
           const i64 index = d == longest ? start : rest % dims[d].size;
@@ -70,9 +70,9 @@ class LeadingDims {
           for (int o = 0; o <= N; o++) offsets[o] += index * dims[d].strides[o];
         }
         const i64 left = along.size - start;
-        Line<N> line = {{}, left < most_rows ? left : most_rows, offsets[N], along.strides[N]};
-        for (int o = 0; o < N; o++) line.operands[o] = {operands[o].tensor->data() + offsets[o], along.strides[o]};
-        if (!run(line)) return false;
+        RowRange<N> range = {{}, left < max_rows ? left : max_rows, offsets[N], along.strides[N]};
+        for (int o = 0; o < N; o++) range.operands[o] = {operands[o].tensor->data() + offsets[o], along.strides[o]};
+        if (!run(range)) return false;
       }
     }
     return true;
@@ -80,7 +80,7 @@ class LeadingDims {
 
  private:
   // The tensor's first `dims` dimensions are these, or these flattened into one.
-  bool lead(const Tensor& tensor, int dims) const {
+  bool has_leading_dims(const Tensor& tensor, int dims) const {
     if (dims == 1 && tensor.size(0) == rows) return true;
     if (dims != leading) return false;
     for (int dim = 0; dim < dims; dim++)

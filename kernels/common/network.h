@@ -1,4 +1,4 @@
-// Branch-free sorting: Batcher's odd-even merge, for any length and any type with larger() and other_than().
+// Sorting networks: Batcher's odd-even merge, for any length and any type with larger() and smaller_given_larger().
 // The network is laid out by the compiler's front end, which is far quicker than having it inline a recursion.
 #pragma once
 #include "common/base.h"
@@ -49,13 +49,13 @@ struct Network {
     Wires merged = a.count ? a : b;
     if (a.count == 1 && b.count == 1 && keep > 0) {
       merged = {};
-      exchange(a.at[0], b.at[0], merged);
+      compare_exchange(a.at[0], b.at[0], merged);
     } else if (a.count && b.count && keep > 0) {
       const Wires even = merge(a.every_other(0), b.every_other(0), keep / 2 + 1);
       const Wires odd = merge(a.every_other(1), b.every_other(1), keep / 2);
       merged = {1, {even.at[0]}};
       for (int i = 0; i < odd.count || i + 1 < even.count; i++) {
-        if (i < odd.count && i + 1 < even.count) exchange(odd.at[i], even.at[i + 1], merged);
+        if (i < odd.count && i + 1 < even.count) compare_exchange(odd.at[i], even.at[i + 1], merged);
         else merged.append(i < odd.count ? odd.at[i] : even.at[i + 1]);
       }
     }
@@ -63,7 +63,7 @@ struct Network {
     return merged;
   }
 
-  INLINE constexpr void exchange(int high, int low, Wires& outputs) {
+  INLINE constexpr void compare_exchange(int high, int low, Wires& outputs) {
     const short layer = layers[high] > layers[low] ? layers[high] : layers[low];
     layers[high] = layers[low] = layer + 1;
     steps[step_count++] = {short(high), short(low), layer};
@@ -75,19 +75,19 @@ struct Network {
 template <class T>
 INLINE void order(T& high, T& low) {
   const T first = larger(high, low);
-  low = other_than(first, high, low);
+  low = smaller_given_larger(first, high, low);
   high = first;
 }
 
 // Longer lists would not fit the registers, and take seconds to compile unrolled.
-constexpr int LONGEST_UNROLLED = 32;
+constexpr int MAX_UNROLLED = 32;
 
 // The KEEP largest of a list whose first SORTED items already descend, descending.
 template <int KEEP, int SORTED = 0, class T, int N>
 INLINE Array<T, KEEP> largest(Array<T, N> list) {
   static_assert(KEEP <= N);
   Array<T, KEEP> sorted;
-  if constexpr (N <= LONGEST_UNROLLED) {
+  if constexpr (N <= MAX_UNROLLED) {
     constexpr Network<N, KEEP, SORTED> NETWORK;  // not static: NVRTC 13.0 would silently drop the steps
     UNROLL for (int i = 0; i < NETWORK.step_count; i++) order(list[NETWORK.steps[i].high], list[NETWORK.steps[i].low]);
     UNROLL for (int i = 0; i < KEEP; i++) sorted[i] = list[NETWORK.result.at[i]];

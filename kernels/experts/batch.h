@@ -1,11 +1,11 @@
-// What module_align's kernels are given.
+// What the kernels of moe_align and moe_sum are given.
 #pragma once
 #include "common/rows.h"
 
 namespace experts {
 
-// Which expert an id stands for.
-struct Experts {
+// Turns an id into an expert: checks its range, and applies expert_map.
+struct ExpertMap {
   const char* map;  // null for none
   int count;
   bool wide_map;
@@ -16,7 +16,7 @@ struct Experts {
     return map ? mapped(id) : id;
   }
 
-  // The same for address(0) to address(N - 1), with the loads side by side.
+  // The same for address(0) to address(N - 1), with all loads in flight at once.
   template <int N, class Address>
   INLINE Array<int, N> each_at(Address address, bool wide) const {
     Array<int, N> ids;
@@ -32,13 +32,14 @@ struct Experts {
 };
 
 // moe_align sorts positions, t * k + j. They are also the indices of `ids` and `kept`.
+// A block is `block_size` entries of `sorted`. A GPU's thread block is called a CTA where both occur.
 struct Alignment {
   const char* ids;
   int *sorted, *block_experts, *padded_total;
   int* kept;  // each position, or -1 if it is skipped; null if not wanted
-  Experts experts;
+  ExpertMap experts;
   u32 positions, block_size, sorted_length, blocks;
-  u32 placers, slice;  // how many of a GPU's thread blocks place positions, and how many each places
+  u32 scatter_ctas, slice;  // how many CTAs scatter positions, and how many positions each takes
   bool wide_ids, release_early;
 
   INLINE const char* address_of(u32 position) const { return ids + u64(position) * (4u << wide_ids); }
@@ -51,7 +52,7 @@ struct Summation {
   Rows input, output, ids;
   i64 slot_step, column_step, id_step;
   i64 columns;
-  Experts experts;
+  ExpertMap experts;
   u32 rows;
   int slots;
   bool wide_ids, release_early;

@@ -29,8 +29,8 @@ class AlignCall {
 
   bool check(DLDeviceType device_type) const {
     if (ids.view->device.device_type != device_type) return fail("RuntimeError", "this module is for another device");
-    const i64 most_runs = positions < experts ? positions : experts;
-    const i64 blocks = any_length ? (positions + most_runs * (block_size - 1)) / block_size
+    const i64 max_runs = positions < experts ? positions : experts;
+    const i64 blocks = any_length ? (positions + max_runs * (block_size - 1)) / block_size
                                   : (positions + experts * (block_size - 1) + block_size - 1) / block_size;
     return ids.check_id_dtype() && ids.check_memory(ids) && (!map || check_map(map, experts, ids)) &&
            check_output(sorted, blocks * block_size, any_length) && check_output(block_experts, blocks, any_length) &&
@@ -94,14 +94,14 @@ class SumCall {
   template <class Run>
   bool for_each_batch(Run run) const {
     const Operand operands[] = {{&input, 2}, {&output, 1}, {&ids, 1}};
-    return columns == 0 || leading.for_each_line(operands, [&](const Line<OPERANDS>& line) {
-      Summation job = {line.operands[INPUT], line.operands[OUTPUT], line.operands[IDS]};
+    return columns == 0 || leading.for_each_range(operands, [&](const RowRange<OPERANDS>& range) {
+      Summation job = {range.operands[INPUT], range.operands[OUTPUT], range.operands[IDS]};
       job.slot_step = input.byte_stride(slot_dim);
       job.column_step = input.step();
       job.id_step = ids ? ids.step() : 0;
       job.columns = columns;
       job.experts = {map.data(), int(experts), map.is_wide()};
-      job.rows = line.rows;
+      job.rows = range.rows;
       job.slots = slots;
       job.wide_ids = ids.is_wide();
       const i64 offsets = i64(job.input.data) | job.input.stride | job.slot_step | i64(job.output.data) |

@@ -1,4 +1,4 @@
-// moe_sum on a CPU. A piece of a row stays in the cache while its slots are added, in order.
+// moe_sum on a CPU. A tile of a row stays in the cache while its slots are added, in order.
 #pragma once
 #include <type_traits>
 
@@ -9,7 +9,7 @@
 namespace experts {
 
 template <Dtype DTYPE>
-class Piece {
+class RowTile {
   static constexpr int SIZE = size_of(DTYPE);
   using Stored = std::conditional_t<SIZE == 4, Words, Shorts>;
 
@@ -48,11 +48,11 @@ class Piece {
 template <Dtype DTYPE, class Args>
 int sum_on_cpu(const Args& args) {
   const auto run = [&](const Summation& job) {
-    constexpr int COLUMNS = Piece<DTYPE>::COLUMNS;
-    const i64 pieces = (job.columns + COLUMNS - 1) / COLUMNS, threads = args.threads;
+    constexpr int COLUMNS = RowTile<DTYPE>::COLUMNS;
+    const i64 tiles = (job.columns + COLUMNS - 1) / COLUMNS, threads = args.threads;
     const double worthwhile = 1 + double(job.rows) * job.columns * job.slots / VALUES_PER_TASK;
-    parallel_for(worthwhile < threads ? worthwhile : threads, job.rows * pieces,
-                 [&](int, i64 task) { Piece<DTYPE>::add_up(job, task / pieces, task % pieces * COLUMNS); });
+    parallel_for(worthwhile < threads ? worthwhile : threads, job.rows * tiles,
+                 [&](int, i64 task) { RowTile<DTYPE>::add_up(job, task / tiles, task % tiles * COLUMNS); });
     return true;
   };
   const SumCall<DTYPE, Args> call(args);

@@ -1,32 +1,32 @@
 // moe_align on a GPU: a stable counting sort in one launch, with no scratch memory.
 //
-// Every cluster counts all the ids for itself, and so learns where each expert's run starts without waiting for
-// another. The first blocks then place a slice of the positions each, and the others write the padding.
+// Every cluster makes its own histogram of all the ids, and so finds where each expert's run starts without waiting for
+// another. The first CTAs then scatter a slice of the positions each, and the others write the padding.
 #pragma once
 #include "common/gpu_block.h"
 #include "experts/batch.h"
 
 namespace experts {
 
-// A thread looks after one expert, so more than THREADS experts are sorted a page at a time.
+// A thread handles one expert, so the experts are sorted in pages of THREADS.
 template <int THREADS>
 class Aligner {
   static constexpr int WAVES = THREADS / wave::SIZE;
 
   struct Shared {
-    // This block's part in counting the positions before its cluster's slices, and those from there on.
+    // This CTA's partial histograms: of the positions before its cluster's slices, of the rest, and of its own slice.
     // Ids that are not on the page go to a last bin, which saves a branch.
     u32 earlier[THREADS + 1], later[THREADS + 1], in_slice[THREADS + 1];
     u32 totals[THREADS], block_ends[THREADS];
-    wave::Mask cells[WAVES][THREADS];  // the lanes of the wave that hold the expert; then, where they go
+    wave::Mask lane_masks[WAVES][THREADS];  // the lanes of the wave that hold the expert; then, where they go
   };
 
   const Alignment& job;
   Shared& shared;
   const u32 thread = threadIdx.x;
   const u32 slice_start = slice_bound(blockIdx.x), slice_end = slice_bound(blockIdx.x + 1);
-  const bool pads = blockIdx.x >= job.placers;
-  const u32 padder = blockIdx.x - job.placers, padders = gridDim.x - job.placers;
+  const bool pads = blockIdx.x >= job.scatter_ctas;
+  const u32 pad_cta = blockIdx.x - job.scatter_ctas, pad_ctas = gridDim.x - job.scatter_ctas;
   int first_expert = 0;  // of the page
   u32 first_block = 0;
 
@@ -40,7 +40,7 @@ class Aligner {
   INLINE Aligner(const Alignment& job, Shared& shared) : job(job), shared(shared) {}
 
   INLINE void sort() {
-    UNROLL for (int wave = 0; wave < WAVES; wave++) shared.cells[wave][thread] = 0;
+    UNROLL for (int wave = 0; wave < WAVES; wave++) shared.lane_masks[wave][thread] = 0;
     NO_UNROLL for (; first_expert < job.experts.count; first_expert += THREADS) {
       shared.earlier[thread] = shared.later[thread] = shared.in_slice[thread] = 0;
       __syncthreads();
@@ -51,15 +51,15 @@ class Aligner {
       const u32 total = count(before_slice), blocks = job.blocks_for(total);
       const int experts = min(THREADS, job.experts.count - first_expert);
       shared.totals[thread] = total;
-      block::running_sums<THREADS>(Array<u32, 1>{blocks}, experts, shared.block_ends);
-      // Past the sum's barriers this block has read the others' counts, so they may clear them, or exit.
-      if (cluster::size() > 1) cluster::publish_own_writes();
+      block::prefix_sums<THREADS>(Array<u32, 1>{blocks}, experts, shared.block_ends);
+      // Past the sum's barriers this CTA has read the others' counts, so they may clear them, or exit.
+      if (cluster::size() > 1) cluster::arrive_release();
       if (pads) pad_runs(experts);
       const u32 run_start = thread < experts ? (first_block + shared.block_ends[thread] - blocks) * job.block_size : 0;
       first_block += shared.block_ends[experts - 1];
       if (pads && first_expert + THREADS >= job.experts.count) pad_tail();
-      place(run_start + before_slice);
-      if (cluster::size() > 1) cluster::await_others();
+      scatter(run_start + before_slice);
+      if (cluster::size() > 1) cluster::wait();
     }
   }
 
@@ -78,15 +78,15 @@ class Aligner {
     }
   }
 
-  // How many positions this thread's expert has in all, and before the block's slice.
+  // How many positions this thread's expert has in all, and before the CTA's slice.
   INLINE u32 count(u32& before_slice) const {
     const int blocks = cluster::size(), rank = cluster::rank();
     const u32 cluster_start = slice_bound(blockIdx.x - rank);
-    const auto tally = [&](u32 position, u32 expert) {
+    const auto increment = [&](u32 position, u32 expert) {
       atomicAdd((position < cluster_start ? shared.earlier : shared.later) + expert, 1);
     };
-    if (job.positions <= THREADS) scan<1>(rank * THREADS + thread, job.positions, THREADS, tally);
-    else scan<8>(rank * THREADS + thread, job.positions, blocks * THREADS, tally);
+    if (job.positions <= THREADS) scan<1>(rank * THREADS + thread, job.positions, THREADS, increment);
+    else scan<8>(rank * THREADS + thread, job.positions, blocks * THREADS, increment);
     if (blocks == 1) {
       __syncthreads();
       before_slice = shared.earlier[thread];
@@ -95,7 +95,7 @@ class Aligner {
     scan<2>(slice_start + thread, slice_end, THREADS, [&](u32, u32 expert) { atomicAdd(shared.in_slice + expert, 1); });
     cluster::sync_own_writes();
     u32 total = before_slice = 0;
-    UNROLL for (int other = 0; other < cluster::LARGEST; other++) {
+    UNROLL for (int other = 0; other < cluster::MAX_SIZE; other++) {
       const Shared& theirs = *cluster::in_block(other & (blocks - 1), &shared);
       const u32 earlier = theirs.earlier[thread], later = theirs.later[thread], in_slice = theirs.in_slice[thread];
       if (other < blocks) before_slice += earlier + (other < rank ? in_slice : 0), total += earlier + later;
@@ -104,35 +104,35 @@ class Aligner {
   }
 
   // `cursor` is where the slice's next position goes, for this thread's expert.
-  INLINE void place(u32 cursor) const {
+  INLINE void scatter(u32 cursor) const {
     NO_UNROLL for (u32 first = slice_start; first < slice_end; first += THREADS) {
       const u32 position = first + thread;
       const int expert = position < slice_end ? job.expert_at(position) : -1;
       if (job.kept && position < slice_end) job.kept[position] = expert >= 0 ? position : -1;
       const bool takes_part = on_page(expert) < THREADS;
-      wave::Mask& cell = shared.cells[wave::index()][on_page(expert) % THREADS];
+      wave::Mask& mask = shared.lane_masks[wave::index()][on_page(expert) % THREADS];
 
-      if (takes_part) atomicOr(&cell, wave::Mask(1) << wave::lane());
+      if (takes_part) atomicOr(&mask, wave::Mask(1) << wave::lane());
       wave::sync();
-      const int rank_in_wave = takes_part ? bit_count(cell & wave::lanes_below()) : 0;
+      const int rank_in_wave = takes_part ? bit_count(mask & wave::lanes_below()) : 0;
       __syncthreads();
-      Array<wave::Mask, WAVES> holders;
-      UNROLL for (int wave = 0; wave < WAVES; wave++) holders[wave] = shared.cells[wave][thread];
+      Array<wave::Mask, WAVES> masks;
+      UNROLL for (int wave = 0; wave < WAVES; wave++) masks[wave] = shared.lane_masks[wave][thread];
       UNROLL for (int wave = 0; wave < WAVES; wave++) {
-        if (holders[wave]) shared.cells[wave][thread] = cursor;
-        cursor += bit_count(holders[wave]);
+        if (masks[wave]) shared.lane_masks[wave][thread] = cursor;
+        cursor += bit_count(masks[wave]);
       }
       __syncthreads();
-      if (takes_part) job.sorted[cell + rank_in_wave] = position;
+      if (takes_part) job.sorted[mask + rank_in_wave] = position;
       wave::sync();
-      if (takes_part && rank_in_wave == 0) cell = 0;
+      if (takes_part && rank_in_wave == 0) mask = 0;
       wave::sync();
     }
   }
 
-  // A wave fills up an expert's last block, and names its blocks.
+  // A wave pads an expert's last block, and writes the expert's entries of block_experts.
   INLINE void pad_runs(int experts) const {
-    NO_UNROLL for (int expert = padder + wave::index() * padders; expert < experts; expert += padders * WAVES) {
+    NO_UNROLL for (int expert = pad_cta + wave::index() * pad_ctas; expert < experts; expert += pad_ctas * WAVES) {
       const u32 first = first_block + (expert ? shared.block_ends[expert - 1] : 0);
       const u32 end = first_block + shared.block_ends[expert], filled = first * job.block_size + shared.totals[expert];
       fill(job.sorted, filled + wave::lane(), end * job.block_size, wave::SIZE, job.positions);
@@ -141,7 +141,7 @@ class Aligner {
   }
 
   INLINE void pad_tail() const {
-    const u32 own = padder * THREADS + thread, step = padders * THREADS;
+    const u32 own = pad_cta * THREADS + thread, step = pad_ctas * THREADS;
     fill(job.sorted, first_block * job.block_size + own, job.sorted_length, step, job.positions);
     fill(job.block_experts, first_block + own, job.blocks, step, -1);
     if (own == 0) *job.padded_total = first_block * job.block_size;

@@ -1,4 +1,4 @@
-// The host half of module_align on a GPU: check the call, size the grid, launch.
+// The host side of moe_align and moe_sum on a GPU: check the call, size the grid, launch.
 #pragma once
 #include "experts/call.h"
 
@@ -6,15 +6,15 @@ namespace experts {
 
 template <class Args>
 int align_on_gpu(const Args& args, const gpu::Variant* variants) {
-  constexpr u32 MOST_PLACERS = 96, PADDERS = 24;  // all run at once, and more would only repeat the counting
+  constexpr u32 MAX_SCATTER_CTAS = 96, PAD_CTAS = 24;  // all run at once; more would only repeat the counting
   const AlignCall<Args> call(args);
   if (!call.check(gpu::DEVICE_TYPE)) return -1;
   if (args.weights) return 0;  // the call is only to be checked
   Alignment job = call.alignment();
   const gpu::Variant variant = gpu::variant_for(job.positions, variants).fitted_to(call.device());
-  job.slice = gpu::pieces(job.positions, MOST_PLACERS * variant.threads) * variant.threads;
-  job.placers = job.slice ? gpu::pieces(job.positions, job.slice) : 0;
-  const u32 clusters = gpu::pieces(job.placers + PADDERS, variant.cluster);
+  job.slice = gpu::ceil_div_u32(job.positions, MAX_SCATTER_CTAS * variant.threads) * variant.threads;
+  job.scatter_ctas = job.slice ? gpu::ceil_div_u32(job.positions, job.slice) : 0;
+  const u32 clusters = gpu::ceil_div_u32(job.scatter_ctas + PAD_CTAS, variant.cluster);
   return variant.launch(call.device(), clusters * variant.cluster, job) ? 0 : -1;
 }
 
@@ -23,7 +23,7 @@ template <Dtype DTYPE>
 bool launch_sum(int device, Summation job, const gpu::Variant* variants) {
   constexpr int PER_VECTOR = 16 / size_of(DTYPE);
   const i64 threads = job.rows * (job.packed ? job.columns / PER_VECTOR : job.columns);
-  if (threads <= gpu::MOST_THREADS) {
+  if (threads <= gpu::MAX_THREADS) {
     const gpu::Variant& variant = gpu::variant_for(job.rows, variants);
     return variant.launch(device, (threads + variant.threads - 1) / variant.threads, job);
   }

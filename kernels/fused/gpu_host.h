@@ -1,5 +1,5 @@
-// The host half of module_fused. A call has a router's arguments and then its own. Its result is whether it was served:
-// layouts that one launch cannot take are left to Python, which takes two steps.
+// The host side of `gate` and `route_and_align`. Python gets True if the call was served, and None for a layout that
+// one launch cannot take. It then takes two steps.
 #pragma once
 #include <sys/random.h>
 
@@ -14,14 +14,14 @@ inline int served(TVMFFIAny* result, bool launched) {
   return launched ? 0 : -1;
 }
 
-// See gpu_gate.h. No half is 0, as a broken seal's are.
-inline u64 random_seal() {
+// See gpu_gate.h. Neither half is 0, which marks a cleared tag.
+inline u64 random_tag() {
   u64 bits = 0x9e3779b97f4a7c15;
   (void)!getrandom(&bits, sizeof bits, GRND_NONBLOCK);
   return bits | 1ull << 32 | 1;
 }
 
-inline bool is_in_whole_runs(Rows rows, i64 step, Dtype dtype) {
+inline bool is_vector_aligned(Rows rows, i64 step, Dtype dtype) {
   return step == size_of(dtype) && (reinterpret_cast<i64>(rows.data) | rows.stride) % 16 == 0;
 }
 
@@ -45,23 +45,23 @@ int gate_on_gpu(const Args& args, const gpu::Variant* variants, TVMFFIAny* resul
 
   Projection job = {};
   job.weight = {weight.data(), weight.byte_stride(0)};
-  if (!call.is_one_batch(job) || depth % DEPTH_RUN || !is_in_whole_runs(job.logits, job.logit_step, HIDDEN) ||
-      !is_in_whole_runs(job.weight, weight.step(), WEIGHT))
+  if (!call.is_one_batch(job) || depth % DEPTH_RUN || !is_vector_aligned(job.logits, job.logit_step, HIDDEN) ||
+      !is_vector_aligned(job.weight, weight.step(), WEIGHT))
     return 0;
   const gpu::Variant& variant = gpu::variant_for(job.rows, variants);
-  // Up to a block for each multiprocessor of a large GPU. The row count has no say, so it changes no bit.
-  constexpr int MOST_BLOCKS = 128, SHORTEST_SLICE = 512, WIDEST_STEP = 64;
-  const int slices = at_most(at_most(MOST_SLICES, MOST_BLOCKS / COLUMN_TILES), ceil_div(depth, SHORTEST_SLICE));
-  job.slice_depth = ceil_div(depth, slices * WIDEST_STEP) * WIDEST_STEP;
+  // Up to a block for each multiprocessor of a large GPU. The split ignores the row count, which thus changes no bit.
+  constexpr int MAX_BLOCKS = 128, MIN_SLICE = 512, MAX_STEP = 64;
+  const int slices = at_most(at_most(MAX_SLICES, MAX_BLOCKS / COLUMN_TILES), ceil_div(depth, MIN_SLICE));
+  job.slice_depth = ceil_div(depth, slices * MAX_STEP) * MAX_STEP;
   job.slices = ceil_div(depth, job.slice_depth);
-  if (!weight.holds(WEIGHT) || weight.size(0) != COLUMNS ||
-      scratch.elements() * scratch.item_size() < i64(sizeof(Letter)) * job.rows * job.slices * ceil_div(COLUMNS, 2))
-    return fail("RuntimeError", "this module was built for another weight, or needs more mailboxes"), -1;
+  const i64 scratch_bytes = i64(sizeof(PartialSums)) * job.rows * job.slices * ceil_div(COLUMNS, 2);
+  if (!weight.holds(WEIGHT) || weight.size(0) != COLUMNS || scratch.elements() * scratch.item_size() < scratch_bytes)
+    return fail("RuntimeError", "this module was built for another weight, or needs more scratch memory"), -1;
 
-  static const u64 seal = random_seal();
-  job.seal = seal;
+  static const u64 tag = random_tag();
+  job.tag = tag;
   job.depth = depth;
-  job.letters = reinterpret_cast<Letter*>(scratch.data());
+  job.partials = reinterpret_cast<PartialSums*>(scratch.data());
   job.logits_out = args.logits.data();
   job.linear_bias = linear_bias.data();
   job.linear_bias_step = linear_bias ? linear_bias.step() : 0;
@@ -85,16 +85,16 @@ int route_and_align_on_gpu(const Args& args, const gpu::Variant* variants, TVMFF
   job.packed = routing::is_packed<Op>(job);
   job.alignment = align.alignment();
   job.divide_by(job.alignment.block_size);
-  job.block_each = !Op::HASHED && !args.expert_map && job.rows <= job.alignment.block_size;
+  job.one_block_per_expert = !Op::HASHED && !args.expert_map && job.rows <= job.alignment.block_size;
 
   // More blocks write the padding sooner, and all of them must run at once.
-  constexpr u32 PER_BLOCK = 512, MOST_BLOCKS = 64;
+  constexpr u32 PER_BLOCK = 512, MAX_BLOCKS = 64;
   const gpu::Variant& variant = gpu::variant_for(job.rows, variants);
   if (variant.fitted_to(call.device()).cluster < variant.cluster) return 0;  // its teams would be too few for the rows
-  const u32 wanted = at_most(MOST_BLOCKS, gpu::pieces(job.alignment.sorted_length, PER_BLOCK));
-  const u32 blocks = gpu::pieces(wanted, variant.cluster) * variant.cluster;
-  job.sorted_share = gpu::pieces(job.alignment.sorted_length, blocks * 32) * 32;
-  job.blocks_share = gpu::pieces(job.alignment.blocks, blocks);
+  const u32 wanted = at_most(MAX_BLOCKS, gpu::ceil_div_u32(job.alignment.sorted_length, PER_BLOCK));
+  const u32 blocks = gpu::ceil_div_u32(wanted, variant.cluster) * variant.cluster;
+  job.sorted_per_cta = gpu::ceil_div_u32(job.alignment.sorted_length, blocks * 32) * 32;
+  job.blocks_per_cta = gpu::ceil_div_u32(job.alignment.blocks, blocks);
   return served(result, variant.launch(call.device(), blocks + variant.cluster, job));
 }
 

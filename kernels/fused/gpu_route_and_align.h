@@ -1,57 +1,57 @@
 // `route_and_align` on a GPU, for up to 64 tokens.
 //
-// Every cluster routes all the rows for itself, and each of its blocks learns all the picks. A block then writes its
-// own share of the outputs: padding first, while the logits are on their way, and then the positions that land there.
-// The time is that of the longest chain of instructions. So half of a block routes while the other half pads, and the
-// weights are left to a last cluster, which has no share.
+// Every cluster routes all the rows for itself, and each of its blocks gets all the picks. A block then writes its own
+// slice of the outputs: padding first, while the logits are loading, and then the positions that belong there.
+// The time is that of the longest chain of instructions. So half of a block routes while the other half pads, and a
+// last cluster, which has no slice, writes the weights and ids.
 #pragma once
 #include "fused/jobs.h"
 #include "routing/gpu_team.h"
 
 namespace fused {
 
-// A block's part of an output.
-class OwnShare {
+// A thread block's part of an output.
+class OutputSlice {
   int* values;
-  u32 whole, share, first;
+  u32 total, length, first;
 
  public:
-  INLINE OwnShare(int* values, u32 whole, u32 share)
-      : values(values), whole(whole), share(share), first(blockIdx.x * share) {
-    // They would crowd AMD's scalar registers while the row is routed.
-    hold_in_each_lane(this->values, this->whole, this->share, first);
+  INLINE OutputSlice(int* values, u32 total, u32 length)
+      : values(values), total(total), length(length), first(blockIdx.x * length) {
+    // They would use up AMD's scalar registers while the row is routed.
+    keep_in_vgprs(this->values, this->total, this->length, first);
   }
 
   INLINE void fill(u32 thread, u32 threads, int value) const {
-    NO_UNROLL for (u32 at = first + thread; at < min(first + share, whole); at += threads) values[at] = value;
+    NO_UNROLL for (u32 at = first + thread; at < min(first + length, total); at += threads) values[at] = value;
   }
   INLINE void store_if(bool condition, u32 at, int value) const {
-    if (condition & (at - first < share)) values[at] = value;
+    if (condition & (at - first < length)) values[at] = value;
   }
 };
 
 // A block has a power of two of threads, and a cluster two teams for each row.
-template <class Picker, class Op, int LANES, int MOST_THREADS, int MOST_ROWS>
+template <class Picker, class Op, int LANES, int MAX_THREADS, int MAX_ROWS>
 class RouteAndAlign {
   static constexpr int WIDTH = Op::K + Op::SHARED_IDS, EXPERTS = Op::EXPERTS + Op::SHARED_IDS;
-  static constexpr int MOST_TEAMS = MOST_THREADS / 2 / LANES, WORDS = ceil_power_of_two(ceil_div(EXPERTS, 32));
+  static constexpr int MAX_TEAMS = MAX_THREADS / 2 / LANES, WORDS = ceil_power_of_two(ceil_div(EXPERTS, 32));
   static constexpr int PER_LANE = ceil_div(EXPERTS, wave::SIZE), BINS = PER_LANE * wave::SIZE;
-  static_assert(MOST_ROWS <= 64 && MOST_ROWS * WIDTH <= RoutedAlignment::MOST_POSITIONS && WIDTH <= LANES);
-  using Team = routing::Team<Op, LANES, MOST_THREADS / 2, routing::Layout::any>;
+  static_assert(MAX_ROWS <= 64 && MAX_ROWS * WIDTH <= RoutedAlignment::MAX_POSITIONS && WIDTH <= LANES);
+  using Team = routing::Team<Op, LANES, MAX_THREADS / 2, routing::Layout::any>;
 
   struct Shared {
     alignas(16) u32 counts[BINS], first_blocks[BINS];
     alignas(8) u32 tokens[BINS][2];    // a bit for each token that has the expert
     u32 used[WORDS];                   // a bit for each expert that has a token
-    int picked[MOST_TEAMS * WIDTH];    // by this block's teams
-    short experts[MOST_ROWS * WIDTH];  // of every position
+    int picked[MAX_TEAMS * WIDTH];    // by this block's teams
+    short experts[MAX_ROWS * WIDTH];  // of every position
   };
 
   const RoutedAlignment& job;
   Shared& shared;
   const experts::Alignment& out = job.alignment;
-  const OwnShare sorted{out.sorted, out.sorted_length, job.sorted_share};
-  const OwnShare block_experts{out.block_experts, out.blocks, job.blocks_share};
+  const OutputSlice sorted{out.sorted, out.sorted_length, job.sorted_per_cta};
+  const OutputSlice block_experts{out.block_experts, out.blocks, job.blocks_per_cta};
   const u32 half = blockDim.x / 2, teams = half / LANES;
 
   INLINE RouteAndAlign(const RoutedAlignment& job, Shared& shared) : job(job), shared(shared) {}
@@ -71,25 +71,25 @@ class RouteAndAlign {
     const u32 row = cluster::rank() * teams + threadIdx.x / LANES;
     const bool routes = threadIdx.x < half && row - wave::lane() / LANES < job.rows;  // the same for a whole wave
     Team team(job, row);
-    team.weighs = blockIdx.x + cluster::size() >= gridDim.x;
+    team.writes_weights = blockIdx.x + cluster::size() >= gridDim.x;
     const bool has_pick = threadIdx.x < half && row < job.rows && team.lane < WIDTH;
     int pick = -1;  // which is skipped
     if (routes) {
       const typename Team::Picks picks = team.template pick<Picker>();
-      if (team.weighs) team.store(picks);
+      if (team.writes_weights) team.store(picks);
       if (has_pick && !team.padded) pick = team.lane < Op::K ? picks.ids[0] : Op::EXPERTS - Op::K + team.lane;
       if (out.experts.map) pick = out.experts.mapped(pick);
     } else if (threadIdx.x >= half) {
       sorted.fill(threadIdx.x - half, half, out.positions);
       block_experts.fill(threadIdx.x - half, half, -1);
     }
-    if (team.weighs) return;
-    if (MOST_ROWS <= MOST_TEAMS || cluster::size() == 1)
+    if (team.writes_weights) return;
+    if (MAX_ROWS <= MAX_TEAMS || cluster::size() == 1)
       return align<false, 1>(has_pick ? row * WIDTH + team.lane : out.positions, {pick});
 
     if (has_pick) shared.picked[threadIdx.x / LANES * WIDTH + team.lane] = pick;
     cluster::sync_own_writes();
-    constexpr int PER_THREAD = ceil_div(cluster::LARGEST * WIDTH, 2 * LANES);
+    constexpr int PER_THREAD = ceil_div(cluster::MAX_SIZE * WIDTH, 2 * LANES);
     Array<int, PER_THREAD> experts;
     UNROLL for (int i = 0; i < PER_THREAD; i++) {
       const u32 position = threadIdx.x + i * blockDim.x, block = position / WIDTH >> lowest_set_bit(teams);
@@ -97,25 +97,25 @@ class RouteAndAlign {
       experts[i] = position < out.positions ? *cluster::in_block(block, picked) : -1;
     }
     align<true>(threadIdx.x, experts);
-    cluster::await_others();
+    cluster::wait();
   }
 
   // A thread has the experts of some positions, which lie blockDim.x apart.
   template <bool IN_CLUSTER, int N>
   INLINE void align(u32 first_position, const Array<int, N>& experts) const {
     const bool has_work = wave::any(first_position < out.positions);
-    UNROLL for (int i = 0; i < N; i++) tally(first_position + i * blockDim.x, experts[i]);
+    UNROLL for (int i = 0; i < N; i++) count_position(first_position + i * blockDim.x, experts[i]);
     __syncthreads();
-    if constexpr (IN_CLUSTER) cluster::let_others_leave();
+    if constexpr (IN_CLUSTER) cluster::arrive_relaxed();
 
-    if (job.block_each) {  // then an expert's block is its rank among those that are used
+    if (job.one_block_per_expert) {  // then an expert's block is its rank among those that are used
       if (!has_work) return;
-      const u32 own = bit_count(shared.used[wave::lane() % WORDS]), before = wave::sum_before<WORDS>(own);
+      const u32 own = bit_count(shared.used[wave::lane() % WORDS]), before = wave::exclusive_sum<WORDS>(own);
       UNROLL for (int i = 0; i < N; i++) {
         const u32 position = first_position + i * blockDim.x, expert = max(experts[i], 0);
         const u32 in_word = bit_count(shared.used[expert / 32] & ~(~0u << expert % 32));
-        const u32 block = wave::team_read<WORDS>(before, expert / 32) + in_word;
-        place(position, experts[i], block, earlier_tokens(position, expert), 0);
+        const u32 block = wave::team_shuffle<WORDS>(before, expert / 32) + in_word;
+        scatter(position, experts[i], block, earlier_tokens(position, expert), 0);
       }
       if (blockIdx.x == 0 && threadIdx.x == WORDS - 1) *out.padded_total = (before + own) * out.block_size;
       return;
@@ -128,21 +128,21 @@ class RouteAndAlign {
     __syncthreads();
     UNROLL for (int i = 0; i < N; i++) {
       const u32 first_block = shared.first_blocks[max(experts[i], 0)];
-      place(first_position + i * blockDim.x, experts[i], first_block, ranks[i], job.blocks_for(ranks[i]));
+      scatter(first_position + i * blockDim.x, experts[i], first_block, ranks[i], job.blocks_for(ranks[i]));
     }
   }
 
-  INLINE void tally(u32 position, int expert) const {
+  INLINE void count_position(u32 position, int expert) const {
     const u32 token = position / WIDTH;
-    if (!job.block_each && position < out.positions) shared.experts[position] = expert;
+    if (!job.one_block_per_expert && position < out.positions) shared.experts[position] = expert;
     if (expert < 0) return;
     atomicOr(&shared.tokens[expert][token / 32], 1u << token % 32);
-    if (job.block_each) atomicOr(&shared.used[expert / 32], 1u << expert % 32);
+    if (job.one_block_per_expert) atomicOr(&shared.used[expert / 32], 1u << expert % 32);
     else atomicAdd(&shared.counts[expert], 1);
   }
 
   // The expert's earlier positions have `begun` so many blocks.
-  INLINE void place(u32 position, int expert, u32 first_block, u32 rank, u32 begun) const {
+  INLINE void scatter(u32 position, int expert, u32 first_block, u32 rank, u32 begun) const {
     sorted.store_if(expert >= 0, first_block * out.block_size + rank, position);
     block_experts.store_if((expert >= 0) & (begun * out.block_size == rank), first_block + begun, expert);
   }
@@ -152,14 +152,14 @@ class RouteAndAlign {
     const int first = wave::lane() * PER_LANE;
     Array<u32, PER_LANE + 1> before = {};
     UNROLL for (int i = 0; i < PER_LANE; i++) before[i + 1] = before[i] + job.blocks_for(shared.counts[first + i]);
-    const u32 start = wave::sum_before(before[PER_LANE]);
+    const u32 start = wave::exclusive_sum(before[PER_LANE]);
     UNROLL for (int i = 0; i < PER_LANE; i++) shared.first_blocks[first + i] = start + before[i];
     if (blockIdx.x == 0 && wave::lane() == wave::SIZE - 1)
       *out.padded_total = (start + before[PER_LANE]) * out.block_size;
   }
 
   INLINE u32 count_tokens(int expert, u64 among) const {
-    const u32 low = shared.tokens[expert][0], high = MOST_ROWS > 32 ? shared.tokens[expert][1] : 0;
+    const u32 low = shared.tokens[expert][0], high = MAX_ROWS > 32 ? shared.tokens[expert][1] : 0;
     return bit_count(low & u32(among)) + bit_count(high & u32(among >> 32));
   }
 

@@ -1,6 +1,6 @@
 // A wave's tile of the gate's product: TILE_COLUMNS rows of the weight by TOKENS hidden rows, summed in float32.
 //
-// The wave is eight squads of lanes. Each squad has a pair of the weight's rows, and in each step its lanes take
+// The wave is eight groups of lanes. Each group has a pair of the weight's rows, and in each step its lanes take
 // neighbouring runs of them.
 #pragma once
 #include "common/gpu_load.h"
@@ -12,9 +12,9 @@ INLINE void multiply_tiles(float (&sums)[2][2], const u32* a_upper, const u32* a
 
 namespace fused {
 
-constexpr int SQUADS = TILE_COLUMNS / 2, SQUAD_LANES = wave::SIZE / SQUADS;
-INLINE int own_squad() { return wave::lane() / SQUAD_LANES; }
-INLINE int lane_in_squad() { return wave::lane() % SQUAD_LANES; }
+constexpr int LANE_GROUPS = TILE_COLUMNS / 2, GROUP_LANES = wave::SIZE / LANE_GROUPS;
+INLINE int lane_group() { return wave::lane() / GROUP_LANES; }
+INLINE int lane_in_group() { return wave::lane() % GROUP_LANES; }
 
 struct alignas(8) PairOfSums {
   float columns[2];
@@ -56,25 +56,25 @@ struct ScalarTile {
     }
   }
 
-  INLINE void store(PairOfSums (&out)[TOKENS][SQUADS]) {
+  INLINE void store(PairOfSums (&out)[TOKENS][LANE_GROUPS]) {
     UNROLL for (int t = 0; t < TOKENS; t++) {
-      UNROLL for (float& sum : sums[t].columns) sum = wave::team_sum<SQUAD_LANES>(sum);
-      if (lane_in_squad() == 0) out[t][own_squad()] = sums[t];
+      UNROLL for (float& sum : sums[t].columns) sum = wave::team_sum<GROUP_LANES>(sum);
+      if (lane_in_group() == 0) out[t][lane_group()] = sums[t];
     }
   }
 };
 
-// For one 16-bit dtype, on tensor cores. A squad reads two tokens. A sum may take its terms in any order, so the runs
-// are multiplied as they were loaded.
+// For one 16-bit dtype, on tensor cores. A lane group reads two tokens. A sum may take its terms in any order, so the
+// runs are multiplied as they were loaded.
 template <Dtype DTYPE, Dtype WEIGHT>
 struct TensorTile {
   static_assert(DTYPE == WEIGHT && size_of(DTYPE) == 2);
-  static constexpr int TOKENS = TENSOR_TILE_TOKENS, LANE_TOKENS = TOKENS / SQUADS, STEPS_IN_FLIGHT = 4;
+  static constexpr int TOKENS = TENSOR_TILE_TOKENS, LANE_TOKENS = TOKENS / LANE_GROUPS, STEPS_IN_FLIGHT = 4;
   using Hidden = DepthRun<DTYPE>;
   using Weight = Hidden;
   float sums[LANE_TOKENS][2][2] = {};
 
-  static INLINE int token(int i) { return i * SQUADS + own_squad(); }
+  static INLINE int token(int i) { return i * LANE_GROUPS + lane_group(); }
 
   INLINE void add(const Weight (&weights)[2], const Hidden (&hidden)[LANE_TOKENS], int) {
     UNROLL for (int word = 0; word < 4; word += 2) {
@@ -84,10 +84,10 @@ struct TensorTile {
     }
   }
 
-  INLINE void store(PairOfSums (&out)[TOKENS][SQUADS]) const {
+  INLINE void store(PairOfSums (&out)[TOKENS][LANE_GROUPS]) const {
     UNROLL for (int i = 0; i < LANE_TOKENS; i++) {
       UNROLL for (int j = 0; j < 2; j++)
-        out[i * SQUADS + 2 * lane_in_squad() + j][own_squad()] = {sums[i][0][j], sums[i][1][j]};
+        out[i * LANE_GROUPS + 2 * lane_in_group() + j][lane_group()] = {sums[i][0][j], sums[i][1][j]};
     }
   }
 };

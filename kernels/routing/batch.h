@@ -1,4 +1,4 @@
-// What a routing kernel is given. The compile-time half is the struct Op, in templates/routing/op.j2.
+// What a routing kernel is given. Its compile-time parameters are the struct Op of templates/routing/op.j2.
 #pragma once
 #include "common/rows.h"
 

@@ -41,8 +41,8 @@ class Call {
   template <class Run>
   bool for_each_batch(Run run) const {
     const Operand operands[] = {{&logits, 1}, {&weights, 1}, {&ids, 1}, {&sources, 1}, {&padding, 0}, {&token_ids, 0}};
-    return leading.for_each_line(operands, [&](const Line<OPERANDS>& line) {
-      Batch batch = make_batch(line);
+    return leading.for_each_range(operands, [&](const RowRange<OPERANDS>& range) {
+      Batch batch = make_batch(range);
       return run(batch);
     });
   }
@@ -99,20 +99,20 @@ class Call {
            token_ids.check_id_dtype() && leading.check_one_per_row(token_ids, "token");
   }
 
-  Batch make_batch(const Line<OPERANDS>& line) const {
+  Batch make_batch(const RowRange<OPERANDS>& range) const {
     Batch batch = {};
-    batch.logits = line.operands[LOGITS];
-    batch.weights = line.operands[WEIGHTS];
-    batch.ids = line.operands[IDS];
-    batch.sources = line.operands[SOURCES];
-    batch.padding = line.operands[PADDING];
+    batch.logits = range.operands[LOGITS];
+    batch.weights = range.operands[WEIGHTS];
+    batch.ids = range.operands[IDS];
+    batch.sources = range.operands[SOURCES];
+    batch.padding = range.operands[PADDING];
     batch.bias = bias.data();
     batch.num_valid = num_valid.data();
     batch.logit_step = logits.step();
     batch.bias_step = bias ? bias.step() : 0;
-    batch.rows = line.rows;
-    batch.first_token = line.first;
-    batch.token_step = line.step;
+    batch.rows = range.rows;
+    batch.first_token = range.first;
+    batch.token_step = range.step;
     batch.tokens = tokens;
     batch.scale = args.scale;
     batch.wide_ids = ids.is_wide();
@@ -121,7 +121,7 @@ class Call {
     batch.shared_weight = args.shared_weight;
     if constexpr (Op::CAPPED) batch.cap = args.softcap, batch.inverse_cap = 1 / batch.cap;
     if constexpr (Op::HASHED) {
-      batch.hash = {line.operands[TOKEN_IDS], {hash_table.data(), hash_table.byte_stride(0)}, hash_table.step(),
+      batch.hash = {range.operands[TOKEN_IDS], {hash_table.data(), hash_table.byte_stride(0)}, hash_table.step(),
                     u32(hash_table.size(0)), token_ids.is_wide(), hash_table.is_wide()};
     }
     return batch;

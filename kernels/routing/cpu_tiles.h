@@ -1,5 +1,5 @@
 // The CPU router. A tile of WIDTH rows is transposed so that each vector lane routes one row, without branches.
-// Every row thus meets the same instructions, wherever it lies in a batch.
+// Every row thus gets the same instructions, wherever it lies in a batch.
 #pragma once
 #include <stdlib.h>
 
@@ -23,15 +23,15 @@ struct Tile {
 
   INLINE void route(const Batch& batch, const float* bias, u32 first, int rows) {
     // Without groups the best logit is the first pick, and need not be searched for.
-    constexpr bool PEAK_IS_PICKED = !Scorer::RANKS_SCORES && !Op::HASHED && GROUPS == 1;
+    constexpr bool MAX_IS_PICKED = !Scorer::RANKS_SCORES && !Op::HASHED && GROUPS == 1;
     Scorer scorer{batch};
     load(scorer, bias, first, rows);
-    const auto prepare_softmax = [&](Floats peak) {
-      scorer.set_peak(peak);
+    const auto prepare_softmax = [&](Floats row_max) {
+      scorer.set_row_max(row_max);
       if constexpr (Scorer::NEEDS_TOTAL)
         scorer.set_total(sum<E>([&](int expert) { return scorer.term(logits[expert]); }));
     };
-    if constexpr (Scorer::SOFTMAX && !PEAK_IS_PICKED) prepare_softmax(largest_logits());
+    if constexpr (Scorer::SOFTMAX && !MAX_IS_PICKED) prepare_softmax(row_maxima());
 
     if constexpr (Op::HASHED) {
       look_up(batch.hash, first, rows);
@@ -42,7 +42,7 @@ struct Tile {
       experts.select(rows);
     }
 
-    if constexpr (Scorer::SOFTMAX && PEAK_IS_PICKED) prepare_softmax(gather(logits, experts.ids[0]));
+    if constexpr (Scorer::SOFTMAX && MAX_IS_PICKED) prepare_softmax(gather(logits, experts.ids[0]));
     for (int rank = 0; rank < K; rank++) {
       const Ints ids = experts.ids[rank];
       if constexpr (Op::HASHED) scores[rank] = ids < 0 ? Floats{} : scorer.score(gather(logits, larger(ids, Ints{})));
@@ -55,10 +55,10 @@ struct Tile {
   }
 
  private:
-  INLINE Floats largest_logits() const {
-    Floats peak = splat(-LARGEST_FLOAT);
-    for (int expert = 0; expert < E; expert++) peak = larger(logits[expert], peak);
-    return peak;
+  INLINE Floats row_maxima() const {
+    Floats row_max = splat(-LARGEST_FLOAT);
+    for (int expert = 0; expert < E; expert++) row_max = larger(logits[expert], row_max);
+    return row_max;
   }
 
   INLINE void look_up(const HashTable& hash, u32 first, int rows) {
@@ -76,9 +76,9 @@ struct Tile {
       groups.keys[group] = best.group_key<Op>();
     }
     groups.select(rows);
-    const Ints last = groups.ids[TOP_GROUPS - 1], floor = gather(groups.keys, last);
+    const Ints last = groups.ids[TOP_GROUPS - 1], cutoff = gather(groups.keys, last);
     for (int group = 0; group < GROUPS; group++) {
-      const Ints kept = (groups.keys[group] > floor) | ((groups.keys[group] == floor) & (group <= last));
+      const Ints kept = (groups.keys[group] > cutoff) | ((groups.keys[group] == cutoff) & (group <= last));
       Ints* keys = experts.keys + group * GROUP_SIZE;
       for (int i = 0; i < GROUP_SIZE; i++) keys[i] = kept ? keys[i] : Ints{} + LOWEST_INT;
     }
@@ -100,7 +100,7 @@ struct Tile {
 
   // Lanes past the last row repeat it.
   INLINE void load(const Scorer& scorer, const float* bias, u32 first, int rows) {
-    constexpr bool LONG_WAY_TO_LOGITS = Op::CAPPED || Op::BIAS_ON_LOGITS;  // too long to unroll
+    constexpr bool SECOND_PASS = Op::CAPPED || Op::BIAS_ON_LOGITS;  // then Scorer::logit is too long to unroll
     const Batch& batch = scorer.batch;
     const i64 step = batch.logit_step;
     for (int start = 0; start < COLUMNS; start += SQUARE_COLUMNS) {
@@ -122,10 +122,10 @@ struct Tile {
       transpose(square);
       UNROLL for (int i = 0; i < at_most(COLUMNS, SQUARE_COLUMNS); i++) {
         const Floats stored = decode<Op::LOGITS>(square[i / PER_WORD], i % PER_WORD);
-        logits[start + i] = LONG_WAY_TO_LOGITS ? stored : scorer.logit(stored, Floats{});
+        logits[start + i] = SECOND_PASS ? stored : scorer.logit(stored, Floats{});
       }
     }
-    for (int column = 0; LONG_WAY_TO_LOGITS && column < COLUMNS; column++)
+    for (int column = 0; SECOND_PASS && column < COLUMNS; column++)
       logits[column] = scorer.logit(logits[column], splat(Op::BIAS_ON_LOGITS && column < E ? bias[column] : 0));
   }
 

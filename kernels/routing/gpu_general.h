@@ -1,6 +1,6 @@
 // The GPU router for any E, k and groups: a block a row, with no memory but its own shared memory.
-// A small k is sieved out. Otherwise it finds the key of the next PAGE-th rank by radix selection, gathers the keys
-// down to it and sorts them.
+// For a small k it ranks the few candidates above a cutoff. Otherwise it takes PAGE ranks at a time: it finds the last
+// one's key by radix selection, gathers the keys down to that and sorts them.
 #pragma once
 #include "common/gpu_block.h"
 #include "routing/gpu_row.h"
@@ -19,24 +19,24 @@ INLINE void for_own_experts(Visit visit) {
   }
 }
 
-// Puts the ids of the K best in order, unless ties or crowding leave more candidates than threads.
-// Each wave has K / WAVES peaks of its lanes that reach the floor, so K keys do.
+// Puts the ids of the K best in order, or returns false if there are more candidates than threads.
+// In each wave K / WAVES of the lanes' maxima reach the cutoff, so at least K keys do.
 template <int EXPERTS, int K, int THREADS, class KeyOf>
 INLINE bool sieve(KeyOf key_of_expert, int* winners) {
   __shared__ u64 candidates[THREADS];
   __shared__ int count;
   if (threadIdx.x == 0) count = 0;
-  int peak = LOWEST_INT, floor;
-  for_own_experts<EXPERTS, THREADS>([&](int expert) { peak = larger(peak, key_of_expert(expert)); });
+  int own_max = LOWEST_INT, cutoff;
+  for_own_experts<EXPERTS, THREADS>([&](int expert) { own_max = larger(own_max, key_of_expert(expert)); });
   UNROLL for (int round = 0; round < ceil_div(K, THREADS / wave::SIZE); round++) {
-    floor = wave::team_max<wave::SIZE>(peak);
-    if (peak == floor) peak = LOWEST_INT;
+    cutoff = wave::team_max<wave::SIZE>(own_max);
+    if (own_max == cutoff) own_max = LOWEST_INT;
   }
-  floor = ~block::max<THREADS>(~floor);
+  cutoff = ~block::max<THREADS>(~cutoff);
   for_own_experts<EXPERTS, THREADS>([&](int expert) {
     const int key = key_of_expert(expert);
-    if (key < floor) return;
-    if (const int slot = take_slots(&count, 1); slot < THREADS) candidates[slot] = LongKey::make(key, expert);
+    if (key < cutoff) return;
+    if (const int slot = reserve_slots(&count, 1); slot < THREADS) candidates[slot] = LongKey::make(key, expert);
   });
   __syncthreads();
   if (count > THREADS) return false;
@@ -73,9 +73,9 @@ INLINE const u32* best_groups(const Row<Op>& row) {
     return LongKey::make(FEW ? stored_keys[group] : best_of(group, 0, 1).template group_key<Op>(), group);
   };
   for (int word = threadIdx.x; word < WORDS; word += THREADS) kept[word] = 0;
-  const u64 floor = block::threshold<THREADS, LongKey::BITS>(GROUPS, Op::TOP_GROUPS, key_of_group);
+  const u64 cutoff = block::radix_select<THREADS, LongKey::BITS>(GROUPS, Op::TOP_GROUPS, key_of_group);
   for (int group = threadIdx.x; group < GROUPS; group += THREADS) {
-    if (key_of_group(group) >= floor) atomicOr(&kept[group / 32], 1u << group % 32);
+    if (key_of_group(group) >= cutoff) atomicOr(&kept[group / 32], 1u << group % 32);
   }
   __syncthreads();
   return kept;
@@ -105,20 +105,20 @@ INLINE void for_each_winner(const Row<Op>& row, Take take) {
   }
 
   const auto key_of_expert = [&](int expert) { return LongKey::make(short_key(expert), expert); };
-  u64 ceiling = ~0ull;
+  u64 limit = ~0ull;
   for (int done = 0; done < K; done += PAGE) {
     const int count = at_most(PAGE, K - done);
     if (thread == 0) gathered = 0;
     for (int i = count + thread; i < PAGE; i += THREADS) page[i] = 0;
-    const u64 floor = block::threshold<THREADS, LongKey::BITS>(E, done + count, key_of_expert);
+    const u64 cutoff = block::radix_select<THREADS, LongKey::BITS>(E, done + count, key_of_expert);
     for (int expert = thread; expert < E; expert += THREADS) {
       const u64 key = key_of_expert(expert);
-      if (floor <= key && key < ceiling) page[atomicAdd(&gathered, 1)] = key;
+      if (cutoff <= key && key < limit) page[atomicAdd(&gathered, 1)] = key;
     }
     block::sort<THREADS>(page);
     for (int i = thread; i < count; i += THREADS) take(done + i, LongKey::id(page[i]));
     __syncthreads();
-    ceiling = floor;
+    limit = cutoff;
   }
 }
 
@@ -131,9 +131,9 @@ INLINE void route_general(const Batch& batch) {
   release_next_kernel_if(batch.release_early);
 
   if constexpr (Scorer<Op>::SOFTMAX) {
-    float peak = -LARGEST_FLOAT;
-    for_own_experts<E, THREADS>([&](int expert) { peak = larger(row.logit_of(expert), peak); });
-    row.set_peak(value_of(block::max<THREADS>(key_of(peak))));
+    float own_max = -LARGEST_FLOAT;
+    for_own_experts<E, THREADS>([&](int expert) { own_max = larger(row.logit_of(expert), own_max); });
+    row.set_row_max(value_of(block::max<THREADS>(key_of(own_max))));
   }
   if constexpr (Scorer<Op>::NEEDS_TOTAL) {
     double total = 0;  // a float would drift over a thread's hundreds of terms
@@ -141,7 +141,7 @@ INLINE void route_general(const Batch& batch) {
     row.set_total(block::sum<THREADS>(total));
   }
 
-  // The scores wait in the output until their sum is known.
+  // The output holds the scores until their sum is known.
   const bool padded = batch.is_padding<Op>(blockIdx.x);
   const Destination out = batch.destination(blockIdx.x);
   double own_sum = 0;

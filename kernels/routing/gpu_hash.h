@@ -5,7 +5,7 @@
 namespace routing {
 
 struct HashPicker {
-  static constexpr bool SPARE_WAVES_LEAVE = false;
+  static constexpr bool SPARE_WAVES_EXIT = false;
 
   template <class Team>
   static INLINE typename Team::Picks pick(Team& team) {

@@ -1,4 +1,4 @@
-// The host half of a GPU router: check the call, pick a kernel by row count, launch.
+// The host side of a GPU router: check the call, pick a kernel by row count, launch.
 #pragma once
 #include "routing/call.h"
 

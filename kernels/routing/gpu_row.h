@@ -40,7 +40,7 @@ struct Row : Scorer<Op> {
 template <int LANES>
 INLINE BestTwo across_team(BestTwo best) {
   UNROLL for (int distance = 1; distance < LANES; distance *= 2) {
-    best.add(BestTwo{wave::exchange(best.first, distance), wave::exchange(best.second, distance)});
+    best.add(BestTwo{wave::shuffle_xor(best.first, distance), wave::shuffle_xor(best.second, distance)});
   }
   return best;
 }

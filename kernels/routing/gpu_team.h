@@ -1,5 +1,6 @@
-// How the tuned GPU routers begin and end. A team of LANES lanes holds a row in registers, and rank r of the results
-// in slot r / LANES of lane r % LANES. No sum depends on LANES, so every kernel and team size gives the same bits.
+// The loads, scoring and stores that the tuned GPU routers share. Each supplies a Picker, which selects the experts.
+// A team of LANES lanes holds a row in registers, and rank r of the results in slot r / LANES of lane r % LANES.
+// No sum depends on LANES, so every kernel and team size gives the same bits.
 #pragma once
 #include "routing/gpu_row.h"
 
@@ -24,14 +25,14 @@ struct FixedPointSum {
 
 // Always pairs value i with i + half of a power of two, as wave::team_sum does.
 template <int N>
-INLINE float sum_by_halves(const Array<float, N>& values) {
+INLINE float tree_sum(const Array<float, N>& values) {
   if constexpr (N == 1) {
     return values[0];
   } else {
     constexpr int HALF = ceil_power_of_two(N) / 2;
     Array<float, HALF> sums;
     UNROLL for (int i = 0; i < HALF; i++) sums[i] = i + HALF < N ? values[i] + values[i + HALF] : values[i];
-    return sum_by_halves(sums);
+    return tree_sum(sums);
   }
 }
 
@@ -47,34 +48,37 @@ struct Picks {
   float sum;
 };
 
-// The teams lie in the first MOST_THREADS threads of a block.
-template <class Op_, int LANES_, int MOST_THREADS_, Layout LAYOUT>
+// The teams lie in the first MAX_THREADS threads of a block.
+template <class Op_, int LANES_, int MAX_THREADS_, Layout LAYOUT>
 class Team {
   const Batch& batch;
 
  public:
   using Op = Op_;
-  using Deal = ::Deal<Op::EXPERTS, LANES_, Op::LOGITS, Op::GROUPS>;
+  using LaneMap = ::LaneMap<Op::EXPERTS, LANES_, Op::LOGITS, Op::GROUPS>;
   using Scorer = routing::Scorer<Op>;
-  static constexpr int LANES = LANES_, MOST_THREADS = MOST_THREADS_;
-  static constexpr int PER_LANE = Deal::PER_LANE, SLOTS = ceil_div(Op::K, LANES);
+  static constexpr int LANES = LANES_, MAX_THREADS = MAX_THREADS_;
+  static constexpr int PER_LANE = LaneMap::PER_LANE, SLOTS = ceil_div(Op::K, LANES);
   using Picks = routing::Picks<SLOTS>;
   static_assert(Op::EXPERTS < 2048, "FixedPointSum would overflow");
 
   const int lane = threadIdx.x % LANES;
   const u32 index;
   Row<Op> row;
-  Share<Deal, Op::LOGITS> logits;
-  Share<Deal, Op::BIAS> biases;
+  Fragment<LaneMap, Op::LOGITS> logits;
+  Fragment<LaneMap, Op::BIAS> biases;
   bool padded;
-  bool weighs = true;  // false if only the ids are wanted
+  bool writes_weights = true;  // false if only the ids are wanted
 
-  // Teams past the last row repeat it and store nothing, which keeps their wave together.
+  // Teams past the last row repeat it and store nothing, which keeps their wave converged.
   INLINE Team(const Batch& batch, u32 number, const char* staged = nullptr)
       : batch(batch), index(min(number, batch.rows - 1)),
         row(batch, STAGED ? staged : batch.logits[index], LAYOUT != Layout::any, LAYOUT == Layout::packed),
         is_spare(number != index) {
-    if constexpr (LANES == wave::SIZE) pin(out.weights), pin(out.ids), pin(out.sources), pin(is_spare);
+    if constexpr (LANES == wave::SIZE) {
+      keep_in_register(out.weights), keep_in_register(out.ids), keep_in_register(out.sources);
+      keep_in_register(is_spare);
+    }
     const u64 lookup = Op::HASHED ? u64(batch.hash.token_ids[index]) | batch.hash.vocabulary : 0;
     await_previous_kernel(STAGED ? nullptr : own_logits, own_biases, batch.padding[index], out.weights, out.ids,
                           out.sources, out.source, batch.release_early, lookup);
@@ -88,9 +92,9 @@ class Team {
   INLINE Picks pick() {
     if constexpr (READS_ROW && STAGED) load_logits();
     if constexpr (Scorer::NEEDS_TOTAL) {
-      float peak = -LARGEST_FLOAT;
-      UNROLL for (int i = 0; i < PER_LANE; i++) peak = larger(logit(i), peak);
-      row.set_peak(value_of(wave::team_max<LANES>(key_of(peak))));
+      float own_max = -LARGEST_FLOAT;
+      UNROLL for (int i = 0; i < PER_LANE; i++) own_max = larger(logit(i), own_max);
+      row.set_row_max(value_of(wave::team_max<LANES>(key_of(own_max))));
       FixedPointSum total;
       UNROLL for (int i = 0; i < PER_LANE; i++) total.add(row.term(logit(i)));
       row.set_total(total.team_total<LANES>());
@@ -103,11 +107,11 @@ class Team {
   INLINE float bias(int item) const { return Scorer::HAS_BIAS ? biases[item] : 0.0f; }
   INLINE float logit(int item) const { return row.logit(logits[item], bias(item)); }
 
-  // The sum_by_halves of the K ranks.
+  // The tree_sum of the K ranks.
   INLINE float sum(Array<float, SLOTS> scores) const {
     UNROLL for (int slot = 0; slot < SLOTS; slot++) scores[slot] = slot * LANES + lane < Op::K ? scores[slot] : 0.0f;
-    if (!Op::RENORMALIZE || !weighs) return 0.0f;
-    return wave::team_sum<at_most(LANES, ceil_power_of_two(Op::K))>(sum_by_halves(scores));
+    if (!Op::RENORMALIZE || !writes_weights) return 0.0f;
+    return wave::team_sum<at_most(LANES, ceil_power_of_two(Op::K))>(tree_sum(scores));
   }
 
   INLINE void store(const Picks& picks) const {
@@ -121,8 +125,8 @@ class Team {
 
  private:
   static constexpr bool STAGED = LAYOUT == Layout::staged, READS_ROW = !Op::HASHED || Scorer::NEEDS_TOTAL;
-  const char* own_logits = row.values + Deal::lane_part(lane) * row.logit_step;
-  const char* own_biases = Scorer::HAS_BIAS ? batch.bias + Deal::lane_part(lane) * row.bias_step : nullptr;
+  const char* own_logits = row.values + LaneMap::lane_part(lane) * row.logit_step;
+  const char* own_biases = Scorer::HAS_BIAS ? batch.bias + LaneMap::lane_part(lane) * row.bias_step : nullptr;
   Destination out = batch.destination(index, lane);
   int is_spare;
 
@@ -130,11 +134,11 @@ class Team {
 };
 
 // A kernel that only routes.
-template <class Picker, class Op, int LANES, int MOST_THREADS, Layout LAYOUT>
+template <class Picker, class Op, int LANES, int MAX_THREADS, Layout LAYOUT>
 INLINE void route_rows(const Batch& batch) {
   const u32 number = blockIdx.x * (blockDim.x / LANES) + threadIdx.x / LANES;
-  if (Picker::SPARE_WAVES_LEAVE && LANES == wave::SIZE && number >= batch.rows) return;
-  Team<Op, LANES, MOST_THREADS, LAYOUT> team(batch, number);
+  if (Picker::SPARE_WAVES_EXIT && LANES == wave::SIZE && number >= batch.rows) return;
+  Team<Op, LANES, MAX_THREADS, LAYOUT> team(batch, number);
   team.store(team.template pick<Picker>());
 }
 

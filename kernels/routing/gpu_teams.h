@@ -7,13 +7,13 @@
 namespace routing {
 
 struct TeamsPicker {
-  static constexpr bool SPARE_WAVES_LEAVE = false;
+  static constexpr bool SPARE_WAVES_EXIT = false;
 
   template <class Team>
   static INLINE typename Team::Picks pick(Team& team) {
     using Op = typename Team::Op;
     using Scorer = routing::Scorer<Op>;
-    using Selection = ::Selection<typename Team::Deal, Op::K, Scorer::SHORT_KEYS, Team::MOST_THREADS>;
+    using Selection = ::Selection<typename Team::LaneMap, Op::K, Scorer::SHORT_KEYS, Team::MAX_THREADS>;
     constexpr int LANES = Team::LANES, PER_LANE = Team::PER_LANE, SLOTS = Team::SLOTS;
     static_assert(Op::GROUPS == 1 && !Op::HASHED);
 
@@ -27,7 +27,7 @@ struct TeamsPicker {
     };
     const Selection picks(make_keys(), team.lane, [&] {
       // Small teams run with many rows, where fewer registers let more waves overlap their loads.
-      if constexpr (LANES < wave::SIZE && !Scorer::HAS_BIAS) forget_loads(), team.load_logits();
+      if constexpr (LANES < wave::SIZE && !Scorer::HAS_BIAS) compiler_barrier(), team.load_logits();
       return make_keys();
     });
 
@@ -39,8 +39,8 @@ struct TeamsPicker {
       else picked[slot] = team.row.logit_of(ids[slot]);
     }
     if constexpr (Scorer::SOFTMAX && !Scorer::NEEDS_TOTAL) {
-      if constexpr (Scorer::SHORT_KEYS) team.row.set_peak(team.logits.value_of_short_key(picks.best));
-      else team.row.set_peak(wave::team_read<LANES>(picked[0], 0));
+      if constexpr (Scorer::SHORT_KEYS) team.row.set_row_max(team.logits.value_of_short_key(picks.best));
+      else team.row.set_row_max(wave::team_shuffle<LANES>(picked[0], 0));
     }
     UNROLL for (int slot = 0; slot < SLOTS; slot++) scores[slot] = team.row.score(picked[slot]);
     return {ids, scores, team.sum(scores)};

@@ -20,9 +20,9 @@ struct Scorer {
   static constexpr bool SHORT_KEYS = Op::LOGITS != Dtype::float32 && !HAS_BIAS && !Op::CAPPED && !IDENTITY;
 
   const Batch& batch;
-  Floats peak, inverse_total;  // of the row, for softmax
+  Floats row_max, inverse_total;  // of the row, for softmax
 
-  // NaN becomes -inf, unless it must reach the merit, where a bias lifts the one and not the other. A cap keeps both.
+  // NaN becomes -inf, unless it must reach rank_value(), where a bias lifts only -inf. A cap keeps both.
   INLINE Floats logit(Floats stored, Floats bias) const {
     Floats x = stored;
     if constexpr (Op::CAPPED) x = x >= -LARGEST_FLOAT ? soft_cap(x, batch.cap, batch.inverse_cap) : x;
@@ -30,16 +30,18 @@ struct Scorer {
     return KEEPS_NAN ? x : without_nan(x);
   }
 
-  // A finite peak keeps infinities from meeting in term().
-  INLINE void set_peak(Floats logit) { peak = finite(logit); }
+  // A finite maximum avoids inf - inf in term().
+  INLINE void set_row_max(Floats logit) { row_max = finite(logit); }
   INLINE void set_total(Floats sum_of_terms) { inverse_total = normalizer(sum_of_terms); }
   INLINE Floats term(Floats logit) const { return zero_for_nan(term_or_nan(logit)); }
   INLINE Floats score(Floats logit) const { return IDENTITY ? logit : zero_for_nan(score_or_nan(logit)); }
 
   // What an expert is ranked by. It may be NaN, which key() makes -inf.
-  INLINE Floats merit(Floats logit, Floats bias) const { return RANKS_SCORES ? score_or_nan(logit) + bias : logit; }
+  INLINE Floats rank_value(Floats logit, Floats bias) const {
+    return RANKS_SCORES ? score_or_nan(logit) + bias : logit;
+  }
   INLINE Ints key(Floats logit, Floats bias) const {
-    return key_of(KEEPS_NAN ? without_nan(merit(logit, bias)) : logit);
+    return key_of(KEEPS_NAN ? without_nan(rank_value(logit, bias)) : logit);
   }
 
   // `sum` is that of the picks' scores.
@@ -53,7 +55,7 @@ struct Scorer {
   static INLINE Floats shared_weight(Floats logit) { return sigmoid(without_nan(logit)); }
 
  private:
-  INLINE Floats term_or_nan(Floats logit) const { return exponential(below_infinity(logit) - peak); }
+  INLINE Floats term_or_nan(Floats logit) const { return exponential(below_infinity(logit) - row_max); }
 
   INLINE Floats score_or_nan(Floats logit) const {
     if constexpr (IDENTITY) return logit;
@@ -71,11 +73,11 @@ struct Scorer {
   static INLINE Floats finite(Floats x) { return smaller(larger(x, splat(-LARGEST_FLOAT)), splat(LARGEST_FLOAT)); }
 };
 
-// The two best merits in a part of a group. A NaN would spoil the second.
+// The two best rank values in a part of a group. A NaN would spoil the second.
 struct BestTwo {
   Floats first = splat(float_from(NEGATIVE_INFINITY_BITS)), second = first;
 
-  INLINE void add(Floats merit) { second = larger(second, smaller(first, merit)), first = larger(merit, first); }
+  INLINE void add(Floats value) { second = larger(second, smaller(first, value)), first = larger(value, first); }
   INLINE void add(BestTwo other) { second = larger(second, other.second), add(other.first); }
 
   template <class Op>

@@ -1,4 +1,4 @@
-// What a kernel of module_sample is given.
+// What the kernels of topk, sample and mask_logits are given.
 #pragma once
 #include "common/rows.h"
 

@@ -1,4 +1,4 @@
-// Checks the arguments of a call to module_sample and cuts it into batches of evenly spaced rows, for every backend.
+// Checks the arguments of a sampling operator and cuts it into batches of evenly spaced rows, for every backend.
 #pragma once
 #include "common/leading_dims.h"
 #include "sampling/batch.h"
@@ -47,8 +47,8 @@ class Call {
   bool for_each_batch(Run run) const {
     Operand operands[OPERANDS] = {{&logits, 1}, {&values, HAS_COLUMNS}, {&ids, HAS_COLUMNS}};
     for (int option = 0; option < ENTROPY; option++) operands[FIRST_OPTION + option] = {options[option], 0};
-    return leading.for_each_line(operands, [&](const Line<OPERANDS>& line) {
-      Batch batch = make_batch(line);
+    return leading.for_each_range(operands, [&](const RowRange<OPERANDS>& range) {
+      Batch batch = make_batch(range);
       return run(batch);
     });
   }
@@ -94,23 +94,23 @@ class Call {
            (!output.overlaps_itself() || output.refuse("ValueError", "strides", "have elements that do not overlap"));
   }
 
-  Batch make_batch(const Line<OPERANDS>& line) const {
+  Batch make_batch(const RowRange<OPERANDS>& range) const {
     Batch batch = {};
-    batch.logits = line.operands[LOGITS];
-    batch.values = line.operands[VALUES];
-    batch.ids = line.operands[IDS];
+    batch.logits = range.operands[LOGITS];
+    batch.values = range.operands[VALUES];
+    batch.ids = range.operands[IDS];
     batch.logit_step = logits.step();
     batch.value_step = HAS_COLUMNS ? values.step() : 0;
-    batch.first_row = line.first;
-    batch.row_step = line.step;
-    batch.rows = line.rows;
+    batch.first_row = range.first;
+    batch.row_step = range.step;
+    batch.rows = range.rows;
     batch.columns = columns();
     const u64 numbers[OPTIONS] = {float32_bits(args.temperature.number), u64(args.top_k.number),
                                   float32_bits(args.top_p.number),       float32_bits(args.min_p.number),
                                   u64(args.seed.number),                 u64(args.offset.number),
                                   u64(args.entropy.number)};
     for (int option = 0; option < OPTIONS; option++) {
-      const Rows rows = option == ENTROPY ? Rows{options[option]->data(), 0} : line.operands[FIRST_OPTION + option];
+      const Rows rows = option == ENTROPY ? Rows{options[option]->data(), 0} : range.operands[FIRST_OPTION + option];
       batch.options[option] = {rows, numbers[option], type_of(option)};
     }
     batch.negate = OPERATOR == Operator::topk && args.variant;

@@ -1,10 +1,10 @@
-// The CPU kernels of module_sample. A thread takes a row at a time.
+// The CPU kernels of topk, sample and mask_logits. A thread takes a row at a time.
 #pragma once
 #include <stdlib.h>
 
 #include "common/cpu_threads.h"
 #include "sampling/call.h"
-#include "sampling/cpu_tally.h"
+#include "sampling/cpu_cdf.h"
 
 namespace sampling {
 
@@ -25,27 +25,27 @@ struct Job {
   }
 
   void sample() const {
-    const Request request = read_request();
-    const bool has_token = with_tally(request, [&](auto& tally, Key floor, const Scale& scale) {
-      const Draw draw = filter_and_draw(tally, floor, scale, request);
+    const Params params = read_params();
+    const bool has_token = with_cdf(params, [&](auto& cdf, Key cutoff, const Scale& scale) {
+      const Draw draw = filter_and_draw(cdf, cutoff, scale, params);
       if (batch.report != Report::raw_logprob) return store_token(batch, number, draw, scale);
-      const Scale raw(scale.peak, 1);
-      store_token(batch, number, {draw.key, RowTally<Row<DTYPE>>{row, raw, scratch}.weigh(LOWEST_FINITE_KEY)}, raw);
+      const Scale raw(scale.row_max, 1);
+      store_token(batch, number, {draw.key, RowCdf<Row<DTYPE>>{row, raw, scratch}.total_mass(LOWEST_FINITE_KEY)}, raw);
     });
     if (!has_token) store_failure(batch, number);
   }
 
   void mask_logits() const {
-    const Request request = read_request();
+    const Params params = read_params();
     Key kept = LOWEST_FINITE_KEY;
-    with_tally(request, [&](auto& tally, Key floor, const Scale& scale) {
-      kept = filter(tally, floor, scale, request, false).floor;
+    with_cdf(params, [&](auto& cdf, Key cutoff, const Scale& scale) {
+      kept = filter(cdf, cutoff, scale, params, false).cutoff;
     });
     store_masked(kept);
   }
 
  private:
-  void store_masked(Key floor) const {
+  void store_masked(Key cutoff) const {
     constexpr int SIZE = size_of(DTYPE), RUN = 64;
     constexpr u32 MASKED = negative_infinity_bits(DTYPE);
     const Row<DTYPE> row = this->row;  // a copy that the stores cannot alias
@@ -53,51 +53,51 @@ struct Job {
     const i64 step = batch.value_step;
     for (int first = 0; first < row.columns; first += RUN) {
       const int end = at_most(row.columns, first + RUN);
-      if (step == SIZE && end == first + RUN && row.peak(first, end) < value_in(floor)) {
+      if (step == SIZE && end == first + RUN && row.max_of(first, end) < value_in(cutoff)) {
         UNROLL for (int i = 0; i < RUN; i++) store_bits<DTYPE>(out + first * SIZE + i * SIZE, MASKED);
         continue;
       }
       for (int start = first; start < end; start += WIDTH) {
-        const Ints stays = reaches(row.values(start), start, floor);
+        const Ints stays = reaches(row.values(start), start, cutoff);
         for (int i = start; i < at_most(end, start + WIDTH); i++)
           store_bits<DTYPE>(out + i * step, MASKED ^ ((MASKED ^ row.bits_at(i)) & stays[i - start]));
       }
     }
   }
 
-  Request read_request() const {
+  Params read_params() const {
     u64 bits[OPTIONS];
     for (int option = 0; option < OPTIONS; option++) bits[option] = batch.options[option].bits(number);
     return {batch, number, bits};
   }
 
-  int sorted_best(int k, Key floor) const {
-    const int count = shortlist(row, k, floor, scratch.keys, scratch.chunks);
+  int sorted_best(int k, Key cutoff) const {
+    const int count = select_top_k(row, k, cutoff, scratch.keys, scratch.chunks);
     std::sort(scratch.keys, scratch.keys + count, std::greater<>());
     return count;
   }
 
-  // Calls use(tally, the floor that top-k sets, scale), unless nothing is above -inf.
+  // Calls use(cdf, the cutoff that top-k sets, scale), unless nothing is above -inf.
   template <class Use>
-  bool with_tally(const Request& request, Use use) const {
+  bool with_cdf(const Params& params, Use use) const {
     const Key* keys = scratch.keys;
-    if (request.top_k <= LONGEST_LIST) {
-      const int count = sorted_best(request.top_k, LOWEST_FINITE_KEY);
+    if (params.top_k <= MAX_LIST_K) {
+      const int count = sorted_best(params.top_k, LOWEST_FINITE_KEY);
       if (count == 0) return false;
-      const Scale scale(value_key_in(keys[0]), request.coldness);
-      u64 running[LONGEST_LIST];
-      Ranked tally = weigh_list(keys, count, scale, running);
-      use(tally, keys[count - 1], scale);
+      const Scale scale(value_key_in(keys[0]), params.inverse_temperature);
+      u64 cumulative[MAX_LIST_K];
+      SortedCdf cdf = cdf_of_list(keys, count, scale, cumulative);
+      use(cdf, keys[count - 1], scale);
       return true;
     }
-    const int peak = key_of(row.peak(0, row.columns));
-    if (peak < value_key_in(LOWEST_FINITE_KEY)) return false;
-    Key floor = LOWEST_FINITE_KEY;
-    if (request.top_k < row.columns)
-      floor = *std::min_element(keys, keys + shortlist(row, request.top_k, floor, scratch.keys, scratch.chunks));
-    const Scale scale(peak, request.coldness);
-    RowTally<Row<DTYPE>> tally = {row, scale, scratch};
-    use(tally, floor, scale);
+    const int row_max = key_of(row.max_of(0, row.columns));
+    if (row_max < value_key_in(LOWEST_FINITE_KEY)) return false;
+    Key cutoff = LOWEST_FINITE_KEY;
+    if (params.top_k < row.columns)
+      cutoff = *std::min_element(keys, keys + select_top_k(row, params.top_k, cutoff, scratch.keys, scratch.chunks));
+    const Scale scale(row_max, params.inverse_temperature);
+    RowCdf<Row<DTYPE>> cdf = {row, scale, scratch};
+    use(cdf, cutoff, scale);
     return true;
   }
 };

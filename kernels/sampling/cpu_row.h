@@ -1,5 +1,5 @@
-// Reading a row of logits on the CPU, and finding its best k tokens. As on the GPU, one read keeps each chunk's peak,
-// and only the k chunks with the best peaks are read again.
+// Reading a row of logits on the CPU, and finding its best k tokens. As on the GPU, one pass finds the chunk maxima,
+// and only the k chunks with the largest are read again.
 #pragma once
 #include <algorithm>
 #include <functional>
@@ -49,39 +49,39 @@ struct Row {
     return token_key(key_of(without_nan(decode<DTYPE>(Words{bits_at(index)}, 0)[0] * sign)), index);
   }
 
-  INLINE float peak(int first, int end) const {
+  INLINE float max_of(int first, int end) const {
     constexpr int STRIDE = 4 * WIDTH;  // four chains hide the latency of a maximum
     const Floats lowest = splat(float_from(NEGATIVE_INFINITY_BITS));
-    Array<Floats, 4> peaks = {lowest, lowest, lowest, lowest};
+    Array<Floats, 4> maxima = {lowest, lowest, lowest, lowest};
     for (; is_packed(end) && first + STRIDE <= end; first += STRIDE) {
-      UNROLL for (int i = 0; i < 4; i++) peaks[i] = larger(packed(first + i * WIDTH) * sign, peaks[i]);
+      UNROLL for (int i = 0; i < 4; i++) maxima[i] = larger(packed(first + i * WIDTH) * sign, maxima[i]);
     }
-    for (; first < end; first += WIDTH) peaks[0] = larger(values(first), peaks[0]);
-    return largest_lane(larger(larger(peaks[0], peaks[1]), larger(peaks[2], peaks[3])));
+    for (; first < end; first += WIDTH) maxima[0] = larger(values(first), maxima[0]);
+    return largest_lane(larger(larger(maxima[0], maxima[1]), larger(maxima[2], maxima[3])));
   }
 };
 
-// All ones for each of the tokens from `first` on whose key reaches the floor, which is finite.
-INLINE Ints reaches(Floats x, int first, Key floor) {
+// All ones for each of the tokens from `first` on whose key reaches the cutoff, which is finite.
+INLINE Ints reaches(Floats x, int first, Key cutoff) {
   Ints indices;
   UNROLL for (int i = 0; i < WIDTH; i++) indices[i] = i;
-  const Ints past_floor = indices + first > index_in(floor);  // -1 where a tie with the floor is not enough
-  return key_of(x) + past_floor >= value_key_in(floor);
+  const Ints past_cutoff = indices + first > index_in(cutoff);  // -1 where a tie with the cutoff is not enough
+  return key_of(x) + past_cutoff >= value_key_in(cutoff);
 }
 
 // Moves the best k keys to the front, with the least of them last.
-NO_INLINE inline void bring_forward(Key* keys, int count, int k) {
+NO_INLINE inline void partition_top_k(Key* keys, int count, int k) {
   std::nth_element(keys, keys + k - 1, keys + count, std::greater<>());
 }
 
 // Drops most of the keys that are not among the best k, with few branches, and returns how many are left. The k-th
 // best of 2k groups' maxima is a close bound.
-inline int thin_out(Key* keys, int count, int k, Key* maxima) {
+inline int prune(Key* keys, int count, int k, Key* maxima) {
   const int groups = 2 * k;
   std::copy_n(keys, groups, maxima);
   for (int first = groups; first + groups <= count; first += groups)
     for (int i = 0; i < groups; i++) maxima[i] = larger(maxima[i], keys[first + i]);
-  bring_forward(maxima, groups, k);
+  partition_top_k(maxima, groups, k);
   const Key bound = maxima[k - 1];
   int left = 0;
   for (int i = 0; i < count; i++) {
@@ -91,10 +91,10 @@ inline int thin_out(Key* keys, int count, int k, Key* maxima) {
   return left;
 }
 
-// Puts the best k keys that reach `floor` at the front of `keys`, in no order, and returns their number.
+// Puts the best k keys that reach `cutoff` at the front of `keys`, in no order, and returns their number.
 // `keys` has room for the whole row, and `chunks` for a key for every WIDTH columns.
 template <class Row>
-int shortlist(const Row& row, int k, Key floor, Key* keys, Key* chunks) {
+int select_top_k(const Row& row, int k, Key cutoff, Key* keys, Key* chunks) {
   int span = 128, listed = 0, count = 0;
   while (span > WIDTH && row.columns / span < 4 * k) span /= 2;
   // One core gets more from memory if it reads at several places at once.
@@ -103,29 +103,29 @@ int shortlist(const Row& row, int k, Key floor, Key* keys, Key* chunks) {
   for (int start = 0; start < part; start += span) {
     for (int first = start; first < row.columns; first += part) {
       const int end = at_most(row.columns, first + span);
-      chunks[listed] = token_key(key_of(row.peak(first, end)), end - 1);  // its best token's key is at least this
-      listed += chunks[listed] >= floor;
+      chunks[listed] = token_key(key_of(row.max_of(first, end)), end - 1);  // its best token's key is at least this
+      listed += chunks[listed] >= cutoff;
     }
   }
-  if (listed >= 8 * k) listed = thin_out(chunks, listed, k, keys);
+  if (listed >= 8 * k) listed = prune(chunks, listed, k, keys);
   if (listed >= k) {
-    bring_forward(chunks, listed, k);
-    floor = chunks[k - 1];
+    partition_top_k(chunks, listed, k);
+    cutoff = chunks[k - 1];
     listed = k;
   }
   for (int chunk = 0; chunk < listed; chunk++) {
     const int last = index_in(chunks[chunk]);
     for (int first = last & -span; first <= last; first += WIDTH) {
       const Floats x = row.values(first);
-      if (largest_lane(x) < value_in(floor)) continue;
+      if (largest_lane(x) < value_in(cutoff)) continue;
       const Ints value_keys = key_of(x);
       for (int i = 0; i < at_most(WIDTH, last + 1 - first); i++) {
         keys[count] = token_key(value_keys[i], first + i);
-        count += keys[count] >= floor;
+        count += keys[count] >= cutoff;
       }
     }
   }
-  if (count > k) bring_forward(keys, count, k);
+  if (count > k) partition_top_k(keys, count, k);
   return at_most(k, count);
 }
 

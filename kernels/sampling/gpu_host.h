@@ -1,14 +1,14 @@
-// The host half of module_sample on a GPU: check the call, choose how many blocks share a row, launch.
+// The host side of the sampling operators on a GPU: check the call, choose how many blocks share a row, launch.
 #pragma once
 #include "sampling/call.h"
 
 namespace sampling {
 
 // topk sorts a long list a page at a time. While the GPU has blocks to spare, more clusters share a row's pages.
-inline void share_pages(Batch& batch, gpu::Variant& variant) {
-  constexpr int BLOCKS = 128, SHORTEST_PART = 512, LONG_PART = 4096;
+inline void split_pages(Batch& batch, gpu::Variant& variant) {
+  constexpr int BLOCKS = 128, MIN_PART = 512, LONG_PART = 4096;
   const u64 k = batch.options[TOP_K].number;
-  for (; k > 4 * SHORTEST_PART && k >> batch.part_shift > SHORTEST_PART; batch.part_shift++) {
+  for (; k > 4 * MIN_PART && k >> batch.part_shift > MIN_PART; batch.part_shift++) {
     // Only 15 clusters of 8 run at once, and 30 of 4.
     if ((u64(batch.rows) * variant.cluster << batch.part_shift) * 2 <= BLOCKS - (variant.cluster > 2)) continue;
     if (variant.cluster == 1 || k >> batch.part_shift <= LONG_PART) break;
@@ -18,14 +18,14 @@ inline void share_pages(Batch& batch, gpu::Variant& variant) {
 
 template <Operator OPERATOR, Dtype DTYPE, class Args>
 int select_on_gpu(const Args& args, const gpu::Variant* variants) {
-  constexpr int LEAST_COLUMNS_PER_BLOCK = 4096;  // fewer do not repay a cluster's barriers
+  constexpr int MIN_COLUMNS_PER_BLOCK = 4096;  // fewer are not worth a cluster's barriers
   const Call<OPERATOR, DTYPE, Args> call(args);
   const auto launch = [&](Batch& batch) {
     gpu::Variant variant = gpu::variant_for(batch.rows, variants);
     variant.threads = THREADS;
-    while (variant.cluster > 1 && batch.columns < int(variant.cluster) * LEAST_COLUMNS_PER_BLOCK) variant.cluster /= 2;
+    while (variant.cluster > 1 && batch.columns < int(variant.cluster) * MIN_COLUMNS_PER_BLOCK) variant.cluster /= 2;
     variant = variant.fitted_to(call.device());
-    if (OPERATOR == Operator::topk) share_pages(batch, variant);
+    if (OPERATOR == Operator::topk) split_pages(batch, variant);
     return variant.launch(call.device(), batch.rows * variant.cluster << batch.part_shift, batch);
   };
   return call.check(gpu::DEVICE_TYPE) && call.for_each_batch(launch) ? 0 : -1;

@@ -1,4 +1,4 @@
-// Gathering a few of a row's keys into a list in shared memory, which every block of the crew gets whole.
+// Gathering a few of a row's keys into a list in shared memory, which every block of the BlockGroup gets whole.
 #pragma once
 #include "common/gpu_cluster.h"
 #include "sampling/gpu_row.h"
@@ -14,52 +14,53 @@ INLINE void clear_list() {
   __syncthreads();
 }
 
-// A bit for each place of the handful whose value and index pass the test.
-template <class Handful, class Test>
-INLINE u32 places_where(const Handful& handful, Test passes) {
+// A bit for each place of the fragment whose value and index pass the test.
+template <class Fragment, class Test>
+INLINE u32 places_where(const Fragment& fragment, Test passes) {
   u32 places = 0;
-  UNROLL for (int i = 0; i < handful.SIZE; i++) places = set_bit_if(passes(handful.x[i], handful.index(i)), places, i);
+  UNROLL for (int i = 0; i < fragment.SIZE; i++)
+    places = set_bit_if(passes(fragment.x[i], fragment.index(i)), places, i);
   return places;
 }
 
 // Adds the wanted keys among these places to this block's part of the list. If that is full, its count passes SLOTS.
-// The lanes keep in step: one that left a loop with an atomic in it would not wait for the others.
-template <class Handful, class Wanted>
-INLINE void append(const Handful& handful, u32 places, Crew crew, Wanted wanted) {
-  Key* list = crew.blocks > 1 ? shared.list.own_keys : shared.list.keys;
+// The loop is wave-uniform: a lane that left a loop with an atomic in it would not reconverge with the others.
+template <class Fragment, class Wanted>
+INLINE void append(const Fragment& fragment, u32 places, BlockGroup group, Wanted wanted) {
+  Key* list = group.blocks > 1 ? shared.list.own_keys : shared.list.keys;
   NO_UNROLL while (wave::any(places)) {
     const int place = bit_length(places | 1) - 1;
-    const Key key = handful.picked_key(place);
-    const int slot = places && wanted(key) ? take_slots(&shared.key_count, 1) : -1;
+    const Key key = fragment.picked_key(place);
+    const int slot = places && wanted(key) ? reserve_slots(&shared.key_count, 1) : -1;
     if (u32(slot) < SLOTS) list[slot] = key;
     places = slot < SLOTS ? places & ~(1u << place) : 0;
   }
 }
 
 // Returns the list's length. Above SLOTS, it holds nothing of use.
-INLINE int finish_list(Crew crew) {
-  if (crew.blocks > 1)
+INLINE int finish_list(BlockGroup group) {
+  if (group.blocks > 1)
     return cluster::concatenate<THREADS>(shared.list.own_keys, &shared.key_count, shared.list.keys, SLOTS);
   __syncthreads();
   return shared.key_count;
 }
 
-// Fills an empty list with the listed chunks' keys that reach the floor. Returns their number, or any above SLOTS.
+// Fills an empty list with the listed chunks' keys that reach the cutoff. Returns their number, or any above SLOTS.
 template <class Row>
-INLINE int gather(const Tokens<Row>& tokens, Key floor, bool few = false) {
-  const float least = value_in(floor);
-  const auto near = [&](float x, int) { return x >= least; };
-  const auto wanted = [&](Key key) { return key >= floor; };
+INLINE int gather(const Tokens<Row>& tokens, Key cutoff, bool few = false) {
+  const float minimum = value_in(cutoff);
+  const auto near = [&](float x, int) { return x >= minimum; };
+  const auto wanted = [&](Key key) { return key >= cutoff; };
   if (few) {
-    tokens.for_each_of_few([&](const typename Row::Handful& handful) {
-      append(handful, places_where(handful, near), Crew::alone(), wanted);
+    tokens.for_each_of_few([&](const typename Row::Fragment& fragment) {
+      append(fragment, places_where(fragment, near), BlockGroup::single_block(), wanted);
     });
   } else {
-    tokens.for_each(false, [&](const typename Tokens<Row>::Handful& handful) {
-      append(handful, places_where(handful, near), tokens.crew, wanted);
+    tokens.for_each(false, [&](const typename Tokens<Row>::Fragment& fragment) {
+      append(fragment, places_where(fragment, near), tokens.group, wanted);
     });
   }
-  return finish_list(tokens.crew);
+  return finish_list(tokens.group);
 }
 
 // Sorts the row's keys that are in either range, at most SLOTS, into the list. Returns their number.
@@ -68,16 +69,16 @@ NO_INLINE int gather_sorted(Row row, Range first, Range second) {
   const Tokens<Row> tokens = {row};
   const float ends[] = {value_in(first.low), value_in(first.high), value_in(second.low), value_in(second.high)};
   const auto near = [&](float x, int) { return (x >= ends[0] & x <= ends[1]) | (x >= ends[2] & x <= ends[3]); };
-  // Within one long tie, every value would be near.
+  // Within one long tie, every value would pass `near`.
   const bool in_tie = second.low > second.high && value_key_in(first.low) == value_key_in(first.high);
   const u32 start = index_in(first.high), length = index_in(first.low) - start;
   const auto near_in_tie = [&](float x, int index) { return x == ends[0] & index - start <= length; };
   const auto wanted = [&](Key key) { return first.holds(key) | second.holds(key); };
   clear_list();
-  tokens.for_each(false, [&](const typename Tokens<Row>::Handful& handful) {
-    append(handful, in_tie ? places_where(handful, near_in_tie) : places_where(handful, near), tokens.crew, wanted);
+  tokens.for_each(false, [&](const typename Tokens<Row>::Fragment& fragment) {
+    append(fragment, in_tie ? places_where(fragment, near_in_tie) : places_where(fragment, near), tokens.group, wanted);
   });
-  const int count = finish_list(tokens.crew);
+  const int count = finish_list(tokens.group);
   sort_list(count, {min(first.low, second.low), max(first.high, second.high)});
   return count;
 }

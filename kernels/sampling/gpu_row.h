@@ -6,12 +6,12 @@
 
 namespace sampling {
 
-// The blocks that take a step together: a whole cluster, or one block.
-struct Crew {
+// The blocks that cooperate on a step: a whole cluster, or one block.
+struct BlockGroup {
   int blocks, rank;
 
-  static INLINE Crew whole_cluster() { return {cluster::size(), cluster::rank()}; }
-  static INLINE Crew alone() { return {1, 0}; }
+  static INLINE BlockGroup whole_cluster() { return {cluster::size(), cluster::rank()}; }
+  static INLINE BlockGroup single_block() { return {1, 0}; }
   INLINE int threads() const { return blocks * THREADS; }
   INLINE int waves() const { return threads() / wave::SIZE; }
   // Waves alternate between the blocks, so that a short job is spread over all, and leaves the last waves idle.
@@ -26,7 +26,7 @@ struct Crew {
 // A few tokens of one thread, in runs of consecutive indices, with NaN as -inf. A place that holds no token is -inf
 // with an index outside the row, so that its key is below every token's.
 template <int RUNS, int RUN>
-struct Handful {
+struct TokenFragment {
   static constexpr int SIZE = RUNS * RUN;
   Array<float, SIZE> x;
   Array<int, RUNS> first_indices;
@@ -60,13 +60,13 @@ NO_INLINE Vector gather_vector(const char* row, i64 step, int first, u32 columns
   return vector;
 }
 
-// A row is aligned vectors, and loose values before and after them. In a strided row all are loose.
+// A row is aligned vectors, and scalars before and after them. A strided row has only scalars.
 // A chunk is a run of vectors, of at least 32 values.
 template <Dtype DTYPE, bool MAY_NEGATE>
 struct Row {
   static constexpr int SIZE = size_of(DTYPE), PER_VECTOR = sizeof(Vector) / SIZE, PER_WORD = PER_VECTOR / 4;
-  static constexpr int LEAST_CHUNK = 32 / PER_VECTOR;
-  using Handful = sampling::Handful<1, PER_VECTOR>;
+  static constexpr int MIN_CHUNK = 32 / PER_VECTOR;
+  using Fragment = TokenFragment<1, PER_VECTOR>;
   const char* data;
   i64 step;
   int columns, head, vectors, chunk_shift;
@@ -76,9 +76,9 @@ struct Row {
       : data(batch.logits[row]), step(batch.logit_step), columns(batch.columns), sign(batch.negate ? -1.0f : 1.0f) {
     head = step == SIZE ? at_most(columns, -reinterpret_cast<u64>(data) % sizeof(Vector) / SIZE) : columns;
     vectors = u32(columns - head) / PER_VECTOR;
-    chunk_shift = ceil_log2(LEAST_CHUNK);
-    while (vectors > MOST_CHUNKS << chunk_shift) chunk_shift++;
-    hold_in_each_lane(step, columns, head, vectors, chunk_shift);
+    chunk_shift = ceil_log2(MIN_CHUNK);
+    while (vectors > MAX_CHUNKS << chunk_shift) chunk_shift++;
+    keep_in_vgprs(step, columns, head, vectors, chunk_shift);
   }
 
   INLINE Key lowest_key() const { return token_key(value_key_in(LOWEST_KEY), columns - 1); }
@@ -90,63 +90,63 @@ struct Row {
   // These may be NaN.
   INLINE float value(u32 word, int half = 0) const { return decode<DTYPE>(word, half) * (MAY_NEGATE ? sign : 1.0f); }
   INLINE float value(const Vector& vector, int i) const { return value(vector.words[i / PER_WORD], i % PER_WORD); }
-  INLINE float peak(const Vector& vector) const {
-    float peak = value(vector, 0);
-    UNROLL for (int i = 1; i < PER_VECTOR; i++) peak = larger(value(vector, i), peak);
-    return peak;
+  INLINE float max_of(const Vector& vector) const {
+    float result = value(vector, 0);
+    UNROLL for (int i = 1; i < PER_VECTOR; i++) result = larger(value(vector, i), result);
+    return result;
   }
 
-  INLINE Handful handful(const Vector& vector, int first_index) const {
-    Handful handful = {{}, {first_index}};
-    UNROLL for (int i = 0; i < PER_VECTOR; i++) handful.x[i] = without_nan(value(vector, i));
-    return handful;
+  INLINE Fragment fragment(const Vector& vector, int first_index) const {
+    Fragment fragment = {{}, {first_index}};
+    UNROLL for (int i = 0; i < PER_VECTOR; i++) fragment.x[i] = without_nan(value(vector, i));
+    return fragment;
   }
 
   INLINE Key key_of_bits(u32 bits, int index) const { return token_key(key_of(without_nan(value(bits))), index); }
 
-  // Loose values come in runs as long as a vector, which may reach past either end of the row. Later runs are empty.
-  INLINE int loose_runs() const { return ceil_div(head, PER_VECTOR) + (first_index(vectors) < columns); }
-  INLINE int loose_index(int run) const {
-    return run < loose_runs() ? first_index(run * PER_VECTOR < head ? -1 - run : vectors) : columns;
+  // Scalars come in runs as long as a vector, which may reach past either end of the row. Later runs are empty.
+  INLINE int scalar_runs() const { return ceil_div(head, PER_VECTOR) + (first_index(vectors) < columns); }
+  INLINE int scalar_index(int run) const {
+    return run < scalar_runs() ? first_index(run * PER_VECTOR < head ? -1 - run : vectors) : columns;
   }
-  INLINE Vector loose_vector(int run) const { return gather_vector<DTYPE>(data, step, loose_index(run), columns); }
+  INLINE Vector scalar_vector(int run) const { return gather_vector<DTYPE>(data, step, scalar_index(run), columns); }
 };
 
-// Tokens for a crew to go through: the whole row, or its loose values and the listed chunks.
+// Tokens for a BlockGroup to iterate over: the whole row, or its scalars and the listed chunks.
 // A thread takes VALUES at a time.
 template <class Row, int VALUES = 16>
 struct Tokens {
   static constexpr int PER_VECTOR = Row::PER_VECTOR, LOADS = VALUES / PER_VECTOR, TILE = LOADS * wave::SIZE;
-  using Handful = sampling::Handful<LOADS, PER_VECTOR>;
+  using Fragment = TokenFragment<LOADS, PER_VECTOR>;
   Row row;
   bool listed = false;
   int chunks = 0;
-  Crew crew = Crew::whole_cluster();
+  BlockGroup group = BlockGroup::whole_cluster();
 
   // The vector at this place among the listed chunks', or one past the row's end.
   INLINE int listed_vector(int place) const {
     const int slot = place >> row.chunk_shift;
-    const int chunk = slot < chunks ? shared.chunks[slot] : MOST_CHUNKS;
+    const int chunk = slot < chunks ? shared.chunks[slot] : MAX_CHUNKS;
     return place + ((chunk - slot) << row.chunk_shift);
   }
 
-  // Calls visit(handful) in whole waves until all are seen. A pass that turns back finds the last one's end in L2.
+  // Calls visit(fragment) in whole waves until all are seen. A backward pass finds the previous pass's end in L2.
   template <class Visit>
   INLINE void for_each(bool backward, Visit visit) const {
-    const int waves = crew.waves(), loose_runs = row.loose_runs();
+    const int waves = group.waves(), scalar_runs = row.scalar_runs();
     const int tiles = u32((listed ? chunks << row.chunk_shift : row.vectors) + TILE - 1) / TILE;
     const u32 whole_tiles = listed ? 0 : u32(row.vectors) / TILE;
-    int tile = backward ? tiles - 1 - crew.wave() : crew.wave(), loose_run = crew.start_from_end();
+    int tile = backward ? tiles - 1 - group.wave() : group.wave(), scalar_run = group.start_from_end();
     Array<Vector, LOADS> next;
     Array<int, LOADS> next_indices = {};
 
-    // Each turn starts the loads for the next. One loop serves vectors and loose values, to compile `visit` once.
+    // Each iteration starts the loads for the next. One loop serves vectors and scalars, to compile `visit` once.
     bool loaded = false;
     NO_UNROLL do {
       const bool visits = loaded;
-      Handful handful = {{}, next_indices};
-      UNROLL for (int i = 0; i < Handful::SIZE; i++)
-        handful.x[i] = without_nan(row.value(next[i / PER_VECTOR], i % PER_VECTOR));
+      Fragment fragment = {{}, next_indices};
+      UNROLL for (int i = 0; i < Fragment::SIZE; i++)
+        fragment.x[i] = without_nan(row.value(next[i / PER_VECTOR], i % PER_VECTOR));
       const int start = tile * TILE + wave::lane();
       loaded = true;
       if (u32(tile) < whole_tiles) {
@@ -160,34 +160,34 @@ struct Tokens {
           (next[i] = {}).load_if(vector < row.vectors, row.address(vector));
           next_indices[i] = row.index_or_end(vector);
         }
-      } else if (loose_run < loose_runs) {
+      } else if (scalar_run < scalar_runs) {
         UNROLL for (int i = 0; i < LOADS; i++) {
-          next[i] = i ? Vector{} : row.loose_vector(loose_run + wave::lane());
-          next_indices[i] = i ? row.columns : row.loose_index(loose_run + wave::lane());
+          next[i] = i ? Vector{} : row.scalar_vector(scalar_run + wave::lane());
+          next_indices[i] = i ? row.columns : row.scalar_index(scalar_run + wave::lane());
         }
-        loose_run += crew.threads();
+        scalar_run += group.threads();
       } else {
         loaded = false;
       }
       tile += backward ? -waves : waves;
-      if (visits) visit(handful);
+      if (visits) visit(fragment);
     } while (loaded);
   }
 
   INLINE bool are_few() const {
-    return crew.blocks == 1 && chunks << row.chunk_shift <= 2 * THREADS && row.loose_runs() <= wave::SIZE;
+    return group.blocks == 1 && chunks << row.chunk_shift <= 2 * THREADS && row.scalar_runs() <= wave::SIZE;
   }
 
-  // Takes less time to start: calls visit(a single vector's handful), and spreads them over all waves.
+  // Takes less time to start: calls visit(a single vector's fragment), and spreads them over all waves.
   template <class Visit>
   INLINE void for_each_of_few(Visit visit) const {
     Array<Vector, 2> loaded;
     const int vectors[] = {listed_vector(threadIdx.x), listed_vector(THREADS + threadIdx.x)};
     UNROLL for (int i = 0; i < 2; i++) loaded[i].load_if(vectors[i] < row.vectors, row.address(vectors[i]));
-    if (wave::index() == WAVES - 1 && row.loose_runs())
-      visit(row.handful(row.loose_vector(wave::lane()), row.loose_index(wave::lane())));
+    if (wave::index() == WAVES - 1 && row.scalar_runs())
+      visit(row.fragment(row.scalar_vector(wave::lane()), row.scalar_index(wave::lane())));
     UNROLL for (int i = 0; i < 2; i++)
-      if (wave::any(vectors[i] < row.vectors)) visit(row.handful(loaded[i], row.index_or_end(vectors[i])));
+      if (wave::any(vectors[i] < row.vectors)) visit(row.fragment(loaded[i], row.index_or_end(vectors[i])));
   }
 };
 

@@ -1,14 +1,14 @@
-// A block's shared memory. It stays below the 48 KB that every GPU gives a block unasked.
+// A block's shared memory. It stays below the 48 KB that every GPU gives a block by default.
 #pragma once
 #include "sampling/rules.h"
 
 namespace sampling {
 
 constexpr int WAVES = THREADS / wave::SIZE;
-constexpr int PEAKS_PER_THREAD = 10, MOST_CHUNKS = PEAKS_PER_THREAD * THREADS;
+constexpr int CHUNKS_PER_THREAD = 10, MAX_CHUNKS = CHUNKS_PER_THREAD * THREADS;
 constexpr int SLOTS_PER_THREAD = 3, SLOTS = SLOTS_PER_THREAD * THREADS;  // of a list, or bins of a histogram
 constexpr int CELLS = 2 * SLOTS;                                         // of a histogram: bins times their copies
-constexpr int GROUPS = 128;                                              // of chunks
+constexpr int GROUPS = 128;                                              // chunk c is in group c % GROUPS
 constexpr int SHORT_LIST = 128, SPANS = 64, BUCKETS = 16 * SPANS;        // of a sort
 
 // A range of keys, with the count or mass of the tokens above it and in it.
@@ -20,8 +20,8 @@ struct Bracket {
 
 struct alignas(16) Shared {
   union {
-    int peaks[MOST_CHUNKS];  // each chunk's largest value, as a key
-    u64 coarse[SLOTS];       // the running mass by distance from the row's peak
+    int chunk_maxima[MAX_CHUNKS];  // as keys
+    u64 coarse[SLOTS];             // the cumulative mass by distance from the row's maximum
   };
   union {
     struct {
@@ -30,12 +30,12 @@ struct alignas(16) Shared {
     struct {
       Key keys[SLOTS];
       union {
-        u64 running[SLOTS];
+        u64 cumulative[SLOTS];
         Key own_keys[SLOTS];  // this block's part of `keys`
-        int group_peaks[GROUPS];
+        int group_maxima[GROUPS];
         struct {
           Key splitters[SPANS + 1];
-          Key tree[SPANS];  // the same, with node n above 2n and 2n + 1: sorted, a search's steps would share a bank
+          Key tree[SPANS];  // the same, with node n above 2n and 2n + 1, which avoids bank conflicts in a search
           int starts[BUCKETS + 1];
           u16 buckets[SLOTS];
         } sorting;
@@ -43,13 +43,13 @@ struct alignas(16) Shared {
     } list;
   };
   alignas(u64) u16 chunks[SLOTS];  // those that may hold winners
-  Request request;
+  Params params;
   Bracket brackets[2];
-  int most_tokens[2];  // in those
-  uint4 wave_parts[2][WAVES];  // of a sum or maximum, in even and odd turns
-  Key floor;
-  u32 extremes[2], unread;
-  int peak, bound, chunk_count, key_count;
+  int max_tokens[2];           // in those
+  uint4 wave_parts[2][WAVES];  // of a sum or maximum, in even and odd rounds
+  Key cutoff;
+  u32 extremes[2], dummy;
+  int row_max, bound, chunk_count, key_count;
 };
 
 __shared__ Shared shared;

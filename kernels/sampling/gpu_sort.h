@@ -1,5 +1,5 @@
-// Sorts a block's list of keys, descending. A short list is ranked by comparing all pairs. A long one is first dealt
-// into buckets: even steps between some of its own keys, so that ties and outliers cannot crowd one bucket.
+// Sorts a block's list of keys, descending. A short list is ranked by comparing all pairs. A long one gets a sample
+// sort: its buckets are even steps between some of its own keys, so that ties and outliers cannot overfill one.
 #pragma once
 #include "common/gpu_block.h"
 #include "sampling/gpu_shared.h"
@@ -81,7 +81,7 @@ NO_INLINE void sort_many(int count, Range range) {
   for_each_own(count, [&](int i, int) { place[i] = atomicAdd(&sizes[bucket[i]], 1); });
   Array<int, PER_THREAD> own_sizes;
   UNROLL for (int i = 0; i < PER_THREAD; i++) own_sizes[i] = sizes[threadIdx.x * PER_THREAD + i];
-  block::running_sums<THREADS>(own_sizes, BUCKETS, sizes);
+  block::prefix_sums<THREADS>(own_sizes, BUCKETS, sizes);
   for_each_own(count, [&](int i, int) {
     const int slot = starts[bucket[i]] + place[i];
     keys[slot] = own[i];

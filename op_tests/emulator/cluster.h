@@ -3,20 +3,20 @@
 
 namespace cluster {
 
-constexpr int LARGEST = 8;
+constexpr int MAX_SIZE = 8;
 
 inline int size() { return emulator_place.cluster; }
 inline int rank() { return emulator_place.block % size(); }
 inline u32 index() { return emulator_place.block / size(); }
-inline void publish_own_writes() { emulator_barrier(CLUSTER, true, false); }
-inline void let_others_leave() { publish_own_writes(); }
-inline void await_others() { emulator_barrier(CLUSTER, false, true); }
+inline void arrive_release() { emulator_barrier(CLUSTER, true, false); }
+inline void arrive_relaxed() { arrive_release(); }
+inline void wait() { emulator_barrier(CLUSTER, false, true); }
 inline void sync_own_writes() { emulator_barrier(CLUSTER); }
 inline void sync() { emulator_barrier(CLUSTER); }
 
 template <class T>
 inline T* in_block(int rank, T* own) { return static_cast<T*>(emulator_in_block(rank, own)); }
-inline void raise(int rank, int* own, int value) { __atomic_fetch_max(in_block(rank, own), value, 0); }
+inline void atomic_max(int rank, int* own, int value) { __atomic_fetch_max(in_block(rank, own), value, 0); }
 
 }  // namespace cluster
 

@@ -20,7 +20,7 @@ inline bool start(Kernel& kernel, Launch launch) {
   if (u64(launch.blocks) * launch.threads > 1 << 20) return fail("RuntimeError", "too large a grid to emulate");
   const Entry* entry = ENTRIES;
   while (__builtin_strcmp(entry->name, kernel.name)) entry++;
-  if (launch.threads > entry->most_threads) return fail("RuntimeError", "a block exceeds its kernel's launch bounds");
+  if (launch.threads > entry->max_threads) return fail("RuntimeError", "a block exceeds its kernel's launch bounds");
   const Grid grid = {entry->kernel, launch.parameter, WAVE_SIZE, launch.blocks, launch.threads, launch.cluster,
                      __bss_start,   _end};
   const char* broken = emulator_run(&grid);

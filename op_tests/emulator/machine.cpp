@@ -19,13 +19,13 @@ asm(R"(.text; .hidden switch_stacks; switch_stacks:
 
 namespace {
 
-constexpr unsigned MOST_LANES = 64, MOST_THREADS = 1024, MOST_WAVES = 32, MOST_BLOCKS = 8, MOST_SHARED = 64 << 10;
+constexpr unsigned MAX_LANES = 64, MAX_THREADS = 1024, MAX_WAVES = 32, MAX_BLOCKS = 8, MAX_SHARED = 64 << 10;
 constexpr size_t STACK_BYTES = (128 << 10) + 320;  // an even step would put all stacks in one set of the cache
 constexpr char GARBAGE = 0xa5;
 
 struct Wave {
-  void* stacks[MOST_LANES];  // in the order in which the lanes run
-  int words[2][MOST_LANES];  // the first lanes bring their next word before the last have read this one
+  void* stacks[MAX_LANES];  // in the order in which the lanes run
+  int words[2][MAX_LANES];  // the first lanes bring their next word before the last have read this one
   unsigned long long votes, ballot;
   unsigned meetings, arrivals[2];
   int awaited;  // a Scope, or -1
@@ -33,9 +33,9 @@ struct Wave {
 };
 
 struct Block {
-  Wave waves[MOST_WAVES];
-  alignas(64) char shared[MOST_SHARED];  // while another block runs
-} blocks[MOST_BLOCKS];
+  Wave waves[MAX_WAVES];
+  alignas(64) char shared[MAX_SHARED];  // while another block runs
+} blocks[MAX_BLOCKS];
 
 Grid grid;
 void* scheduler;
@@ -77,7 +77,7 @@ void run_thread() {
 
 // As if run_thread were about to be called, with no frame above it.
 void* new_stack(unsigned thread) {
-  static char* memory = static_cast<char*>(mmap(nullptr, MOST_BLOCKS * MOST_THREADS * STACK_BYTES,
+  static char* memory = static_cast<char*>(mmap(nullptr, MAX_BLOCKS * MAX_THREADS * STACK_BYTES,
                                                 PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE,
                                                 -1, 0));
   void** stack = reinterpret_cast<void**>(memory + (thread + 1) * STACK_BYTES) - 8;
@@ -149,9 +149,9 @@ const char* emulator_run(const Grid* launched) {
   const std::lock_guard lock(one_gpu);
   grid = *launched;
   waves = grid.threads / grid.wave_size;
-  if (grid.threads % grid.wave_size || grid.threads > MOST_THREADS) return "a block is whole waves, up to 1024 threads";
-  if (grid.blocks % grid.cluster || grid.cluster > MOST_BLOCKS) return "a grid is whole clusters, of up to 8 blocks";
-  if (grid.shared_end - grid.shared > MOST_SHARED) return "a block has 64 KB of shared memory";
+  if (grid.threads % grid.wave_size || grid.threads > MAX_THREADS) return "a block is whole waves, up to 1024 threads";
+  if (grid.blocks % grid.cluster || grid.cluster > MAX_BLOCKS) return "a grid is whole clusters, of up to 8 blocks";
+  if (grid.shared_end - grid.shared > MAX_SHARED) return "a block has 64 KB of shared memory";
   emulator_place = {0, 0, grid.threads, grid.blocks, grid.cluster};
   fault = nullptr, released = unacquired = -1;
   for (unsigned number = 0; number < grid.blocks / grid.cluster && !fault; number++) run_cluster(number);

@@ -44,6 +44,6 @@ void* emulator_in_block(unsigned rank, const void* own);
 struct Entry {
   const char* name;
   void (*kernel)(void* parameter);
-  unsigned most_threads;
+  unsigned max_threads;
 };
 extern const Entry ENTRIES[];

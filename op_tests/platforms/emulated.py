@@ -107,7 +107,7 @@ def load(shape, target, sanitized, edit):
     # AddressSanitizer guards a template's static variables, the shared ones, only if they have internal linkage.
     unit = f"namespace {{\n{includes}{device}}}\nconstexpr Entry ENTRIES[] = {{{''.join(entries)}}};"
     sources = {
-        "device": edit(pasted(unit, ["common/gpu_lone_block.h"] * target.has_clusters)),
+        "device": edit(pasted(unit, ["common/gpu_no_cluster.h"] * target.has_clusters)),
         "launcher": pasted(spec.instantiate("launcher").replace(f"{backend}_launcher.h", f"{FOLDER}/launcher.h")),
     }
     arch = f"wave{target.wave_size}{'-sanitized' * sanitized}"

@@ -1,35 +1,35 @@
-// One row's options, brought into range.
+// One row's sampling parameters, clamped to their ranges.
 #pragma once
 #include "common/philox.h"
 #include "sampling/batch.h"
 
 namespace sampling {
 
-struct Request {
-  static constexpr u64 WHOLE = ~0ull;
-  float coldness;        // 1 / temperature
-  float least_exponent;  // the logarithm of min_p
-  int top_k;             // from 1 to the number of columns
-  u64 top_p;             // in units of 2^-64, or WHOLE
+struct Params {
+  static constexpr u64 KEEP_ALL = ~0ull;
+  float inverse_temperature;
+  float min_exponent;  // the logarithm of min_p
+  int top_k;           // from 1 to the number of columns
+  u64 top_p;           // in units of 2^-64, or KEEP_ALL
   u64 random_bits;
 
-  Request() = default;
+  Params() = default;
 
   // `bits` holds each option's bits for this row.
-  INLINE Request(const Batch& batch, u32 row, const u64* bits) {
+  INLINE Params(const Batch& batch, u32 row, const u64* bits) {
     const auto integer = [&](int option) {
       return batch.options[option].type == Option::int32 ? int(bits[option]) : i64(bits[option]);
     };
-    const auto real = [&](int option, float otherwise, float most) {
+    const auto real = [&](int option, float otherwise, float maximum) {
       const float value = widen(batch.options[option].type, bits[option]);
-      return value == value ? smaller(larger(value, 0.0f), most) : otherwise;
+      return value == value ? smaller(larger(value, 0.0f), maximum) : otherwise;
     };
     const float temperature = real(TEMPERATURE, 1.0f, LARGEST_FLOAT), min_p = real(MIN_P, 0.0f, 1.0f);
-    coldness = temperature > 0 ? 1 / temperature : 1;
-    const float share = real(TOP_P, 1.0f, 1.0f);
-    top_p = share < 1 ? u64(share * 0x1p64f) : WHOLE;
-    if (share < 1) top_p -= top_p >> 24;  // float32 may have rounded it up, and 0.3 should keep three of ten equals
-    least_exponent = min_p > 0 ? logarithm(min_p) : -LARGEST_FLOAT;
+    inverse_temperature = temperature > 0 ? 1 / temperature : 1;
+    const float fraction = real(TOP_P, 1.0f, 1.0f);
+    top_p = fraction < 1 ? u64(fraction * 0x1p64f) : KEEP_ALL;
+    if (fraction < 1) top_p -= top_p >> 24;  // float32 may have rounded it up, and 0.3 should keep three of ten equals
+    min_exponent = min_p > 0 ? logarithm(min_p) : -LARGEST_FLOAT;
     const i64 k = temperature == 0 ? 1 : integer(TOP_K);
     top_k = 0 < k && k < batch.columns ? k : batch.columns;
 

@@ -1,4 +1,4 @@
-// Tallies (see rules.h) on the CPU.
+// Cumulative distributions (Cdf in rules.h) on the CPU.
 #pragma once
 #include "sampling/cpu_row.h"
 
@@ -20,36 +20,36 @@ struct Scratch {
 };
 
 // Compiled once, so that fused multiply-adds cannot give a token different masses in different places.
-NO_INLINE inline Floats masses_of(Floats exponents) { return exponential(exponents) * BEST_MASS; }
+NO_INLINE inline Floats masses_of(Floats exponents) { return exponential(exponents) * MAX_MASS; }
 
-// Of sorted keys, at most LONGEST_LIST.
-inline Ranked weigh_list(const Key* keys, int count, const Scale& scale, u64* running) {
+// The Cdf of sorted keys, at most MAX_LIST_K.
+inline SortedCdf cdf_of_list(const Key* keys, int count, const Scale& scale, u64* cumulative) {
   u64 sum = 0;
   for (int first = 0; first < count; first += WIDTH) {
     Floats x;
     for (int i = 0; i < WIDTH; i++) x[i] = value_in(keys[at_most(count - 1, first + i)]);
     const Floats masses = masses_of(scale.exponent(x));
-    for (int i = 0; i < at_most(WIDTH, count - first); i++) running[first + i] = sum += i64(masses[i]);
+    for (int i = 0; i < at_most(WIDTH, count - first); i++) cumulative[first + i] = sum += i64(masses[i]);
   }
-  return {keys, running, count};
+  return {keys, cumulative, count};
 }
 
-// Of a whole row. A histogram by exponent leaves one bin to search.
+// The Cdf of a whole row. A histogram by exponent leaves one bin to search.
 template <class Row>
-struct RowTally {
+struct RowCdf {
   static constexpr int BINS_PER_NAT = 64, BINS = NATS_WITH_MASS * BINS_PER_NAT + 1;
   const Row& row;
   const Scale& scale;
   const Scratch& scratch;
   u64 histogram[BINS];
 
-  NO_INLINE u64 weigh(Key floor) {
+  NO_INLINE u64 total_mass(Key cutoff) {
     for (int first = 0; first < row.columns; first += WIDTH) {
       const Floats x = row.values(first);
-      const Floats exponents = reaches(x, first, floor) ? scale.exponent(x) : splat(-LARGEST_FLOAT);
+      const Floats exponents = reaches(x, first, cutoff) ? scale.exponent(x) : splat(-LARGEST_FLOAT);
       *reinterpret_cast<Floats*>(scratch.masses + first) = masses_of(exponents);
-      const Floats depths = smaller(exponents * -float(BINS_PER_NAT), splat(BINS - 1));
-      *reinterpret_cast<Ints*>(scratch.bins + first) = __builtin_convertvector(depths, Ints);
+      const Floats bins = smaller(exponents * -float(BINS_PER_NAT), splat(BINS - 1));
+      *reinterpret_cast<Ints*>(scratch.bins + first) = __builtin_convertvector(bins, Ints);
     }
     std::fill_n(histogram, BINS, 0);
     u64 total = 0;
@@ -60,7 +60,7 @@ struct RowTally {
     return total;
   }
 
-  NO_INLINE Prefix reach(u64 mass, u64 = 0) const {
+  NO_INLINE Prefix search(u64 mass, u64 = 0) const {
     u64 above = 0;
     int bin = 0, count = 0;
     while (above + histogram[bin] < mass) above += histogram[bin++];
@@ -69,7 +69,7 @@ struct RowTally {
       if (scratch.bins[i] == bin && mass_at(i)) keys[count++] = row.key_at(i);
     while (count > 1) {
       const int half = count / 2;
-      bring_forward(keys, count, half);
+      partition_top_k(keys, count, half);
       u64 front = 0;
       for (int i = 0; i < half; i++) front += mass_at(index_in(keys[i]));
       if (above + front >= mass) count = half;

@@ -4,19 +4,19 @@
 
 namespace cluster {
 
-constexpr int LARGEST = 1;
+constexpr int MAX_SIZE = 1;
 
 INLINE int size() { return 1; }
 INLINE int rank() { return 0; }
 INLINE u32 index() { return blockIdx.x; }
 INLINE void sync() { __syncthreads(); }
-INLINE void publish_own_writes() { __syncthreads(); }
-INLINE void let_others_leave() {}
-INLINE void await_others() {}
+INLINE void arrive_release() { __syncthreads(); }
+INLINE void arrive_relaxed() {}
+INLINE void wait() {}
 INLINE void sync_own_writes() { __syncthreads(); }
 
 template <class T>
 INLINE T* in_block(int, T* own) { return own; }
-INLINE void raise(int, int* own, int value) { atomicMax(own, value); }
+INLINE void atomic_max(int, int* own, int value) { atomicMax(own, value); }
 
 }  // namespace cluster
