@@ -169,7 +169,7 @@ def test_explain_cites_the_tables_lines_and_the_source(monkeypatch):
         assert (
             'kernel = "{kernel}", lanes = {lanes}, threads = {threads}'.format_map(kernel) in table[kernel["line"] - 1]
         )
-        assert f"\n{kernel['symbol']}(const Batch" in module["sources"]["device.cu"]
+        assert f"\n{kernel['symbol']}(const routing::Batch" in module["sources"]["device.cu"]
     assert "kernels/routing/gpu_teams.h" in module["headers"]
     assert all((ROOT / file).is_file() for file in module["templates"] + module["headers"])
     text = command(f"{QWEN} --arch sm_90 --num-tokens {packed[1]['least_rows']}").out
