@@ -5,8 +5,6 @@ import functools
 import pytest
 import torch
 from support import randn, refuses
-from test_compile import EXPERTS, assert_identical, layer, routing
-from test_compile_operators import CASES, ONE_FOR_EACH_OP, each_operator, each_operator_most_slow, inputs_of
 from torch._subclasses import FakeTensor, FakeTensorMode
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.utils._mode_utils import no_dispatch
@@ -14,6 +12,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.checkpoint import CheckpointPolicy, checkpoint, create_selective_checkpoint_contexts
 
 from aiter_lite import moe_sum, route, sample, topk
+from tracing.test_compile import EXPERTS, assert_identical, layer, routing
+from tracing.test_compile_operators import CASES, ONE_FOR_EACH_OP, each_operator, each_operator_most_slow, inputs_of
 
 
 class Watcher(TorchDispatchMode):

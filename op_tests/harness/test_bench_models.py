@@ -8,8 +8,6 @@ import pytest
 import torch
 from safetensors.torch import save_file
 from support import ROOT, needs_gpu, output_of, randn, start_python
-from test_bench import bench_json, error_of
-from test_bench_vocab import chosen  # noqa: F401 (a fixture)
 
 import aiter_lite
 from aiter_lite import cli, jit, models, reference, reference_align
@@ -19,6 +17,8 @@ from aiter_lite.bench.command import sweep_moe
 from aiter_lite.bench.routing_layer import Layer
 from aiter_lite.ops import module_topk
 from aiter_lite.target import target_of
+from harness.test_bench import bench_json, error_of
+from harness.test_bench_vocab import chosen  # noqa: F401 (a fixture)
 
 CPU = torch.device("cpu")
 GATES = list(model_cases.OPERATORS)

@@ -5,11 +5,11 @@ import inspect
 import pytest
 import torch
 from support import INF, randn, refuses
-from test_compile import EXPERTS, I32, K, compiled, routing
-from test_compile_operators import CASES, inputs_of, name_of, written_tensors
 from torch.autograd import forward_ad
 
 from aiter_lite import gate, mask_logits, moe_align, moe_sum, route_and_align, sample
+from tracing.test_compile import EXPERTS, I32, K, compiled, routing
+from tracing.test_compile_operators import CASES, inputs_of, name_of, written_tensors
 
 MODIFIED = "modified by an inplace operation"
 WRITTEN = set(written_tensors(1))

@@ -2,14 +2,13 @@
 
 import platforms
 import pytest
-import test_fused_gate
-import test_route_and_align
 import torch
 from fused_support import takes_one_launch
 from platforms import emulated
 from support import hard_logits, randint
 
 from aiter_lite import reference
+from fused import test_fused_gate, test_route_and_align
 
 pytestmark = pytest.mark.skipif(bool(emulated.missing()), reason=f"needs {emulated.missing()}")
 CPU = torch.device("cpu")

@@ -2,14 +2,14 @@
 
 import pytest
 import torch
-from test_bench import bench_json, error_of
-from test_bench_models import cases, peers, quickly, shapes  # noqa: F401 (fixtures)
-from test_bench_vocab import chosen  # noqa: F401 (a fixture)
 
 import aiter_lite
 from aiter_lite import cli, reference, reference_align
 from aiter_lite.bench import measure, timing
 from aiter_lite.ops import loading, module_fused
+from harness.test_bench import bench_json, error_of
+from harness.test_bench_models import cases, peers, quickly, shapes  # noqa: F401 (fixtures)
+from harness.test_bench_vocab import chosen  # noqa: F401 (a fixture)
 
 # ruff: noqa: F811 (the fixtures are imported)
 

@@ -5,7 +5,7 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from support import assert_same_bits, randn, refuses
-from test_compile import compiled, each_backend
+from tracing.test_compile import compiled, each_backend
 
 from aiter_lite import gate, mask_logits, moe_sum, route, route_and_align, sample
 from aiter_lite.overlap import share_memory

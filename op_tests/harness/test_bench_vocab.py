@@ -7,7 +7,6 @@ import pytest
 import torch
 from safetensors.torch import save_file
 from support import ROOT, needs_gpu, output_of, randn, start_python
-from test_bench import bench_json, error_of
 
 import aiter_lite
 from aiter_lite import cli
@@ -16,6 +15,7 @@ from aiter_lite.bench.command import sweep_vocab
 from aiter_lite.bench.vocab_cases import VocabCase
 from aiter_lite.bench.vocab_contenders import Request
 from aiter_lite.reference_sampling import Distribution
+from harness.test_bench import bench_json, error_of
 
 SMALL = ["--batch", "3", "--vocab", "100", "--topk", "5"]
 

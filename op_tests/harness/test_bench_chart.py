@@ -11,12 +11,12 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 from support import needs_gpu
-from test_bench import SMALL, bench_json, error_of
-from test_bench_vocab import chosen  # noqa: F401 (a fixture)
 
 from aiter_lite import cli
 from aiter_lite.bench import chart, floor, measure, report, timing
 from aiter_lite.bench.align_case import AlignCase
+from harness.test_bench import SMALL, bench_json, error_of
+from harness.test_bench_vocab import chosen  # noqa: F401 (a fixture)
 
 CPU = torch.device("cpu")
 FACTS = {"device": "A <card> & co", "arch": "sm_90", "torch": "2.11", "aiter_lite": "0.1", "command": "bench --quick"}

@@ -5,9 +5,9 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
+from core.test_streams_on_gpu import LONG_SLEEP
 from fused_support import takes_one_launch
 from support import needs_gpu, output_of, poisoned, randint, randn, start_python
-from test_cuda import LONG_SLEEP
 
 from aiter_lite import gate, reference, reference_align, route, route_and_align
 

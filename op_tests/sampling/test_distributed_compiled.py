@@ -4,7 +4,7 @@ import pytest
 import torch
 from distributed_support import Ranks, assert_as_unsharded, split
 from support import randn
-from test_compile import compiled, each_backend
+from tracing.test_compile import compiled, each_backend
 
 import aiter_lite
 

@@ -6,7 +6,10 @@ import pytest
 import torch
 from adapter_support import every_third, hash_inputs, small_bias
 from support import poisoned, randint, randn
-from test_compile import (
+
+import aiter_lite
+from aiter_lite.compat import infiniops, sglang, vllm
+from tracing.test_compile import (
     EXPERTS,
     F32,
     I32,
@@ -18,9 +21,6 @@ from test_compile import (
     each_backend,
     forget_modules,
 )
-
-import aiter_lite
-from aiter_lite.compat import infiniops, sglang, vllm
 
 BLOCK, HIDDEN, VOCABULARY = 4, 24, 100
 ROUTER = aiter_lite.Router(EXPERTS, K, score="sigmoid", renormalize=True, scale=2.5, num_groups=4, topk_groups=2)

@@ -1,0 +1,1 @@
+"""What all operators share: the tables, the checks, streams, CuPy, and the package itself."""

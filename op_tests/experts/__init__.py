@@ -1,0 +1,1 @@
+"""`moe_align` and `moe_sum`, on every device."""

@@ -1,0 +1,1 @@
+"""`aiter-lite bench`, `check` and `tune`."""

@@ -1,0 +1,1 @@
+"""Building, caching and serving frozen, with real compilers and processes."""

@@ -1,0 +1,1 @@
+"""`route`, `Router` and aiter's routers, on every device."""

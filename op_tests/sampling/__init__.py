@@ -1,0 +1,1 @@
+"""`topk`, `sample` and `mask_logits`, on every device and across processes."""

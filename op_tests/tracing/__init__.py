@@ -1,0 +1,1 @@
+"""torch.compile, torch.export, the other tracers and autograd."""
