@@ -1,4 +1,4 @@
-"""The kinds of call that aiter's own op_tests make. test_aiter_gates.py has more on the gates."""
+"""The kinds of call that aiter's own op_tests make. routing/test_aiter_gates.py has more on the gates."""
 
 import pytest
 import torch

@@ -1,4 +1,4 @@
-"""vLLM's signatures against the reference. test_mask_logits.py has apply_top_k_top_p."""
+"""vLLM's signatures against the reference. sampling/test_mask_logits.py has apply_top_k_top_p."""
 
 import pytest
 import torch

@@ -1,4 +1,4 @@
-"""`moe_align` against the reference. As a script, a shape sweep: python op_tests/test_moe_align.py --help"""
+"""`moe_align` against the reference."""
 
 import pytest
 import torch
@@ -7,7 +7,6 @@ from hypothesis import strategies as st
 from support import is_untouched, poisoned, randint
 
 from aiter_lite import capability, moe_align, reference_align
-from aiter_lite.bench.command import sweep_moe
 
 pytestmark = pytest.mark.contract
 THRESHOLDS = [row.most_rows for row in capability.table()["moe_align"] if row.most_rows]
@@ -123,7 +122,3 @@ def test_all_64_bits_of_an_id_count(device):
 def test_any_shape(device, tokens, k, experts, block_size, mapped, seed):
     expert_map = random_ids(experts, experts=experts, device=device, seed=seed + 1).int() if mapped else None
     checked(random_ids(tokens, k, experts=experts, device=device, seed=seed).int(), experts, block_size, expert_map)
-
-
-if __name__ == "__main__":
-    raise SystemExit(sweep_moe(["moe_align"]))

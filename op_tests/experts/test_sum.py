@@ -1,4 +1,4 @@
-"""`moe_sum` against the reference, bit for bit. As a script, a shape sweep: python op_tests/test_moe_sum.py --help"""
+"""`moe_sum` against the reference, bit for bit."""
 
 import pytest
 import torch
@@ -7,7 +7,6 @@ from hypothesis import strategies as st
 from support import DTYPES, NAN, needs_gpu, randn, random_bits
 
 from aiter_lite import moe_sum, reference_align
-from aiter_lite.bench.command import sweep_moe
 
 pytestmark = pytest.mark.contract
 POISON = 77.0
@@ -94,7 +93,3 @@ def test_more_than_2_to_the_31_elements():
     output = torch.full_like(input[:, 0], POISON)
     moe_sum(input, output)
     assert (output[-1, -1].item(), output.count_nonzero().item()) == (8, 1)
-
-
-if __name__ == "__main__":
-    raise SystemExit(sweep_moe(["moe_sum"]))

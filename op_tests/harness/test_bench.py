@@ -5,7 +5,7 @@ import json
 import pytest
 import torch
 from safetensors.torch import save_file
-from support import ROOT, output_of, randn, start_python
+from support import output_of, randn, start_python
 
 import aiter_lite
 from aiter_lite import cli
@@ -27,17 +27,6 @@ def no_peers(monkeypatch):
 def bench_json(capsys, *flags):
     assert cli.main(["bench", "--json", *map(str, flags)]) == 0
     return json.loads(capsys.readouterr().out)["results"]
-
-
-@pytest.mark.sweep
-@pytest.mark.parametrize("score", ["sigmoid", "softmax"])
-def test_a_sweep_runs_as_a_script(device, score, tmp_path):
-    flags = ["--num-tokens", "1,70", "--num-experts", "8,128", "--topk", "2,9", "--dtype", "bf16", "--device", device]
-    lines = output_of(start_python(ROOT / f"op_tests/test_moe_topk_{score}.py", *flags, cwd=tmp_path)).splitlines()
-    assert lines[3].split()[4:9] == ["renorm", "tokens", "aiter_lite", "torch", "uplift"]
-    shapes = [[experts, k, tokens] for experts, k in [("8", "2"), ("128", "2"), ("128", "9")] for tokens in ("1", "70")]
-    assert [[line.split()[column] for column in (2, 3, 5)] for line in lines[4:]] == shapes
-    assert all(line.endswith(" ok") for line in lines[4:])
 
 
 def test_a_mismatch_fails_the_sweep(monkeypatch, capsys):

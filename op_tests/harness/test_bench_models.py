@@ -7,7 +7,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 from safetensors.torch import save_file
-from support import ROOT, needs_gpu, output_of, randn, start_python
+from support import needs_gpu, randn
 
 import aiter_lite
 from aiter_lite import cli, jit, models, reference, reference_align
@@ -289,22 +289,6 @@ def test_one_wrong_value_is_a_mismatch(monkeypatch, capsys, flags, function, out
     monkeypatch.setattr(aiter_lite, function, wrong)
     assert cli.main(command) == 1
     assert f"MISMATCH in {flags.split()[1]} " in capsys.readouterr().out
-
-
-@pytest.mark.sweep
-@pytest.mark.parametrize(
-    ("name", "flags", "rows"),
-    [
-        ("gate", "", GATES),
-        ("moe_align", "--block-size 1,16", ["moe_align"] * 2),
-        ("moe_sum", "--hidden-size 9,64", ["moe_sum"] * 2),
-    ],
-)
-def test_a_sweep_runs_as_a_script(device, tmp_path, name, flags, rows):
-    flags = [*flags.split(), "--num-tokens", "3", "--device", device]
-    text = output_of(start_python(ROOT / f"op_tests/test_{name}.py", *flags, cwd=tmp_path))
-    assert [line.split()[0] for line in text.splitlines() if line.endswith(" ok")] == rows
-    assert ("share of copy" in text) == (name == "moe_sum")
 
 
 def test_a_sweep_refuses_flags_without_effect(capsys):

@@ -6,7 +6,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 from safetensors.torch import save_file
-from support import ROOT, needs_gpu, output_of, randn, start_python
+from support import needs_gpu, randn
 
 import aiter_lite
 from aiter_lite import cli
@@ -83,15 +83,6 @@ def test_every_combination_that_fits_is_run_once(chosen):
     samples = [("sample", vocab, k, p, True) for p in (0.5, 1.0) for vocab, k in [(4, 0), (9, 0), (9, 5)]]
     requests = [(case.request.op, *case.request[3:]) for case in cases]
     assert requests == [("topk", 9, 5, 1.0, False), *samples]
-
-
-@pytest.mark.sweep
-def test_the_sweep_runs_as_a_script(device, tmp_path):
-    flags = ["--batch", "1,3", "--vocab", "1000", "--topk", "0,5", "--dtype", "bf16", "--device", device]
-    lines = output_of(start_python(ROOT / "op_tests/test_vocab_topk.py", *flags, cwd=tmp_path)).splitlines()
-    assert " ".join(lines[3].split()[:10]) == "op dtype batch vocab topk top_p per_row aiter_lite torch uplift"
-    assert [line.split()[0] for line in lines[4:]] == ["topk"] * 2 + ["sample"] * 4 + ["mask_logits"] * 4
-    assert all(line.endswith(" ok") for line in lines[4:])
 
 
 @pytest.mark.parametrize(

@@ -1,4 +1,4 @@
-"""The plugin against a small stand-in for vLLM. test_vllm_plugin_real.py runs it in vLLM itself."""
+"""The plugin against a small stand-in for vLLM. test_inside_vllm.py runs it in vLLM itself."""
 
 import inspect
 import logging

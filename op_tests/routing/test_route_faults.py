@@ -1,4 +1,4 @@
-"""Kinds of fault that other routers have had. The ones that need a GPU are in test_cuda.py."""
+"""Kinds of fault that other routers have had. The ones that need a GPU are in core/test_streams_on_gpu.py."""
 
 import pytest
 import torch

@@ -1,7 +1,4 @@
-"""`route`'s model-specific steps against the reference: groups, scores, the cap, shared experts and hashing.
-
-As a script, a shape sweep: python op_tests/test_gate.py --help
-"""
+"""`route`'s model-specific steps against the reference: groups, scores, the cap, shared experts and hashing."""
 
 import math
 
@@ -24,7 +21,6 @@ from support import (
 )
 
 from aiter_lite import Router, route
-from aiter_lite.bench.command import sweep_moe
 
 pytestmark = pytest.mark.contract
 SCORES = ["softmax", "sigmoid", "sqrtsoftplus", "identity"]
@@ -296,7 +292,3 @@ def test_a_router_applies_the_further_options(device):
     table, tokens = randint(0, 64, 20, 6, device=device), randint(0, 20, 9, device=device)
     _, ids = Router(64, 6, hash_table=table, **options)(logits, token_ids=tokens)
     assert torch.equal(ids[:, :6].long(), table[tokens])
-
-
-if __name__ == "__main__":
-    raise SystemExit(sweep_moe(["topk_gating", "grouped_topk", "biased_grouped_topk", "hash_routing"]))

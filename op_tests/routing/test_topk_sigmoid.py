@@ -1,4 +1,4 @@
-"""topk_sigmoid. As a script, a shape sweep: python op_tests/test_moe_topk_sigmoid.py --help"""
+"""aiter's `topk_sigmoid` against the reference."""
 
 import math
 
@@ -8,7 +8,6 @@ from support import DTYPES, hard_logits, poisoned
 
 import aiter_lite as aiter
 from aiter_lite import reference
-from aiter_lite.bench.command import sweep
 
 pytestmark = pytest.mark.contract
 
@@ -46,7 +45,3 @@ def test_every_16_bit_value_is_ranked_and_scored(device, dtype):
     values = torch.arange(-(2**15), 2**15).to(torch.int16).view(dtype).to(device)
     logits = torch.stack([values, values.roll(1), values.flip(0), values.roll(2**15)], dim=1)
     reference.check(logits, *topk_sigmoid(logits, 4), score="sigmoid")
-
-
-if __name__ == "__main__":
-    raise SystemExit(sweep("sigmoid"))

@@ -1,4 +1,4 @@
-"""topk_softmax. As a script, a shape sweep: python op_tests/test_moe_topk_softmax.py --help"""
+"""aiter's `topk_softmax` against the reference."""
 
 import pytest
 import torch
@@ -6,7 +6,6 @@ from support import DTYPES, hard_logits, poisoned, randn, token_expert_indices
 
 import aiter_lite as aiter
 from aiter_lite import reference
-from aiter_lite.bench.command import sweep
 
 pytestmark = pytest.mark.contract
 
@@ -49,7 +48,3 @@ def test_shared_experts_follow_the_picks(device, experts, k, shared):
     reference.check(logits[:, :experts], weights[:, :k], ids, renormalize=True)
     expected = logits[:, experts:].double().sigmoid().nan_to_num(0.0)
     torch.testing.assert_close(weights[:, k:].double(), expected, rtol=2e-5, atol=1e-36)
-
-
-if __name__ == "__main__":
-    raise SystemExit(sweep("softmax"))

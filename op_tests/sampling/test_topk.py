@@ -1,4 +1,4 @@
-"""topk. As a script, a sweep of the vocabulary operators: python op_tests/test_vocab_topk.py --help"""
+"""`topk` against the reference."""
 
 import pytest
 import torch
@@ -88,9 +88,3 @@ def test_any_values(device, data):
     x = x.to(device)
     k, largest = data.draw(st.integers(1, vocab)), data.draw(st.booleans())
     check_topk(x, *aiter_lite.topk(x, k, largest=largest), largest=largest)
-
-
-if __name__ == "__main__":
-    from aiter_lite.bench.command import sweep_vocab
-
-    raise SystemExit(sweep_vocab())

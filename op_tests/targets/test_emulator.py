@@ -139,8 +139,8 @@ def start_sanitized(*arguments):
     ids=["a read past a tensor", "a write past shared memory"],
 )
 def test_address_sanitizer_catches_an_overrun(case, right, wrong, report):
-    script = f"import pytest, test_emulator as t; t.plant(pytest.MonkeyPatch(), 'wave64', {right!r}, {wrong!r}, True)"
-    process = start_sanitized("-c", f"{script}; t.{case.__name__}()")
+    planting = f"t.plant(pytest.MonkeyPatch(), 'wave64', {right!r}, {wrong!r}, True)"
+    process = start_sanitized("-c", f"import pytest, targets.test_emulator as t; {planting}; t.{case.__name__}()")
     assert report in process.communicate(timeout=300)[1]
     assert process.returncode
 
@@ -148,7 +148,7 @@ def test_address_sanitizer_catches_an_overrun(case, right, wrong, report):
 @pytest.mark.slow
 @pytest.mark.parametrize(("name", "dtype"), [("wave64", "float32"), ("clusters", "bfloat16")])
 def test_each_kernel_under_address_sanitizer(name, dtype):
-    files = ["test_route.py", "test_moe_align.py", "test_moe_sum.py", "test_sample_layouts.py"]
+    files = ["routing/test_route.py", "experts/test_align.py", "experts/test_sum.py", "sampling/test_sample_layouts.py"]
     chosen = f"(a_few_rows and (torch.{dtype} or not torch)) or not_trusted or skipped_slots"
     output = output_of(start_sanitized("-m", "pytest", "-v", f"--platform={name}-sanitized", "-k", chosen, *files))
-    assert set(re.findall(r"(test_\w+\.py)::.* PASSED", output)) == set(files)
+    assert set(re.findall(r"(\w+/test_\w+\.py)::.* PASSED", output)) == set(files)

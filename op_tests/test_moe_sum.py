@@ -1,0 +1,19 @@
+"""A shape sweep of `moe_sum`: python op_tests/test_moe_sum.py --help"""
+
+import pytest
+from support import output_of, start_python
+
+from aiter_lite.bench.command import sweep_moe
+
+
+@pytest.mark.sweep
+def test_the_sweep_runs_as_a_script(device, tmp_path):
+    text = output_of(
+        start_python(__file__, "--hidden-size", "9,64", "--num-tokens", 3, "--device", device, cwd=tmp_path)
+    )
+    assert [line.split()[0] for line in text.splitlines() if line.endswith(" ok")] == ["moe_sum"] * 2
+    assert "share of copy" in text
+
+
+if __name__ == "__main__":
+    raise SystemExit(sweep_moe(["moe_sum"]))
