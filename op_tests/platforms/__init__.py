@@ -6,7 +6,6 @@ from platforms import cpus, emulated, older_gpus, other_device
 ALL = {each.name: each for kind in (cpus, emulated, older_gpus, other_device) for each in kind.PLATFORMS}
 
 # The slow tier runs each contract test on these, with a seeded share of its cases: all of them would take an hour.
-# There is no time for "clusters" and "other-device", which test_emulator.py and test_other_devices.py cover.
-ONE_CASE_IN = {"wave64": 4, "wave32": 8, "armv8-a": 12}
+ONE_CASE_IN = {"wave64": 4, "wave32": 8, "clusters": 12, "armv8-a": 12, "other-device": 2}
 ONE_CASE_IN |= {arch: 8 for arch in ("x86-64-v2", "x86-64-v3", "x86-64-v4") if arch != cpu_archs()[-1]}
 ONE_CASE_IN |= {each.name: 4 for each in older_gpus.PLATFORMS if not each.missing()}
