@@ -1,8 +1,10 @@
 import collections
 import functools
+import gc
 import math
 import os
 import random
+import threading
 
 import platforms
 import pytest
@@ -10,9 +12,13 @@ import torch
 from hypothesis import HealthCheck, settings
 from platforms.other_device import CHECKERS, check_with
 
+from aiter_lite import reference_sampling
+from aiter_lite.jit import host
 from aiter_lite.ops import module_align, module_fused, module_sample, module_topk
 
 os.environ["AITER_LITE_TUNING"] = "off"  # the developer's own table would change what is tested
+os.environ.setdefault("OMP_WAIT_POLICY", "passive")  # or a worker's threads spin on the core that another needs
+gc.set_threshold(50_000)  # by default, a tenth of the time in Python goes to scanning torch's objects
 
 # An example may have to compile a module, so none has a deadline.
 settings.register_profile(
@@ -21,6 +27,7 @@ settings.register_profile(
 settings.load_profile("seeded")
 
 DEVICES = ["cpu", *(f"cuda:{i}" for i in range(torch.cuda.device_count()))]
+USUAL_COMPILER = os.environ.get("CXX"), os.environ.get("PATH")
 
 
 def pytest_addoption(parser):
@@ -51,6 +58,10 @@ def pytest_collection_modifyitems(config, items):
     items[:] = [item for item in items if item in kept]
 
 
+def pytest_collection_finish():
+    gc.freeze()
+
+
 def share_of(items):
     """At least one case of each test on each platform."""
     affordable = [item for item in items if not (platform_of(item).slow and item.get_closest_marker("large"))]
@@ -62,6 +73,9 @@ def share_of(items):
 
 def defer_most_sweep_cases(items):
     """Leaves a seeded quarter of a sweep's CPU cases, rounded down, in the quick tier. The slow tier runs the rest."""
+    for item in items:
+        if item.get_closest_marker("gpu_threshold") and place_of(item) == "cpu":
+            item.add_marker(pytest.mark.slow)
     sweeps = [item for item in items if item.get_closest_marker("sweep") and not item.get_closest_marker("slow")]
     for key, found in cases_by_test(item for item in sweeps if place_of(item) == "cpu"):
         for item in random.Random(str(key[1:])).sample(found, len(found) - len(found) // 4):
@@ -118,9 +132,47 @@ def gpu_memory_given_back():
         torch.cuda.empty_cache()
 
 
+@pytest.fixture(autouse=True)
+def logits_sorted_once(request, monkeypatch):
+    """The reference sorts the logits for each check, and a contract test checks many filters on the same ones."""
+    if not request.node.get_closest_marker("contract"):
+        return
+    ranked, last = reference_sampling.ranked, threading.local()
+
+    def remembered(logits):
+        key = logits.dtype, logits.shape, logits.device
+        bits = logits.detach().flatten().clone(memory_format=torch.contiguous_format).view(torch.uint8)
+        if getattr(last, "key", None) != key or not torch.equal(last.bits, bits):
+            last.key, last.bits, last.result = key, bits, ranked(logits)
+        return tuple(part.clone() for part in last.result)
+
+    monkeypatch.setattr(reference_sampling, "ranked", remembered)
+
+
+@pytest.fixture(scope="session")
+def build_once():
+    """`host.build`, but the usual compiler runs only once on the same files with the same arguments."""
+    build, outputs = host.build, {}
+
+    def remembered(arguments, output, machine=None):
+        if "cpu.cpp" not in arguments or (os.environ.get("CXX"), os.environ.get("PATH")) != USUAL_COMPILER:
+            return build(arguments, output, machine)
+        key = (*arguments, machine, output.with_name("cpu.cpp").read_bytes())
+        if key in outputs:
+            output.write_bytes(outputs[key][0])
+            output.chmod(outputs[key][1])
+        else:
+            build(arguments, output, machine)
+            outputs[key] = output.read_bytes(), output.stat().st_mode
+
+    return remembered
+
+
 @pytest.fixture
-def cache(tmp_path, monkeypatch):
-    """An empty cache, in this process and its children."""
+def cache(request, tmp_path, monkeypatch, build_once):
+    """An empty cache, in this process and its children. Most such tests fill it with the same few modules."""
+    if not request.node.get_closest_marker("compiles"):
+        monkeypatch.setattr(host, "build", build_once)
     folder = tmp_path / "a cache; $(with) 'odd' [\"näme\"]"
     monkeypatch.setenv("AITER_LITE_CACHE", str(folder))
     for name in ("PREBUILT", "NO_JIT", "RECORD"):

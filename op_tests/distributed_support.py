@@ -2,7 +2,6 @@
 
 import contextlib
 import datetime
-import multiprocessing
 import os
 import pickle
 import traceback
@@ -12,6 +11,7 @@ from unittest import mock
 
 import torch
 import torch.distributed as dist
+from forked import CONTEXT
 from support import INF, random_bits
 from vocab_support import assert_identical
 
@@ -27,12 +27,10 @@ class Ranks:
     """They serve many tests, since starting them takes longer than most tests do."""
 
     def __init__(self, size, backend, store):
-        context = multiprocessing.get_context("forkserver")
-        context.set_forkserver_preload(["torch"])  # imported once for all
         self.size, self.pipes, self.processes = size, [], []
         for rank in range(size):
-            ours, theirs = context.Pipe()
-            process = context.Process(target=_serve, args=(theirs, backend, str(store), rank, size), daemon=True)
+            ours, theirs = CONTEXT.Pipe()
+            process = CONTEXT.Process(target=_serve, args=(theirs, backend, str(store), rank, size), daemon=True)
             process.start()
             theirs.close()
             self.pipes.append(ours)

@@ -1,5 +1,6 @@
 """What the tests share."""
 
+import functools
 import importlib.util
 import os
 import re
@@ -10,6 +11,7 @@ from unittest.mock import patch
 
 import pytest
 import torch
+from forked import Forked
 
 ROOT = Path(__file__).resolve().parent.parent
 sys.path.append(str(ROOT))  # so that the sweeps also run from a checkout that is not installed
@@ -17,6 +19,7 @@ sys.path.append(str(ROOT))  # so that the sweeps also run from a checkout that i
 import aiter_lite  # noqa: E402
 from aiter_lite import reference  # noqa: E402
 from aiter_lite.bench.hard_inputs import hard_logits, randint, randn, random_bits  # noqa: E402, F401
+from aiter_lite.jit import cuda, hip  # noqa: E402
 from aiter_lite.ops import loading, module_topk  # noqa: E402
 
 DTYPES = [torch.float32, torch.float16, torch.bfloat16]
@@ -29,6 +32,11 @@ needs_cupy = pytest.mark.skipif(not importlib.util.find_spec("cupy"), reason="ne
 def backend_of(device):
     """Whose kernels serve the device. A Platform changes that."""
     return loading.target_of(device).backend
+
+
+@functools.cache
+def gpu_compiler_version(target):
+    return cuda.version() if target.backend == "cuda" else hip.version([target.arch])
 
 
 def poisoned(*shape, dtype, device):
@@ -83,13 +91,22 @@ def token_expert_indices(tokens, k):
     return [[j * tokens + t for j in range(k)] for t in range(tokens)]
 
 
+def _variables(changes):
+    path = os.pathsep.join([str(ROOT), *filter(None, [os.environ.get("PYTHONPATH")])])
+    variables = os.environ | {"PYTHONPATH": path} | changes
+    return {name: str(value) for name, value in variables.items() if value is not None}
+
+
+def fork_python(*arguments, cwd=None, **environment):
+    """A quick `start_python`, for a test that is not about how Python or torch starts or ends."""
+    return Forked(list(map(str, arguments)), cwd, _variables(environment))
+
+
 def start_python(*arguments, cwd=None, **environment):
     """A new interpreter that imports this checkout. A variable given as None is unset."""
-    path = os.pathsep.join([str(ROOT), *filter(None, [os.environ.get("PYTHONPATH")])])
-    variables = os.environ | {"PYTHONPATH": path} | environment
     return subprocess.Popen(
         [sys.executable, *map(str, arguments)],
-        env={name: str(value) for name, value in variables.items() if value is not None},
+        env=_variables(environment),
         cwd=cwd,
         stdout=subprocess.PIPE,
         stderr=subprocess.PIPE,

@@ -17,7 +17,7 @@ from cache_support import (
     snapshot,
     stalled_builder,
 )
-from support import ROOT, checked, needs_gpu, output_of, randn, start_python
+from support import ROOT, checked, fork_python, needs_gpu, output_of, randn
 
 from aiter_lite import jit, route, settings, tuned
 from aiter_lite.dispatch import Aligning
@@ -149,7 +149,7 @@ def test_clean_after_a_killed_build(cache, tmp_path):
 def test_processes_build_and_load_while_clean_keeps_running():
     script = "import torch, aiter_lite; from aiter_lite.ops import module_topk\n"
     script += f"for _ in range(8): module_topk._loaded.clear(); {CALL}"
-    workers, removed = [start_python("-c", script) for _ in range(2)], 0
+    workers, removed = [fork_python("-c", script) for _ in range(2)], 0
     while any(worker.poll() is None for worker in workers):
         done = command("clean --json")
         assert (done.code, command("list").code) == (0, 0)

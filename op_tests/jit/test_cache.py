@@ -26,7 +26,7 @@ from cache_support import (
     stalled_builder,
     wrapped_compiler,
 )
-from support import ROOT, checked, hard_logits, output_of, randn, start_python
+from support import ROOT, checked, fork_python, hard_logits, output_of, randn, start_python
 
 from aiter_lite import BuildError, jit, route, settings
 from aiter_lite.jit.cache import entry_name
@@ -57,6 +57,7 @@ print(aiter_lite.route(torch.tensor([0., 3, 1, 2], device="{device}"), 2)[1].tol
     assert output_of(start_python("-c", script)) == "[1, 3]\n"
 
 
+@pytest.mark.compiles
 def test_an_entry_holds_the_module_its_source_and_a_manifest(cache, caplog):
     previous = os.umask(0o027)
     try:
@@ -92,7 +93,7 @@ def test_a_new_process_sees_an_edit_that_kept_its_time(cache, tmp_path):
     before = header.stat()
     header.write_text(f"{header.read_text()}#error the edit was compiled\n")
     os.utime(header, ns=(before.st_atime_ns, before.st_mtime_ns))
-    assert "the edit was compiled" in error_of(start_python("-c", CALL, cwd=tmp_path))
+    assert "the edit was compiled" in error_of(fork_python("-c", CALL, cwd=tmp_path))
 
 
 def test_only_a_header_in_use_changes_the_key(cache, tmp_path, monkeypatch):
@@ -140,7 +141,7 @@ def test_another_modules_code_is_never_loaded(cache, tmp_path, copied):
     entry, other = jit.build(SPEC).parent, jit.build(ROUTING._replace(k=3).spec(SPEC.target), tmp_path).parent
     for name in copied:
         shutil.copy(other / name, entry / name)
-    assert output_of(start_python("-c", CALL)) == ANSWER
+    assert output_of(fork_python("-c", CALL)) == ANSWER
     assert (entry / "module_topk.so").read_bytes() != (other / "module_topk.so").read_bytes()
 
 
@@ -157,7 +158,7 @@ def test_racing_processes(cache, tmp_path, prelude, processes):
     log, manifest = tmp_path / "builds", tmp_path / "used.jsonl"
     script = f"{meeting(tmp_path / 'ready', processes)}{prelude}{CALL}"
     compiler = wrapped_compiler(tmp_path, f"echo built >> {log}")
-    racers = [start_python("-c", script, CXX=compiler, AITER_LITE_RECORD=manifest) for _ in range(processes)]
+    racers = [fork_python("-c", script, CXX=compiler, AITER_LITE_RECORD=manifest) for _ in range(processes)]
     assert [output_of(racer) for racer in racers] == [ANSWER] * processes
     assert len(entries(cache)) == 1
     assert (len(log.read_text().split()) > 1) == bool(prelude)
@@ -207,7 +208,7 @@ time.sleep(600)
         assert builder.stdout.readline() == "forked\n"
         builder.kill()  # its compiler and its child live on
         builder.wait()
-        assert output_of(start_python("-c", CALL)) == ANSWER
+        assert output_of(fork_python("-c", CALL)) == ANSWER
 
 
 def test_cxx_may_be_relative_and_cannot_relax_the_maths(cache, tmp_path, monkeypatch):

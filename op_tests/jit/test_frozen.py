@@ -24,7 +24,7 @@ from cache_support import (
     snapshot,
 )
 from serve_model import serve
-from support import ROOT, checked, needs_cupy, output_of, randn, refuses, start_python
+from support import ROOT, checked, fork_python, needs_cupy, output_of, randn, refuses, start_python
 
 import aiter_lite
 from aiter_lite import BuildError, jit, models, settings
@@ -81,7 +81,7 @@ def test_a_miss_goes_to_the_writable_folder(cache, tmp_path, read_only):
     read_only(second)
     script = f"{UNPRIVILEGED}{CALL}; aiter_lite.moe_sum(torch.ones(3, 1), total := torch.empty(1)); print(total.item())"
     folders = os.pathsep.join(map(str, [tmp_path / "absent", first, "", second]))
-    assert output_of(start_python("-c", script, AITER_LITE_PREBUILT=folders)) == f"{ANSWER}3.0\n"
+    assert output_of(fork_python("-c", script, AITER_LITE_PREBUILT=folders)) == f"{ANSWER}3.0\n"
     assert [entry.name for entry in entries(cache)] == [entry_name(SPEC)]
 
 
@@ -89,7 +89,7 @@ def test_a_miss_goes_to_the_writable_folder(cache, tmp_path, read_only):
 def test_a_miss_with_nowhere_to_write(cache, read_only):
     cache.mkdir()
     read_only(cache)
-    message = error_of(start_python("-c", f"{UNPRIVILEGED}{CALL}"))
+    message = error_of(fork_python("-c", f"{UNPRIVILEGED}{CALL}"))
     assert f"Cannot write module_topk to the cache {cache} (Permission denied). Set AITER_LITE_CACHE" in message
 
 
@@ -97,7 +97,7 @@ def test_a_miss_with_nowhere_to_write(cache, read_only):
 def test_an_entry_that_this_user_cannot_read_is_left_to_its_owner(cache):
     (entry := jit.build(SPEC).parent).chmod(0)
     try:
-        output, log = start_python("-c", f"{UNPRIVILEGED}{CALL}").communicate(timeout=300)
+        output, log = fork_python("-c", f"{UNPRIVILEGED}{CALL}").communicate(timeout=300)
     finally:
         entry.chmod(0o700)
     assert (output, f"Cannot publish {entry} (Permission denied)" in log) == (ANSWER, True)
@@ -110,8 +110,8 @@ def test_the_command_that_a_miss_prints_mends_it(frozen, cache):
     assert not cache.exists()
     program, *words = message.splitlines()[-1].split()
     assert (program, words[:3]) == ("aiter-lite", ["prebuild", "--arch", CPU.arch])
-    assert "1 built" in output_of(start_python("-m", "aiter_lite", *words))
-    assert output_of(start_python("-c", f"{NO_CUPY}{CALL}", CXX="none")) == ANSWER
+    assert "1 built" in output_of(fork_python("-m", "aiter_lite", *words))
+    assert output_of(fork_python("-c", f"{NO_CUPY}{CALL}", CXX="none")) == ANSWER
 
 
 X, IDS = randn(3, 12), torch.zeros(3, 2, dtype=torch.int32)
@@ -155,7 +155,7 @@ def test_another_cpu_level_is_a_miss(frozen, cache):
 def test_another_gpu_arch_is_a_miss(frozen, device):
     other = "sm_86" if target_of(device).arch == "sm_80" else "sm_80"
     jit.build(ROUTING.spec(Target("cuda", other)))
-    message = error_of(start_python("-c", CALL.replace("2])", f"2], device='{device}')")))
+    message = error_of(fork_python("-c", CALL.replace("2])", f"2], device='{device}')")))
     assert f"Modules like it are there for {other}." in message
     assert f"prebuild --arch {target_of(device).arch} " in message
 
@@ -204,7 +204,7 @@ def test_a_model_is_served_frozen(frozen, tmp_path, device, name):
     build = ["-m", "aiter_lite", "prebuild", "--model", name, "--arch", arch, "--cache", SHARED_CACHE, "--json"]
     ship(json.loads(output_of(start_python(*build, CUDA_VISIBLE_DEVICES=""))), folder)
     script = f"{NO_CUPY}import runpy; runpy.run_path('serve_model.py', run_name='__main__')"
-    server = start_python("-c", script, name, device, cwd=ROOT / "op_tests", AITER_LITE_PREBUILT=folder, CXX="none")
+    server = fork_python("-c", script, name, device, cwd=ROOT / "op_tests", AITER_LITE_PREBUILT=folder, CXX="none")
     assert output_of(server).endswith("calls are right\n")
 
 

@@ -7,7 +7,7 @@ import torch
 from cache_support import CALL, CPU, NO_LOCKS, SPEC, SUM_SPEC, chosen, command, entries, error_of, meeting, refusal
 from hypothesis import given
 from hypothesis import strategies as st
-from support import DTYPES, ROOT, output_of, randn, refuses, start_python
+from support import DTYPES, ROOT, fork_python, output_of, randn, refuses, start_python
 
 from aiter_lite import BuildError, gate, jit, route, route_and_align, shapes
 from aiter_lite.dispatch import Routing, Sampling
@@ -28,7 +28,7 @@ def file(cache, tmp_path):
 def test_record_prebuild_and_serve_frozen(cache, tmp_path):
     script = f"{CALL}; print(aiter_lite.moe_align(torch.tensor([[1, 0]]), 2, 1)[0].tolist())"
     file, shipped = tmp_path / "new folder" / "used.jsonl", tmp_path / "shipped"
-    recorded = output_of(start_python("-c", script, AITER_LITE_RECORD=file))
+    recorded = output_of(fork_python("-c", script, AITER_LITE_RECORD=file))
     assert [json.loads(line) for line in file.read_text().splitlines()] == [
         {**LINE, "arch": CPU.arch, "dtype": "fp32", "num_experts": 4, "score": "softmax", "renormalize": False},
         {"format": 1, "arch": CPU.arch, "op": "moe_align", "num_experts": 2},
@@ -36,7 +36,7 @@ def test_record_prebuild_and_serve_frozen(cache, tmp_path):
     assert command("prebuild --manifest", file, "--cache", shipped).code == 0
     assert [path.name for path in entries(shipped)] == [path.name for path in entries(cache)]
     before, frozen = file.read_bytes(), {"AITER_LITE_CACHE": shipped, "AITER_LITE_NO_JIT": 1, "CXX": "none"}
-    assert output_of(start_python("-c", script, AITER_LITE_RECORD=file, **frozen)) == recorded == "[1, 3]\n[1, 0]\n"
+    assert output_of(fork_python("-c", script, AITER_LITE_RECORD=file, **frozen)) == recorded == "[1, 3]\n[1, 0]\n"
     assert file.read_bytes() == before
 
 
@@ -101,7 +101,7 @@ for experts in range(int(sys.argv[1]), int(sys.argv[1]) + 60):
     with contextlib.suppress(aiter_lite.BuildError):
         aiter_lite.route(torch.ones(experts), 1)
 """
-    ranks = [start_python("-c", script, first, AITER_LITE_RECORD=file, AITER_LITE_NO_JIT=1) for first in (1, 1, 41)]
+    ranks = [fork_python("-c", script, first, AITER_LITE_RECORD=file, AITER_LITE_NO_JIT=1) for first in (1, 1, 41)]
     for rank in ranks:
         output_of(rank)
     counts = [line.options["num_experts"] for line in manifest.read(file)]

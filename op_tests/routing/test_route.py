@@ -1,5 +1,6 @@
 """`route` and `Router` against the reference, over shapes, options and arbitrary bits."""
 
+import collections
 from dataclasses import replace
 
 import pytest
@@ -28,11 +29,14 @@ SCORES = ["softmax", "sigmoid"]
 
 def table_edges():
     """(E, k) on both sides of every bound in the capability table."""
-    edges = set()
+    edges = collections.defaultdict(set)
     for row in capability.table()["route"]:
         experts, (least, most) = (row.experts or [1, 100])[1], row.k or [1, 1]
-        edges |= {(experts, most), (experts + 1, most), (experts, most + 1), (experts, max(least - 1, 1))}
-    return sorted(edges)
+        for edge in [(experts, most), (experts + 1, most), (experts, most + 1), (experts, max(least - 1, 1))]:
+            edges[edge].add(row.backend)
+    return [
+        pytest.param(*edge, marks=[] if "cpu" in edges[edge] else pytest.mark.gpu_threshold) for edge in sorted(edges)
+    ]
 
 
 @pytest.mark.sweep

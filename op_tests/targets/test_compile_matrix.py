@@ -1,6 +1,9 @@
 """Every kernel of the capability table compiles for every GPU, and the tuned ones keep their values in registers."""
 
+import gzip
+import hashlib
 import itertools
+import os
 import re
 import tomllib
 from dataclasses import replace
@@ -8,7 +11,7 @@ from dataclasses import replace
 import pytest
 import torch
 from launcher_support import needs_clang
-from support import DTYPES, needs_cupy
+from support import DTYPES, gpu_compiler_version, needs_cupy
 
 from aiter_lite import BuildError, capability, jit
 from aiter_lite.dispatch import Aligning, Fusing, Routing, Sampling
@@ -42,20 +45,41 @@ class HipAsText(Hip):
         return [*super().device_flags(arch), "-S"]
 
 
-def overflows(source, target, folder):
-    """Compiles the source, and lists what it takes besides registers and shared memory."""
+def compiled(source, target, folder):
+    """NVRTC's complaints about memory, or clang's assembly."""
     if target.backend == "cuda":
         (folder / "device.cu").write_text(source, encoding="utf-8")
         try:
             StrictCuda().compile_device(target.arch, folder)
         except BuildError as error:
             if found := re.findall("(?:Registers are spilled|Local memory used).*", str(error)):
-                return found
+                return "\n".join(found)
             raise
-        return []
+        return ""
     (folder / "device.hip").write_text(source, encoding="utf-8")
     HipAsText().compile_device(target.arch, folder)
-    text = (folder / "device.hsaco").read_text(encoding="utf-8")
+    return (folder / "device.hsaco").read_text(encoding="utf-8")
+
+
+@pytest.fixture
+def overflows(target, tmp_path, pytestconfig):
+    """Lists what a source takes besides registers and shared memory. The compiler's output stays in pytest's cache."""
+    flags = (StrictCuda() if target.backend == "cuda" else HipAsText()).device_flags(target.arch)
+    folder = pytestconfig.cache.mkdir("compile_matrix")
+
+    def overflows(source):
+        key = hashlib.sha256(repr([gpu_compiler_version(target), flags, source]).encode()).hexdigest()
+        if not (kept := folder / f"{key}.gz").exists():
+            partial = kept.with_suffix(f".{os.getpid()}")
+            partial.write_bytes(gzip.compress(compiled(source, target, tmp_path).encode(), 1))
+            partial.replace(kept)
+        text = gzip.decompress(kept.read_bytes()).decode()
+        return text.splitlines() if target.backend == "cuda" else overflows_in(text, source, target)
+
+    return overflows
+
+
+def overflows_in(text, source, target):
     assert set(re.findall(r"\.wavefront_size: +(\d+)", text)) == {str(target.wave_size)}
     assert not re.search(r"v_\w*rev\w*_dpp", text), "LLVM has folded DPP into these with the operands swapped"
     uses = re.findall(r"\.(private_segment_fixed_size|[sv]gpr_spill_count): +(\d+)", text)
@@ -75,21 +99,21 @@ def hardest_routing(row):
 
 @pytest.mark.slow
 @each_of(MATRIX)
-def test_each_router(target, tmp_path, monkeypatch):
+def test_each_router(target, overflows, monkeypatch):
     rows = [row for row in capability.table()["route"] if row.serves(target)]
     rows = {(row.symbol, row.threads, hardest_routing(row)): row for row in rows}
     for (*_, routing), row in rows.items():
         # On sm_90 this also gives the kernel's copy for strided rows. Elsewhere one kernel takes every layout.
         monkeypatch.setattr(capability, "variants", lambda *_, row=row: [replace(row, most_rows=None)])
-        found = overflows(routing.spec(target).render("device"), target, tmp_path)
+        found = overflows(routing.spec(target).render("device"))
         assert not found or row.kernel == "general", (row, routing)  # which is not tuned
 
 
 @pytest.mark.slow
 @each_of(MATRIX)
-def test_align_and_sum(target, tmp_path):
+def test_align_and_sum(target, overflows):
     for shape in [*(Aligning("moe_align", None, n) for n in (8, 896)), *(Aligning("moe_sum", t) for t in DTYPES)]:
-        assert not overflows(shape.spec(target).render("device"), target, tmp_path), shape
+        assert not overflows(shape.spec(target).render("device")), shape
 
 
 def hardest_fusings():
@@ -107,11 +131,11 @@ def hardest_fusings():
 
 @pytest.mark.slow
 @each_of(MATRIX)
-def test_the_fused_operators(target, tmp_path, monkeypatch):
+def test_the_fused_operators(target, overflows, monkeypatch):
     monkeypatch.setattr("aiter_lite.tuned.files", list)
     for shape in hardest_fusings():
         assert shape.most_rows(target)
-        found = overflows(shape.spec(target).render("device"), target, tmp_path)
+        found = overflows(shape.spec(target).render("device"))
         # Waves of 64 run out of scalar registers. Those spill to the lanes of a vector register, and not to memory.
         assert all(target.wave_size == 64 and use[0] == "sgpr_spill_count" for use in found), (shape, found)
 
@@ -120,16 +144,16 @@ def test_the_fused_operators(target, tmp_path, monkeypatch):
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
 @pytest.mark.parametrize("operator", ["topk", "sample", "mask_logits"])
 @each_of(MATRIX)
-def test_each_vocabulary_operator(target, operator, dtype, tmp_path):
-    assert not overflows(Sampling(operator, dtype).spec(target).render("device"), target, tmp_path)
+def test_each_vocabulary_operator(target, operator, dtype, overflows):
+    assert not overflows(Sampling(operator, dtype).spec(target).render("device"))
 
 
 @each_of(["sm_90", "gfx942"])
-def test_a_list_that_leaves_the_registers_is_found(target, tmp_path):
+def test_a_list_that_leaves_the_registers_is_found(target, overflows):
     source = Routing(torch.float32, 1024, 64, "softmax").spec(target).render("device")
-    assert not overflows(source, target, tmp_path)
+    assert not overflows(source)
     planted = source.replace("pick<FIRST, at_most(LANES, K - FIRST)>(ranked, lane)", "ranked[(FIRST + lane) % K]")
-    assert overflows(planted, target, tmp_path)
+    assert overflows(planted)
 
 
 @pytest.mark.slow

@@ -12,7 +12,7 @@ import pytest
 import torch
 from cache_support import NO_CUPY, command, entries
 from launcher_support import CLANG, needs_clang
-from support import output_of, refuses, start_python
+from support import fork_python, output_of, refuses
 
 from aiter_lite import BuildError, jit
 from aiter_lite.dispatch import Aligning, Fusing, Routing
@@ -196,7 +196,7 @@ def test_prebuild_explain_list_and_clean(rocm, cache):
 def test_a_model_is_prebuilt_with_no_gpu_and_no_cupy(cache):
     words = "prebuild --model deepseek-v3 --arch gfx942 --json"
     script = f"{NO_CUPY}from aiter_lite import cli; sys.exit(cli.main({words.split()}))"
-    assert json.loads(output_of(start_python("-c", script)))["built"] == len(entries(cache)) > 3
+    assert json.loads(output_of(fork_python("-c", script)))["built"] == len(entries(cache)) > 3
     assert jit.build(Aligning("moe_align", None, 256).spec(Target("hip", "gfx942"))).parent in entries(cache)
 
 

@@ -12,13 +12,13 @@ from hypothesis import strategies as st
 from platforms.other_device import OTHER_DEVICE
 from support import (
     DTYPES,
+    fork_python,
     hard_logits,
     is_untouched,
     output_of,
     poisoned,
     randint,
     randn,
-    start_python,
     token_expert_indices,
 )
 from vocab_support import FILTERS, checked_sample, hard_rows
@@ -209,7 +209,7 @@ lazy = results("lazy")
 torch.testing.assert_close(lazy, results("cpu"), rtol=1e-5, atol=1e-7, check_device=False)
 print(lazy["route"][0].device.type)
 """
-    assert output_of(start_python("-c", script)) == "lazy\n"
+    assert output_of(fork_python("-c", script)) == "lazy\n"
 
 
 @pytest.mark.parametrize("device_type", ["xpu", "mps", "privateuseone"])

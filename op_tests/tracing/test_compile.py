@@ -5,7 +5,7 @@ import threading
 
 import pytest
 import torch
-from support import POISON, is_untouched, needs_gpu, output_of, poisoned, randn, refuses, start_python
+from support import POISON, fork_python, is_untouched, needs_gpu, output_of, poisoned, randn, refuses
 from torch._inductor.utils import run_and_get_code
 from torch.utils._pytree import tree_leaves
 from torch.utils.checkpoint import checkpoint
@@ -360,7 +360,7 @@ print(sorted(library.stem for library in cache.glob("*/*.so")))
 
 @each_backend
 def test_a_cold_cache_is_filled_when_the_graph_first_runs(device, backend, tmp_path):
-    lines = output_of(start_python("-c", COLD_START, device, backend, AITER_LITE_CACHE=tmp_path)).splitlines()
+    lines = output_of(fork_python("-c", COLD_START, device, backend, AITER_LITE_CACHE=tmp_path)).splitlines()
     assert lines == ["True", "True", "True", "['module_align', 'module_topk']"]
 
 
