@@ -4,7 +4,7 @@ from aiter_lite import fallback
 from aiter_lite.ops import loading, module_align, module_fused, module_sample, module_topk
 from platforms.base import Platform
 
-OTHER_DEVICE = Platform("other-device", None, fallback.load, slow=True)
+OTHER_DEVICE = Platform("other-device", None, fallback.load)
 PLATFORMS = [OTHER_DEVICE]
 CHECKERS = ["kernels", "torch"]
 
