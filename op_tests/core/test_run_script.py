@@ -3,11 +3,10 @@
 import os
 import shutil
 import subprocess
-from pathlib import Path
 
 import pytest
+from support import ROOT
 
-ROOT = Path(__file__).resolve().parent.parent
 FIRST_STEPS = ["venv", "torch==2.13.0"]
 
 # Acts by its name. As an environment's Python, it tells torch's CUDA version. As a tool, it lists its arguments.
