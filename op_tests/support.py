@@ -98,7 +98,7 @@ def _variables(changes):
 
 
 def fork_python(*arguments, cwd=None, **environment):
-    """A quick `start_python`, for a test that is not about how Python or torch starts or ends."""
+    """A quick `start_python`, for a test that is not about threads, or how Python starts or ends."""
     return Forked(list(map(str, arguments)), cwd, _variables(environment))
 
 

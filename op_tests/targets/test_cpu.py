@@ -10,13 +10,13 @@ from support import (
     DTYPES,
     assert_same_bits,
     checked,
-    fork_python,
     hard_logits,
     output_of,
     randn,
     random_bits,
     refuses,
     routed,
+    start_python,
 )
 from vocab_support import FILTERS, assert_identical, checked_mask, checked_sample, checked_topk, hard_rows
 
@@ -131,7 +131,7 @@ small = len(os.listdir("/proc/self/task"))
 together = run(logits)
 print(small - before, len(os.listdir("/proc/self/task")) - before, all(map(torch.equal, alone, together)))
 """
-    assert output_of(fork_python("-c", script)).split() == ["0", str(threads - 1), "True"]
+    assert output_of(start_python("-c", script)).split() == ["0", str(threads - 1), "True"]
 
 
 def vocabulary_results(logits):
