@@ -18,6 +18,7 @@ from aiter_lite.ops import module_align, module_fused, module_sample, module_top
 
 os.environ["AITER_LITE_TUNING"] = "off"  # the developer's own table would change what is tested
 os.environ.setdefault("OMP_WAIT_POLICY", "passive")  # or a worker's threads spin on the core that another needs
+os.environ.setdefault("GLIBC_TUNABLES", "glibc.malloc.hugetlb=1")  # for workers: page faults double a reference's time
 gc.set_threshold(50_000)  # by default, a tenth of the time in Python goes to scanning torch's objects
 
 # An example may have to compile a module, so none has a deadline.
