@@ -2,27 +2,25 @@
 
 import typing
 
-from aiter_lite import startup
-
-with startup.collector_paused():
-    from aiter_lite import compat, distributed, version
-    from aiter_lite.errors import BuildError
-    from aiter_lite.ops.aiter_names import (
-        biased_grouped_topk,
-        biased_grouped_topk_hip,
-        grouped_topk,
-        moe_fused_gate,
-        topk_gating,
-        topk_sigmoid,
-        topk_softmax,
-        topk_softmax_asm,
-        topk_softplus,
-    )
-    from aiter_lite.ops.aiter_references import biased_grouped_topk_torch, grouped_topk_torch
-    from aiter_lite.ops.fused import gate, route_and_align
-    from aiter_lite.ops.module_align import moe_align, moe_sum
-    from aiter_lite.ops.routing import Router, route
-    from aiter_lite.ops.sampling import mask_logits, sample, top_k_sampling, topk
+from aiter_lite import compat, distributed
+from aiter_lite.compat.aiter import (
+    biased_grouped_topk,
+    biased_grouped_topk_hip,
+    grouped_topk,
+    moe_fused_gate,
+    topk_gating,
+    topk_sigmoid,
+    topk_softmax,
+    topk_softmax_asm,
+    topk_softplus,
+)
+from aiter_lite.compat.aiter_torch import biased_grouped_topk_torch, grouped_topk_torch
+from aiter_lite.core import version
+from aiter_lite.core.errors import BuildError
+from aiter_lite.ops.experts.functions import moe_align, moe_sum
+from aiter_lite.ops.fused.functions import gate, route_and_align
+from aiter_lite.ops.routing.functions import Router, route
+from aiter_lite.ops.sampling.functions import mask_logits, sample, top_k_sampling, topk
 
 if typing.TYPE_CHECKING:
     __version__: str

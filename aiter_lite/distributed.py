@@ -13,11 +13,12 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from aiter_lite import overlap
-from aiter_lite.native import LARGEST_FLOAT32, OPTION_DTYPES, Options, Report
-from aiter_lite.ops import arguments, module_sample, sampling, tracers, writes
-from aiter_lite.ops.module_sample import LARGEST_INT64, MOST_COLUMNS
-from aiter_lite.ops.sampling import SAMPLE_NAMES
+from aiter_lite.core import arguments, overlap, tracers, writes
+from aiter_lite.core.arguments import LARGEST_FLOAT32, LARGEST_INT64
+from aiter_lite.ops.sampling import functions as sampling
+from aiter_lite.ops.sampling.declaration import SAMPLE
+from aiter_lite.ops.sampling.functions import SAMPLE_NAMES
+from aiter_lite.ops.sampling.options import MAX_COLUMNS, OPTION_DTYPES, Options, Report, draw_options, entropy
 
 __all__ = ["sample"]
 
@@ -61,14 +62,13 @@ def sample(
     sizes = _real_sizes(shard_sizes, vocab_size, group.size())
     shard = _without_padding(logits, sizes[group.rank()])
     raw = arguments.flag("raw_logprobs", raw_logprobs)
-    options = Options(*module_sample.draw_options(temperature, top_k, top_p, min_p, seed, offset))
+    options = Options(*draw_options(temperature, top_k, top_p, min_p, seed, offset))
     tokens, logprobs = sampling.sample_outputs(shard, out)
     _check_per_row(logits, options, {"out[0]": tokens, "out[1]": logprobs})
 
     greedy = not isinstance(options.temperature, Tensor) and options.temperature == 0
-    k = _most_kept(options.top_k, max_top_k, greedy)
-    entropy = module_sample.entropy(generator, shard.device, options.temperature, options.seed)
-    options = options._replace(entropy=entropy)
+    k = _max_kept(options.top_k, max_top_k, greedy)
+    options = options._replace(entropy=entropy(generator, shard.device, options.temperature, options.seed))
     if tokens.numel() == 0:
         return tokens, logprobs
     results = tokens.view(shard.shape[:-1]), logprobs.detach().view(shard.shape[:-1])
@@ -103,7 +103,7 @@ def _draw_from_candidates(
     values = gathered[-1].flatten(-2)
     ids = gathered[0].to(torch.int64, memory_format=torch.contiguous_format).flatten(-2)
     places = tokens.new_empty(tokens.shape)
-    module_sample.run(SAMPLE_NAMES, "sample", values, logprobs, places, options, Report.LOGPROB.value)
+    SAMPLE.run(SAMPLE_NAMES, (values.dtype,), values, logprobs, places, *options, Report.LOGPROB.value)
     # A row with nothing above -inf gives place 0, which then holds token 0, or an empty shard's filler of 0.
     tokens.copy_(ids.gather(-1, places.unsqueeze(-1)).squeeze(-1))
     if raw:
@@ -126,7 +126,7 @@ def _draw_from_whole_rows(
     else:
         rows = torch.cat([shards[..., rank, :size] for rank, size in enumerate(sizes)], -1)
     report = Report.RAW_LOGPROB if raw else Report.LOGPROB
-    module_sample.run(SAMPLE_NAMES, "sample", rows, logprobs, tokens, options, report.value)
+    SAMPLE.run(SAMPLE_NAMES, (rows.dtype,), rows, logprobs, tokens, *options, report.value)
 
 
 def _candidates(shard: Tensor, count: int, start: int) -> tuple[Tensor, Tensor]:
@@ -207,10 +207,10 @@ def _real_sizes(shard_sizes: object, vocab_size: object, ranks: int) -> list[int
         raise ValueError(f"shard_sizes must have a size for each of the group's {ranks} ranks, got {len(shard_sizes)}")
     sizes = [arguments.integer("each of shard_sizes", size, 0, LARGEST_INT64) for size in shard_sizes]
     if vocab_size is None:
-        arguments.integer("the sum of shard_sizes", sum(sizes), 1, MOST_COLUMNS)
+        arguments.integer("the sum of shard_sizes", sum(sizes), 1, MAX_COLUMNS)
         return sizes
-    most = min(sum(sizes), MOST_COLUMNS)
-    limit = " (the sum of shard_sizes)" if most < MOST_COLUMNS else ""
+    most = min(sum(sizes), MAX_COLUMNS)
+    limit = " (the sum of shard_sizes)" if most < MAX_COLUMNS else ""
     return _cut(sizes, arguments.integer("vocab_size", vocab_size, 1, most, limit))
 
 
@@ -227,7 +227,7 @@ def _without_padding(logits: Tensor, size: int) -> Tensor:
     return logits.detach()[..., :size]
 
 
-def _most_kept(top_k: int | Tensor, max_top_k: object, greedy: bool) -> int:
+def _max_kept(top_k: int | Tensor, max_top_k: object, greedy: bool) -> int:
     """How many tokens a row can keep, as far as the host knows. 0 or less is all."""
     bound = 0 if max_top_k is None else arguments.integer("max_top_k", max_top_k, 1, LARGEST_INT64)
     if greedy:

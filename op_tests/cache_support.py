@@ -12,14 +12,16 @@ from typing import NamedTuple
 import torch
 from support import start_python
 
-from aiter_lite import cli, settings
-from aiter_lite.dispatch import Aligning, Routing
-from aiter_lite.target import target_of
+from aiter_lite import cli
+from aiter_lite.core import settings
+from aiter_lite.core.target import target_of
+from aiter_lite.ops.experts.declaration import SumKey
+from aiter_lite.ops.routing.declaration import RouteKey
 
 CPU = target_of(torch.device("cpu"))
-ROUTING = Routing(torch.float32, 4, 2, "softmax")
+ROUTING = RouteKey(torch.float32, 4, 2, "softmax")
 SPEC = ROUTING.spec(CPU)
-SUM_SPEC = Aligning("moe_sum", torch.float32).spec(CPU)
+SUM_SPEC = SumKey(torch.float32).spec(CPU)
 CALL = "import torch, aiter_lite; print(aiter_lite.route(torch.tensor([0., 3, 1, 2]), 2)[1].tolist())"
 ANSWER = "[1, 3]\n"
 

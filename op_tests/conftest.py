@@ -12,9 +12,9 @@ import torch
 from hypothesis import HealthCheck, settings
 from platforms.other_device import CHECKERS, check_with
 
-from aiter_lite import reference_sampling
+from aiter_lite.core import dispatch
 from aiter_lite.jit import host
-from aiter_lite.ops import module_align, module_fused, module_sample, module_topk
+from aiter_lite.ops.sampling import reference as reference_sampling
 
 os.environ["AITER_LITE_TUNING"] = "off"  # the developer's own table would change what is tested
 os.environ.setdefault("OMP_WAIT_POLICY", "passive")  # or a worker's threads spin on the core that another needs
@@ -178,6 +178,5 @@ def cache(request, tmp_path, monkeypatch, build_once):
     monkeypatch.setenv("AITER_LITE_CACHE", str(folder))
     for name in ("PREBUILT", "NO_JIT", "RECORD"):
         monkeypatch.delenv(f"AITER_LITE_{name}", raising=False)
-    for module in (module_align, module_fused, module_sample, module_topk):
-        monkeypatch.setattr(module, "_loaded", {})
+    monkeypatch.setattr(dispatch, "loaded", {})
     return folder

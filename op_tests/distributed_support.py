@@ -17,7 +17,7 @@ from vocab_support import assert_identical
 
 import aiter_lite
 import aiter_lite.distributed
-from aiter_lite.reference_sampling import Distribution
+from aiter_lite.ops.sampling.reference import Distribution
 
 PATIENCE = 600  # seconds: Inductor may take a rank three minutes, while other tests share its core
 LOOPBACK = {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo", "NCCL_IB_DISABLE": "1", "NCCL_RAS_ENABLE": "0"}

@@ -1,13 +1,13 @@
 """What the tests of `gate` and `route_and_align` share."""
 
-import contextlib
-from unittest.mock import patch
+from unittest.mock import Mock, patch
 
 import torch
 from support import randint, randn
 
+from aiter_lite.core import dispatch
 from aiter_lite.jit.cache import entry_name
-from aiter_lite.ops import loading, module_align, module_fused, module_topk
+from aiter_lite.ops.fused.declaration import GATE, ROUTE_AND_ALIGN
 
 
 def options_of(name, experts, k, tokens, device):
@@ -39,26 +39,37 @@ def options_of(name, experts, k, tokens, device):
 
 def thresholds(call, device):
     """The row counts at which the call changes kernel there. Above the last it takes two steps."""
-    with patch.object(loading, "most_fused_rows", wraps=loading.most_fused_rows) as asked:
-        known = module_fused._loaded
-        with patch.object(module_fused, "_loaded", {}):
-            call()
-            known.update(module_fused._loaded)
-    shape = asked.call_args.args[0]
-    return [row.most_rows for row in shape.variants(loading.target_of(device))]
+    key = next(key for key in keys_loaded_by(call) if key.steps())
+    return [row.most_rows for row in key.variants(dispatch.target_for(device))]
+
+
+def keys_loaded_by(call):
+    """With nothing loaded before it."""
+    known = dispatch.loaded
+    with patch.object(dispatch, "loaded", {}), patch.object(dispatch, "load", wraps=dispatch.load) as load:
+        call()
+        known.update(dispatch.loaded)
+    return {each.args[0]: dispatch.target_for(each.args[1]) for each in load.call_args_list}
 
 
 def modules_loaded_by(call):
-    """With nothing loaded before it."""
-    with contextlib.ExitStack() as stack:
-        for module in (module_align, module_fused, module_topk):
-            stack.enter_context(patch.object(module, "_loaded", {}))
-        load = stack.enter_context(patch.object(loading, "load", wraps=loading.load))
-        call()
-    return {entry_name(each.args[0].spec(loading.target_of(each.args[1]))) for each in load.call_args_list}
+    return {entry_name(key.spec(target)) for key, target in keys_loaded_by(call).items() if key.variants(target)}
 
 
 def takes_one_launch(call):
-    with patch.object(module_fused.Routed, "run", autospec=True, side_effect=module_fused.Routed.run) as second_step:
+    routers = []
+
+    def watched(compose):
+        def composed(key, max_rows, one_launch, route, *align):
+            routers.append(Mock(wraps=route))
+            return compose(key, max_rows, one_launch, routers[-1], *align)
+
+        return composed
+
+    with (
+        patch.object(dispatch, "loaded", {}),
+        patch.object(GATE, "compose", watched(GATE.compose)),
+        patch.object(ROUTE_AND_ALIGN, "compose", watched(ROUTE_AND_ALIGN.compose)),
+    ):
         call()
-    return not second_step.called
+    return bool(routers) and not any(route.called for route in routers)

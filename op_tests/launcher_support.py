@@ -6,7 +6,8 @@ import subprocess
 import pytest
 from support import ROOT, output_of, start_python
 
-from aiter_lite import BuildError, jit, settings
+from aiter_lite import BuildError, jit
+from aiter_lite.core import settings
 from aiter_lite.jit import hip
 
 STAND_IN = ROOT / "op_tests" / "stand_in"

@@ -10,8 +10,12 @@ from adapter_support import every_third, hash_inputs, router_outputs, small_bias
 from support import randn, routed
 
 import aiter_lite as aiter
-from aiter_lite import models, reference, reference_align, reference_gate, reference_sampling
 from aiter_lite.compat import infiniops, sglang, vllm
+from aiter_lite.core import models
+from aiter_lite.ops.experts import reference as reference_align
+from aiter_lite.ops.fused import reference as reference_gate
+from aiter_lite.ops.routing import reference
+from aiter_lite.ops.sampling import reference as reference_sampling
 
 TOKENS = 37
 

@@ -17,10 +17,10 @@ ROOT = Path(__file__).resolve().parent.parent
 sys.path.append(str(ROOT))  # so that the sweeps also run from a checkout that is not installed
 
 import aiter_lite  # noqa: E402
-from aiter_lite import reference  # noqa: E402
-from aiter_lite.bench.hard_inputs import hard_logits, randint, randn, random_bits  # noqa: E402, F401
+from aiter_lite.core import dispatch  # noqa: E402
+from aiter_lite.harness.inputs import hard_logits, randint, randn, random_bits  # noqa: E402, F401
 from aiter_lite.jit import cuda, hip  # noqa: E402
-from aiter_lite.ops import loading, module_topk  # noqa: E402
+from aiter_lite.ops.routing import reference  # noqa: E402
 
 DTYPES = [torch.float32, torch.float16, torch.bfloat16]
 INF, NAN = float("inf"), float("nan")
@@ -31,7 +31,7 @@ needs_cupy = pytest.mark.skipif(not importlib.util.find_spec("cupy"), reason="ne
 
 def backend_of(device):
     """Whose kernels serve the device. A Platform changes that."""
-    return loading.target_of(device).backend
+    return dispatch.target_for(device).backend
 
 
 @functools.cache
@@ -70,9 +70,9 @@ def checked(logits, k, index_dtype=torch.int32, **options):
 
 def assert_right_at_every_batch_size(logits, k, **options):
     """Both sides of each row threshold of a GPU, and a row alone, must give the bits of the checked batch."""
-    with patch.object(module_topk, "_loaded", {}), patch.object(loading, "load", wraps=loading.load) as load:
+    with patch.object(dispatch, "loaded", {}), patch.object(dispatch, "load", wraps=dispatch.load) as load:
         expected = checked(logits, k, **options)
-    bounds = [row.most_rows for row in load.call_args.args[0].variants(loading.target_of(logits.device))[:-1]]
+    bounds = [row.most_rows for row in load.call_args.args[0].variants(dispatch.target_for(logits.device))[:-1]]
     for tokens in [1, 333, *(bound + more for bound in bounds for more in (0, 1))]:
         picks = (torch.arange(tokens, device=logits.device) + 5) % len(logits)
         assert_same_bits(routed(logits[picks], k, **options), [values[picks] for values in expected])

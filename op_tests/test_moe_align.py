@@ -3,7 +3,7 @@
 import pytest
 from support import output_of, start_python
 
-from aiter_lite.bench.command import sweep_moe
+from aiter_lite.cli import sweep
 
 
 @pytest.mark.sweep
@@ -16,4 +16,4 @@ def test_the_sweep_runs_as_a_script(device, tmp_path):
 
 
 if __name__ == "__main__":
-    raise SystemExit(sweep_moe(["moe_align"]))
+    raise SystemExit(sweep(["moe_align"]))

@@ -3,7 +3,7 @@
 import pytest
 from support import output_of, start_python
 
-from aiter_lite.bench.command import sweep
+from aiter_lite.cli import sweep
 
 
 @pytest.mark.sweep
@@ -17,4 +17,4 @@ def test_the_sweep_runs_as_a_script(device, tmp_path):
 
 
 if __name__ == "__main__":
-    raise SystemExit(sweep("sigmoid"))
+    raise SystemExit(sweep(["topk_sigmoid"]))

@@ -3,11 +3,11 @@
 import torch
 
 import aiter_lite
-from aiter_lite import capability
-from aiter_lite.bench.hard_inputs import hard_rows  # noqa: F401
-from aiter_lite.ops import module_sample
-from aiter_lite.reference_random import philox, uniforms  # noqa: F401
-from aiter_lite.reference_sampling import Distribution, check_topk
+from aiter_lite.core import capability
+from aiter_lite.harness.inputs import hard_rows  # noqa: F401
+from aiter_lite.ops.sampling.declaration import TOPK
+from aiter_lite.ops.sampling.options import Options
+from aiter_lite.ops.sampling.reference import Distribution, check_topk, philox, uniforms  # noqa: F401
 
 POISON_BYTE = 0x5A
 FILTERS = [
@@ -29,7 +29,7 @@ FILTERS = [
 # Filters that take each of the GPU's paths.
 PATHS = [{"top_k": 40, "top_p": 0.9}, {"top_k": 700}, {"top_p": 0.9}, {"top_k": 2000, "min_p": 0.1}]
 # Row counts that meet each way of sharing a row among a GPU's blocks.
-BATCH_SIZES = [row.most_rows or 999 for row in capability.table()["module_sample"] if row.backend == "cuda"]
+BATCH_SIZES = [row.most_rows or 999 for row in capability.table(TOPK) if row.backend == "cuda"]
 
 
 def framed(*shape, dtype, device):
@@ -52,7 +52,7 @@ def checked_topk(x, k, largest=True):
     (values, get_values), (ids, get_ids) = (
         framed(*x.shape[:-1], k, dtype=dtype, device=x.device) for dtype in (x.dtype, torch.int64)
     )
-    module_sample.run({}, "topk", x, values, ids, module_sample.Options(top_k=k), int(not largest))
+    TOPK.run({}, (x.dtype,), x, values, ids, *Options(top_k=k), int(not largest))
     result = get_values(), get_ids()
     check_topk(x, *result, largest=largest)
     return result

@@ -5,7 +5,9 @@ A padded row gets ids -1 (all ones in uint32) and keeps the weights of a real ro
 
 from torch import Tensor
 
-from aiter_lite.ops import arguments, module_topk
+from aiter_lite.core import arguments
+from aiter_lite.ops.routing import call
+from aiter_lite.ops.routing.declaration import check_k, count_experts
 
 __all__ = ["topk_sigmoid", "topk_softmax", "topksoftmax_infinilm"]
 
@@ -32,7 +34,7 @@ def topk_softmax(
 ) -> None:
     """`route` with softmax scores. k is the last dimension of `topk_indices`."""
     logits, sources = gating_output, token_expert_indices
-    module_topk.run(
+    call.run(
         _SOFTMAX_NAMES, "softmax", logits, topk_weights, topk_indices, None, renormalize, sources, bias, is_padding
     )
 
@@ -48,7 +50,7 @@ def topk_sigmoid(
     token_expert_indices: Tensor,
 ) -> None:
     """`route` with sigmoid scores. k is the last dimension of `topk_ids`."""
-    module_topk.run(
+    call.run(
         _SIGMOID_NAMES,
         "sigmoid",
         gating_output,
@@ -65,5 +67,5 @@ def topk_sigmoid(
 def topksoftmax_infinilm(input: Tensor, topk: int, norm: bool, values: Tensor, indices: Tensor) -> None:
     """`route(input, topk, renormalize=norm, out=(values, indices))`."""
     if type(topk) is not int or topk < 1:
-        topk = module_topk.check_k("topk", topk, module_topk.count_experts("input", input))
-    module_topk.run(_INFINILM_NAMES, "softmax", input, values, indices, topk, norm)
+        topk = check_k("topk", topk, count_experts("input", input))
+    call.run(_INFINILM_NAMES, "softmax", input, values, indices, topk, norm)

@@ -8,7 +8,9 @@ import contextlib
 import torch
 from torch import Tensor
 
-from aiter_lite.ops import arguments, module_gate, module_topk
+from aiter_lite.core import arguments
+from aiter_lite.ops.routing import call
+from aiter_lite.ops.routing.declaration import count_experts
 
 __all__ = ["moe_fused_gate", "topk_sigmoid", "topk_softmax"]
 
@@ -47,9 +49,9 @@ def topk_softmax(
     correction_bias: Tensor | None = None,
 ) -> None:
     """Writes the k largest of softmax(cap * tanh(x / cap) + bias). k is the last dimension of `topk_ids`."""
-    gate = module_gate.gate(_NAMES, "sglang", softcap=moe_softcapping)
-    module_topk.run(
-        _NAMES, "softmax", gating_output, topk_weights, topk_ids, None, renormalize, bias=correction_bias, gate=gate
+    extras = call.extras(_NAMES, "sglang", softcap=moe_softcapping)
+    call.run(
+        _NAMES, "softmax", gating_output, topk_weights, topk_ids, None, renormalize, bias=correction_bias, extras=extras
     )
 
 
@@ -72,15 +74,28 @@ def topk_sigmoid(
         factor = arguments.finite("routed_scaling_factor", factor)
         shared = arguments.integer("num_fused_shared_experts", shared, 0, 1)
         renormalize = arguments.flag("renormalize", renormalize)
-    k, gate, scale = None, None, factor if renormalize is True else 1.0
+    k, extras, scale = None, None, factor if renormalize is True else 1.0
     if shared:
-        most = module_topk.count_experts("gating_output", gating_output) + 1
+        most = count_experts("gating_output", gating_output) + 1
         width = arguments.columns("topk_ids", topk_ids)
         k = arguments.integer("the last dimension of topk_ids", width, 2, most, " (the shared expert included)") - 1
-        gate = module_gate.gate(_NAMES, "sglang")._replace(shared_weight=1.0 if renormalize else _inverse(factor))
+        extras = call.extras(_NAMES, "sglang", shared_weight=1.0 if renormalize else _inverse(factor))
     logits, bias = gating_output, correction_bias
-    module_topk.run(
-        _NAMES, "sigmoid", logits, topk_weights, topk_ids, k, renormalize, None, bias, None, scale, False, shared, gate
+    call.run(
+        _NAMES,
+        "sigmoid",
+        logits,
+        topk_weights,
+        topk_ids,
+        k,
+        renormalize,
+        None,
+        bias,
+        None,
+        scale,
+        False,
+        shared,
+        extras,
     )
     if shared and not renormalize:
         weights = topk_weights.detach()
@@ -113,8 +128,8 @@ def moe_fused_gate(
     """
     if others:
         arguments.lacking(others, _DEFAULTS_OF_LACKING)
-    num_experts = module_topk.count_experts("scores", scores)
-    shared = arguments.integer("num_fused_shared_experts", num_fused_shared_experts, 0, module_gate.MOST_EXPERTS)
+    num_experts = count_experts("scores", scores)
+    shared = arguments.integer("num_fused_shared_experts", num_fused_shared_experts, 0, arguments.MAX_EXPERTS)
     topk = arguments.integer("topk", topk, shared + 1, shared + num_experts, " (shared experts included)")
     score = scoring_func.lower() if isinstance(scoring_func, str) else scoring_func
     arguments.one_of("scoring_func", score, ("sigmoid", "sqrtsoftplus", "softmax"))
@@ -126,27 +141,11 @@ def moe_fused_gate(
 
     if type(num_expert_group) is int and num_expert_group in (0, 1):  # SGLang then ignores topk_group
         num_expert_group = topk_group = 1
-    gate = module_gate.gate(
-        _FUSED_NAMES, "sglang", num_expert_group, topk_group, num_token_non_padded, None, None, moe_softcapping
-    )
-    gate = gate._replace(softcap=gate.softcap if score == "softmax" else 0.0, shared_weight=shared_weight)
-    weights, ids = module_topk.empty_outputs(scores, topk)
-    module_topk.run(
-        _FUSED_NAMES,
-        score,
-        scores,
-        weights,
-        ids,
-        topk - shared,
-        renormalize,
-        None,
-        bias,
-        None,
-        scale,
-        True,
-        shared,
-        gate,
-    )
+    groups, cap = (num_expert_group, topk_group), moe_softcapping
+    extras = call.extras(_FUSED_NAMES, "sglang", *groups, num_token_non_padded, None, None, cap, shared_weight)
+    weights, ids = call.empty_outputs(scores, topk)
+    k = topk - shared
+    call.run(_FUSED_NAMES, score, scores, weights, ids, k, renormalize, None, bias, None, scale, True, shared, extras)
     return weights, ids
 
 

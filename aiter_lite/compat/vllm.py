@@ -3,8 +3,13 @@
 from torch import Tensor
 
 from aiter_lite.compat import infiniops
-from aiter_lite.ops import arguments, module_align, module_gate, module_sample, module_topk
-from aiter_lite.ops.module_align import moe_sum
+from aiter_lite.core import arguments
+from aiter_lite.ops.experts.declaration import count_blocks
+from aiter_lite.ops.experts.functions import align, moe_sum
+from aiter_lite.ops.routing import call
+from aiter_lite.ops.routing.declaration import check_k, count_experts
+from aiter_lite.ops.sampling.declaration import MASK_LOGITS
+from aiter_lite.ops.sampling.options import Options, count_columns, integer_option, real_option
 
 __all__ = [
     "apply_top_k_top_p",
@@ -24,18 +29,17 @@ _ROUTER_NAMES = {
     "sources": "token_expert_indices",
     "bias": "e_score_correction_bias",
     "padding": "is_padding",
-    "k": "topk",
 }
 _HASH_NAMES = _ROUTER_NAMES | {"ids": "topk_indices", "hash_table": "hash_indices_table", "token_ids": "input_tokens"}
 _GROUPED_NAMES = _ROUTER_NAMES | {
     "logits": "scores",
+    "k": "topk",
     "bias": "bias",
     "num_groups": "num_expert_group",
     "topk_groups": "topk_group",
 }
 _ALIGN_NAMES = {
     "ids": "topk_ids",
-    "expert_map": "expert_map",
     "sorted_ids": "sorted_token_ids",
     "block_experts": "experts_ids",
     "padded_total": "num_tokens_post_pad",
@@ -55,7 +59,7 @@ def topk_softmax(
 ) -> None:
     """`route` with softmax scores, in place. A padded row gets ids -1 and keeps the weights of a real row."""
     sources, bias = token_expert_indices, e_score_correction_bias
-    module_topk.run(
+    call.run(
         _ROUTER_NAMES, "softmax", gating_output, topk_weights, topk_ids, None, renormalize, sources, bias, is_padding
     )
 
@@ -95,9 +99,9 @@ def grouped_topk(
     is_padding: Tensor | None = None,
 ) -> tuple[Tensor, Tensor]:
     """`route` with groups and a bias. `scoring_func` is 0 to take `scores` as they are, and 1 for their sigmoid."""
-    topk = module_topk.check_k("topk", topk, module_topk.count_experts("scores", scores))
-    weights, ids = module_topk.empty_outputs(scores, topk)
-    module_topk.run(
+    topk = check_k("topk", topk, count_experts("scores", scores))
+    weights, ids = call.empty_outputs(scores, topk)
+    call.run(
         _GROUPED_NAMES,
         ("identity", "sigmoid")[arguments.integer("scoring_func", scoring_func, 0, 1)],
         scores,
@@ -109,7 +113,7 @@ def grouped_topk(
         padding=is_padding,
         scale=arguments.finite("routed_scaling_factor", routed_scaling_factor),
         zero_padded_weights=True,
-        gate=module_gate.gate(_GROUPED_NAMES, "route", num_expert_group, topk_group),
+        extras=call.extras(_GROUPED_NAMES, "route", num_expert_group, topk_group),
     )
     return weights, ids
 
@@ -135,10 +139,10 @@ def topk_hash_softplus_sqrt(
     if bias_vl is not None or type(image_sentinel_lo) is not int or image_sentinel_lo:
         given = {"bias_vl": bias_vl, "image_sentinel_lo": image_sentinel_lo}
         arguments.lacking(given, {"bias_vl": None, "image_sentinel_lo": 0})
-    gate = None
+    extras = None
     if hash_indices_table is not None:
-        gate = module_gate.gate(_HASH_NAMES, hash_table=hash_indices_table, token_ids=input_tokens)
-    module_topk.run(
+        extras = call.extras(_HASH_NAMES, hash_table=hash_indices_table, token_ids=input_tokens)
+    call.run(
         _HASH_NAMES,
         "sqrtsoftplus",
         gating_output,
@@ -150,15 +154,15 @@ def topk_hash_softplus_sqrt(
         padding=is_padding,
         scale=arguments.finite("routed_scaling_factor", routed_scaling_factor),
         zero_padded_weights=True,
-        gate=gate,
+        extras=extras,
     )
 
 
 def llama4_routing(hidden_states: Tensor, gating_output: Tensor, topk: int, renormalize: bool) -> tuple[Tensor, Tensor]:
     """The sigmoids and ids of the largest logits. As in vLLM, `hidden_states` and `renormalize` are not read."""
-    topk = module_topk.check_k("topk", topk, module_topk.count_experts("gating_output", gating_output))
-    weights, ids = module_topk.empty_outputs(gating_output, topk)
-    module_topk.run(_ROUTER_NAMES, "sigmoid", gating_output, weights, ids, topk)
+    topk = check_k("topk", topk, count_experts("gating_output", gating_output))
+    weights, ids = call.empty_outputs(gating_output, topk)
+    call.run(_ROUTER_NAMES, "sigmoid", gating_output, weights, ids, topk)
     return weights, ids
 
 
@@ -176,11 +180,11 @@ def moe_align_block_size(
 
     `scatter_idx`, with an int32 for each id, gets that id's position, or -1 if it is skipped.
     """
-    num_experts, block_size, _ = module_align.count_blocks(topk_ids, num_experts, block_size)
+    num_experts, block_size, _ = count_blocks(topk_ids, num_experts, block_size)
     if scatter_idx is not None:
         arguments.tensor("scatter_idx", scatter_idx)
     outputs = (sorted_token_ids, experts_ids, num_tokens_post_pad)
-    module_align.align(_ALIGN_NAMES, topk_ids, num_experts, block_size, expert_map, outputs, scatter_idx, True)
+    align(_ALIGN_NAMES, topk_ids, num_experts, block_size, expert_map, outputs, scatter_idx, True)
 
 
 def apply_top_k_top_p(logits: Tensor, k: Tensor | None, p: Tensor | None, has_topp_only_rows: bool = True) -> Tensor:
@@ -188,12 +192,12 @@ def apply_top_k_top_p(logits: Tensor, k: Tensor | None, p: Tensor | None, has_to
 
     `has_topp_only_rows` is a hint for vLLM's own kernels, and changes no result.
     """
-    module_sample.count_columns("logits", logits)
+    count_columns("logits", logits)
     arguments.flag("has_topp_only_rows", has_topp_only_rows)
     if k is not None or p is not None:
-        options = module_sample.Options(
-            top_k=0 if k is None else module_sample.integer_option("k", k),
-            top_p=1.0 if p is None else module_sample.real_option("p", p),
+        options = Options(
+            top_k=0 if k is None else integer_option("k", k),
+            top_p=1.0 if p is None else real_option("p", p),
         )
-        module_sample.run(_MASK_NAMES, "mask_logits", logits, logits, None, options)
+        MASK_LOGITS.run(_MASK_NAMES, (logits.dtype,), logits, logits, None, *options)
     return logits

@@ -9,12 +9,13 @@ from torch.nn.functional import softshrink
 from transformers import LogitsProcessor
 
 from aiter_lite import mask_logits
-from aiter_lite.ops import arguments
-from aiter_lite.ops.module_sample import LARGEST_INT64, count_columns
+from aiter_lite.core import arguments
+from aiter_lite.core.arguments import LARGEST_INT64
+from aiter_lite.ops.sampling.options import count_columns
 
 _LARGEST_BEST = 4096.0  # float32 resolves a score of this size to 0.05% of its probability
-_WARMEST_PLAIN = 100.0  # far above any usual temperature, and far below those whose quotients underflow
-_COLDEST = 2.0**-200  # here the closest two float32 are 2^51 nats apart, so less would change no probability
+_MAX_PLAIN_TEMPERATURE = 100.0  # far above any usual temperature, and far below those whose quotients underflow
+_MIN_TEMPERATURE = 2.0**-200  # here the closest two float32 are 2^51 nats apart, so less would change no probability
 _SMALLEST_DIVISOR = 2.0**-100  # float32 holds it and its reciprocal
 
 
@@ -48,7 +49,7 @@ class MaskLogitsProcessor(LogitsProcessor):
         count_columns("scores", scores)  # before a cast hides a wrong dtype
         if scores.requires_grad:
             scores = scores.detach()
-        if self.min_tokens_to_keep > 1 or self.temperature > _WARMEST_PLAIN:
+        if self.min_tokens_to_keep > 1 or self.temperature > _MAX_PLAIN_TEMPERATURE:
             return self._count_then_keep(scores)
         if self.temperature == 1:
             return self._filter(scores).clamp_max_(torch.finfo(scores.dtype).max)  # +inf would make the softmax NaN
@@ -73,7 +74,7 @@ class MaskLogitsProcessor(LogitsProcessor):
 
 def _divide(scores: Tensor, temperature: float) -> Tensor:
     """A new tensor with the softmax of float32 `scores` / `temperature`, in which no row's best overflows."""
-    temperature = max(temperature, _COLDEST)
+    temperature = max(temperature, _MIN_TEMPERATURE)
     scores = scores.nan_to_num(nan=-math.inf, neginf=-math.inf)
     # Beam search compares rows, so each is shifted only by its excess over the limit, and an ordinary one by 0.
     limit = min(_LARGEST_BEST * temperature, arguments.LARGEST_FLOAT32)

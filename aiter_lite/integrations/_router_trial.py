@@ -12,6 +12,8 @@ from torch import Tensor
 
 from aiter_lite import Router
 from aiter_lite.integrations._router_forms import Form, in_two_steps
+from aiter_lite.ops.routing import portable
+from aiter_lite.ops.routing.declaration import RouteKey
 
 TOKENS, HIDDEN = 8, 16
 
@@ -48,14 +50,10 @@ def _small_copy(router: torch.nn.Module, dtype: torch.dtype) -> tuple[Any, Tenso
 
 
 def _route(logits: Tensor, k: int, **options: Any) -> tuple[Tensor, Tensor]:
-    """`route` for ordinary logits. It refuses the same options."""
+    """`route` in its portable form. It refuses the same options."""
     router = Router(logits.shape[-1], k, **options)
-    scores = logits.float().softmax(-1) if router.score == "softmax" else logits.float().sigmoid()
-    keys = (scores if router.bias is None else scores + router.bias).unflatten(-1, (router.num_groups, -1))
-    group_keys = keys.topk(1 if router.bias is None else 2).values.sum(-1, keepdim=True)
-    kept = group_keys >= group_keys.topk(router.topk_groups, dim=1).values[:, -1:]
-    ids = keys.where(kept, -torch.inf).flatten(1).topk(k).indices
-    weights = scores.gather(-1, ids)
-    if router.renormalize:
-        weights /= weights.sum(-1, keepdim=True)
-    return weights * router.scale, ids
+    bias, groups = router.bias, (router.num_groups, router.topk_groups)
+    key = RouteKey(
+        logits.dtype, router.num_experts, k, router.score, router.renormalize, getattr(bias, "dtype", None), 0, *groups
+    )
+    return portable.results(key, logits, bias, router.scale)

@@ -11,15 +11,17 @@ import torch
 from torch import Tensor, nn
 from torch.autograd import forward_ad
 
-from aiter_lite import BuildError, gate, route, settings
-from aiter_lite.dispatch import Fusing, Routing
+from aiter_lite import BuildError, gate, route
+from aiter_lite.backends import native
+from aiter_lite.core import arguments, dispatch, settings, tracers
+from aiter_lite.core.target import is_supported
 from aiter_lite.integrations._logits_processor import MaskLogitsProcessor
 from aiter_lite.integrations._router_binding import bind, unbind
 from aiter_lite.integrations._router_calls import calls, functions_of, is_hook
 from aiter_lite.integrations._router_forms import Form, forms_of, in_two_steps
 from aiter_lite.integrations._router_trial import try_form
-from aiter_lite.ops import arguments, loading, tracers
-from aiter_lite.target import is_supported
+from aiter_lite.ops.fused.declaration import GateKey
+from aiter_lite.ops.routing.declaration import RouteKey
 
 __all__ = ["MaskLogitsProcessor", "patch", "unpatch"]
 
@@ -178,13 +180,13 @@ def _is_fused(*shape: Any) -> bool:
 
 @functools.cache
 def _loads_gate(device: torch.device, hidden: torch.dtype, weight: torch.dtype, *routing: Any) -> bool:
-    """`routing` has the leading fields of `Routing`, one by one, since Dynamo can pass only constants."""
-    shape = Fusing("gate", Routing(*routing)._replace(dialect="route").without_idle_groups(), hidden, weight)
-    if not loading.most_fused_rows(shape, device):
-        loading.record(shape, device)
+    """`routing` has the leading fields of a `RouteKey`, one by one, since Dynamo can pass only constants."""
+    key, target = GateKey.around(RouteKey(*routing).without_idle_groups(), hidden, weight), dispatch.target_for(device)
+    if not (target and key.max_rows(target)):
+        dispatch.record(key, target)
         return False
     try:
-        loading.load(shape, device, "hidden_states")
+        native.load(key, target)
     except BuildError as error:  # a deployment without a compiler may have only `route`'s module
         _log.warning("Patched routers take two steps, for lack of gate's module. %s", error)
         return False

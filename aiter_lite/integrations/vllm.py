@@ -3,8 +3,8 @@
 import functools
 
 import aiter_lite
-from aiter_lite import settings
 from aiter_lite.compat import vllm as compat
+from aiter_lite.core import settings
 from aiter_lite.integrations import vllm_adapters as adapters
 from aiter_lite.integrations import vllm_imports, vllm_patching
 

@@ -7,8 +7,8 @@ from torch import Tensor
 
 from aiter_lite import mask_logits, route, sample
 from aiter_lite.compat.vllm import apply_top_k_top_p
-from aiter_lite.ops import arguments
-from aiter_lite.ops.module_sample import LARGEST_INT64
+from aiter_lite.core import arguments
+from aiter_lite.core.arguments import LARGEST_INT64
 
 _warm: set[torch.device] = set()
 

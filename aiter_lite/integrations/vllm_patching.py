@@ -10,8 +10,8 @@ from typing import Any
 
 import torch
 
-from aiter_lite import target
-from aiter_lite.ops.loading import NEVER_FALL_BACK
+from aiter_lite.core import target
+from aiter_lite.core.dispatch import NEVER_FALL_BACK
 
 Operator = Callable[..., Any]
 

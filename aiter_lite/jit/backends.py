@@ -4,11 +4,10 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import ClassVar, Protocol
 
-from aiter_lite.jit import cuda, hip, host
+from aiter_lite.core.target import Target
 from aiter_lite.jit.cpu import Cpu
 from aiter_lite.jit.cuda import Cuda
 from aiter_lite.jit.hip import Hip
-from aiter_lite.target import Target
 
 
 class Backend(Protocol):
@@ -21,17 +20,11 @@ class Backend(Protocol):
     def compile(self, arch: str, output: Path) -> str:
         """Builds `output` from the sources beside it, and returns the compilers' versions."""
 
+    def require_compilers(self, target: Target) -> None:
+        """Raises the BuildError that every build for the target would, if one of its compilers is missing."""
+
     def bind(self, run: Callable[..., None]) -> Callable[..., None]:
         """Adds the arguments that every module of this backend takes."""
 
 
 BACKENDS: dict[str, Backend] = {"cpu": Cpu(), "cuda": Cuda(), "hip": Hip()}
-
-
-def require_compilers(target: Target) -> None:
-    """Raises the BuildError that every build for the target would, if one of its compilers is missing."""
-    host.version(target.machine)
-    if target.backend == "cuda":
-        cuda.known_arch(target.arch)
-    elif target.backend == "hip":
-        hip.find_clang(target.arch)

@@ -10,13 +10,13 @@ import time
 from collections.abc import Iterator
 from pathlib import Path
 
-from aiter_lite import settings
-from aiter_lite.errors import BuildError
+from aiter_lite.core import settings
+from aiter_lite.core.errors import BuildError
+from aiter_lite.core.version import version
 from aiter_lite.jit import loadable
 from aiter_lite.jit.backends import BACKENDS
 from aiter_lite.jit.entry import FORMAT, MANIFEST, Entry, Library, RemovedError, sha256
 from aiter_lite.jit.spec import Spec
-from aiter_lite.version import version
 
 _log = logging.getLogger("aiter_lite")
 
@@ -61,6 +61,7 @@ def _fill(folder: Path, spec: Spec, sources: dict[str, str], entry: Entry) -> Li
         "version": version(),
         "arch": spec.target.arch,
         "options": spec.options,
+        "outside": spec.root != settings.ROOT,  # of another package, which may not be installed where it is listed
         "compilers": compilers,
         "sha256": library.checksum,
     }

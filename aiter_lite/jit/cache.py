@@ -10,12 +10,11 @@ import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
-from aiter_lite import settings
-from aiter_lite.errors import BuildError
-from aiter_lite.jit import building, loader, manifest, miss
+from aiter_lite.core import settings
+from aiter_lite.core.errors import BuildError
+from aiter_lite.jit import building, loader, locks, manifest, miss
 from aiter_lite.jit.backends import BACKENDS
 from aiter_lite.jit.entry import FORMAT, KEY_DIGITS, Entry, Library, RemovedError, sha256
-from aiter_lite.jit.locks import locked
 from aiter_lite.jit.spec import Spec
 
 VISIBLE_WITHIN = 60  # seconds for which NFS may remember, by default, that a name is absent
@@ -107,7 +106,7 @@ def _writing(spec: Spec, entry: Entry) -> Iterator[None]:
     cache = entry.folder.parent
     try:
         cache.mkdir(parents=True, exist_ok=True)
-        with locked(cache, entry.key):
+        with locks.locked(locks.path_of(cache, entry.key)):
             yield
     except OSError as error:
         raise BuildError(

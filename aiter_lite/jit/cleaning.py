@@ -41,7 +41,7 @@ def clean(cache: Path, prebuilt: list[Path], unwanted: Callable[[Entry], bool], 
                 yield Outcome(folder, size, error.strerror, failed=True)
     for lock in () if dry_run or _is_within(cache, spared) else (cache / "locks").glob("*"):
         if entry.KEY.fullmatch(lock.name):
-            with locks.locked(cache, lock.name, wait=False):
+            with locks.locked(lock, wait=False):
                 pass  # whoever releases a lock removes its file
 
 
@@ -71,9 +71,10 @@ def _remove(folder: Path, owner: Entry, dry_run: bool) -> str | None:
     own = {*_OWN_FILES, owner.library.name}
     if foreign := [path.name for path in folder.iterdir() if path.name not in own or path.is_dir()]:
         return f"the cache did not make {min(foreign)} in it"
-    if dry_run and not locks.path_of(folder.parent, owner.key).exists():
+    lock = locks.path_of(folder.parent, owner.key)
+    if dry_run and not lock.exists():
         return None
-    with locks.locked(folder.parent, owner.key, wait=False) as ours:
+    with locks.locked(lock, wait=False) as ours:
         if not ours:
             return "a process is building it"
         if dry_run:

@@ -4,8 +4,8 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import ClassVar
 
+from aiter_lite.core.target import CPU_MACHINES, Target
 from aiter_lite.jit import host, threads
-from aiter_lite.target import CPU_MACHINES
 
 
 class Cpu:
@@ -18,6 +18,9 @@ class Cpu:
     def compile(self, arch: str, output: Path) -> str:
         host.build(["cpu.cpp", *self.flags(arch)], output, CPU_MACHINES[arch])
         return host.version(CPU_MACHINES[arch])
+
+    def require_compilers(self, target: Target) -> None:
+        host.version(target.machine)
 
     def bind(self, run: Callable[..., None]) -> Callable[..., None]:
         return lambda *arguments: run(*arguments, threads.count())

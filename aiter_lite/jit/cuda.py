@@ -7,7 +7,7 @@ from typing import ClassVar
 
 import torch
 
-from aiter_lite.errors import BuildError
+from aiter_lite.core.errors import BuildError
 from aiter_lite.jit.gpu import Gpu
 
 
@@ -18,6 +18,9 @@ class Cuda(Gpu):
     def device_flags(self, arch: str) -> list[str]:
         # Where the compiler fused multiply-adds would differ between kernels that must give the same bits.
         return [f"-arch={arch}", "-std=c++17", "-fmad=false"]
+
+    def require_device_compiler(self, arch: str) -> None:
+        known_arch(arch)
 
     def compile_device(self, arch: str, folder: Path) -> str:
         nvrtc = _nvrtc()

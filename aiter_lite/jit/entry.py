@@ -9,9 +9,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from aiter_lite.errors import BuildError
+from aiter_lite.core.errors import BuildError
+from aiter_lite.core.target import CPU_MACHINES
 from aiter_lite.jit import loadable
-from aiter_lite.target import CPU_MACHINES
 
 FORMAT = 2
 MANIFEST = "manifest.json"

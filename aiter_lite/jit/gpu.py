@@ -5,6 +5,7 @@ from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+from aiter_lite.core.target import Target
 from aiter_lite.jit import host
 
 _LAUNCHER_FLAGS = [*host.FLAGS, "-O1"]
@@ -19,6 +20,13 @@ class Gpu(abc.ABC):
     @abc.abstractmethod
     def compile_device(self, arch: str, folder: Path) -> str:
         """Builds the binary that the launcher embeds from the source in the folder. Returns the compiler's version."""
+
+    @abc.abstractmethod
+    def require_device_compiler(self, arch: str) -> None: ...
+
+    def require_compilers(self, target: Target) -> None:
+        host.version()
+        self.require_device_compiler(target.arch)
 
     def flags(self, arch: str) -> list[str]:
         return [*self.device_flags(arch), *_LAUNCHER_FLAGS, *_LINK_FLAGS]

@@ -12,8 +12,8 @@ from typing import ClassVar
 
 import torch
 
-from aiter_lite import settings
-from aiter_lite.errors import BuildError
+from aiter_lite.core import settings
+from aiter_lite.core.errors import BuildError
 from aiter_lite.jit import host
 from aiter_lite.jit.gpu import Gpu
 
@@ -36,6 +36,9 @@ class Hip(Gpu):
             # Inline everything, lambdas too: a call needs a stack, in scratch memory.
             *("-mllvm", "-amdgpu-early-inline-all=true", "-mllvm", "-amdgpu-function-calls=false"),
         ]
+
+    def require_device_compiler(self, arch: str) -> None:
+        find_clang(arch)
 
     def compile_device(self, arch: str, folder: Path) -> str:
         clang = find_clang(arch)

@@ -5,8 +5,8 @@ import shlex
 import subprocess
 from pathlib import Path
 
-from aiter_lite import settings
-from aiter_lite.errors import BuildError
+from aiter_lite.core import settings
+from aiter_lite.core.errors import BuildError
 from aiter_lite.jit import ffi
 
 # Hidden visibility keeps two loaded modules' templates apart. CXX may bring -ffast-math, which loses NaNs.

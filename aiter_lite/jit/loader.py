@@ -10,7 +10,7 @@ import tempfile
 from collections.abc import Callable
 from pathlib import Path
 
-from aiter_lite.errors import BuildError
+from aiter_lite.core.errors import BuildError
 from aiter_lite.jit import ffi
 from aiter_lite.jit.entry import Library, RemovedError
 

@@ -1,11 +1,12 @@
 """The manifest of the modules that a run used: JSON Lines, to which any number of processes add at once."""
 
+import codecs
 import json
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from aiter_lite import inputs
-from aiter_lite.errors import BuildError
+from aiter_lite.core import inputs
+from aiter_lite.core.errors import BuildError
 from aiter_lite.jit import locks
 from aiter_lite.jit.spec import Spec
 
@@ -30,7 +31,8 @@ def append(path: Path, spec: Spec) -> None:
             raise ValueError("not a regular file")
         path.parent.mkdir(parents=True, exist_ok=True)
         # Where the lock does nothing a line may only come twice, since each is one write to the end.
-        with locks.appending(path) as file:
+        lock = path.resolve().with_name(f".{path.resolve().name}.lock")
+        with locks.locked(lock, keep_file=True), path.open("ab", buffering=0) as file:
             found = inputs.read(path)
             before = found[: len(found) - _torn_tail(found)]
             lines = _parse(before)  # first, so that a file that is no manifest is never cut
@@ -58,11 +60,11 @@ def _torn_tail(data: bytes) -> int:
 
 def _parse(data: bytes) -> list[Line]:
     lines = []
-    for number, text in enumerate(data.decode("utf-8-sig", "replace").split("\n"), start=1):
-        if not text.strip():
+    for number, text in enumerate(data.split(b"\n"), start=1):
+        if not text.removeprefix(codecs.BOM_UTF8).strip():
             continue
         try:
-            options = inputs.json_object(text)
+            options = inputs.json_object(text.decode("utf-8-sig"))
         except ValueError as error:
             raise ValueError(f"line {number}: {error}; a manifest is UTF-8, with a JSON object on each line") from error
         version = options.pop("format", None)

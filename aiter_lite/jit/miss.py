@@ -5,9 +5,9 @@ import os
 import shlex
 from pathlib import Path
 
+from aiter_lite.core.version import version
 from aiter_lite.jit.entry import KEY_DIGITS, Entry
 from aiter_lite.jit.spec import Spec
-from aiter_lite.version import version
 
 
 def message(spec: Spec, name: str, folders: list[Path], faults: list[str]) -> str:

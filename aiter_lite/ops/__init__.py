@@ -1,1 +1,1 @@
-"""The operators. Import them from `aiter_lite`."""
+"""The families of operators. Import their functions from `aiter_lite`."""

@@ -3,6 +3,8 @@
 import json
 import shutil
 import sys
+import tomllib
+from pathlib import Path
 
 import pytest
 import torch
@@ -19,8 +21,9 @@ from cache_support import (
 )
 from support import ROOT, checked, fork_python, needs_gpu, output_of, randn
 
-from aiter_lite import jit, route, settings, tuned
-from aiter_lite.dispatch import Aligning
+from aiter_lite import jit, route
+from aiter_lite.core import settings, tuned
+from aiter_lite.ops.experts.declaration import AlignKey
 
 QWEN = "explain --op topk_softmax --dtype bf16 --num-experts 128 --topk 8 --renormalize"
 pytestmark = pytest.mark.usefixtures("cache")
@@ -43,7 +46,7 @@ def test_info(cache):
     assert (facts["devices"][0]["arch"], len(facts["devices"])) == (CPU.arch, 1 + torch.cuda.device_count())
     assert facts["host_compiler"] == json.loads(library.with_name("manifest.json").read_text())["compilers"]
     size = sum(path.stat().st_size for path in library.parent.iterdir())
-    counts = {"modules": 1, "stale": 0, "stale_versions": [], "damaged": 0}
+    counts = {"modules": 1, "stale": 0, "stale_versions": [], "damaged": 0, "unknown": 0}
     assert facts["cache"] == {"path": str(cache), "exists": True, "writable": True, "bytes": size, **counts}
     assert f"{cache} (1 module, " in command("info").out
 
@@ -67,7 +70,7 @@ def mixed(cache, tmp_path, monkeypatch):
         with (settings.KERNELS / "common/base.h").open("a") as header:
             header.write("// another version\n")
         stale = jit.build(SUM_SPEC)
-    (damaged := jit.build(Aligning("moe_align").spec(CPU))).write_bytes(b"")
+    (damaged := jit.build(AlignKey(1).spec(CPU))).write_bytes(b"")
     return {"ok": jit.build(SUM_SPEC).parent, "stale": stale.parent, "damaged": damaged.parent}
 
 
@@ -147,8 +150,8 @@ def test_clean_after_a_killed_build(cache, tmp_path):
 
 @pytest.mark.slow
 def test_processes_build_and_load_while_clean_keeps_running():
-    script = "import torch, aiter_lite; from aiter_lite.ops import module_topk\n"
-    script += f"for _ in range(8): module_topk._loaded.clear(); {CALL}"
+    script = "import torch, aiter_lite; from aiter_lite.core import dispatch\n"
+    script += f"for _ in range(8): dispatch.loaded.clear(); {CALL}"
     workers, removed = [fork_python("-c", script) for _ in range(2)], 0
     while any(worker.poll() is None for worker in workers):
         done = command("clean --json")
@@ -158,22 +161,22 @@ def test_processes_build_and_load_while_clean_keeps_running():
     assert removed
 
 
-def test_explain_cites_the_tables_lines_and_the_source(monkeypatch):
+def test_explain_cites_the_tables_rows_and_the_source(monkeypatch):
     monkeypatch.setattr(tuned, "files", list)
     (module,) = command(f"{QWEN} --arch sm_90 --json --source").json["modules"]
-    table = (ROOT / "configs/capabilities.toml").read_text().splitlines()
+    table = tomllib.loads(Path(module["table"]).read_text())["route"]
     *packed, strided = module["kernels"]
     assert [each["least_rows"] for each in packed] == [1, *(each["most_rows"] + 1 for each in packed[:-1])]
     assert (packed[-1]["most_rows"], strided["strided"]) == (None, True)
     for kernel in module["kernels"]:
         assert (
-            'kernel = "{kernel}", lanes = {lanes}, threads = {threads}'.format_map(kernel) in table[kernel["line"] - 1]
+            table[kernel["row"] - 1].items() >= {name: kernel[name] for name in ("kernel", "lanes", "threads")}.items()
         )
         assert f"\n{kernel['symbol']}(const routing::Batch" in module["sources"]["device.cu"]
     assert "kernels/routing/gpu_teams.h" in module["headers"]
     assert all((ROOT / file).is_file() for file in module["templates"] + module["headers"])
     text = command(f"{QWEN} --arch sm_90 --num-tokens {packed[1]['least_rows']}").out
-    assert [f"capabilities.toml:{each['line']} " in text for each in packed[1:]] == [True, False]
+    assert [f"routing.toml, row {each['row']} " in text for each in packed[1:]] == [True, False]
 
 
 def test_explain_finds_a_built_module():

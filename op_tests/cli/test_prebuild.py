@@ -15,8 +15,9 @@ import torch
 from cache_support import CPU, chosen, command, entries, refusal, snapshot, stalled_builder, wrapped_compiler
 from support import ROOT, checked, needs_cupy, randn
 
-from aiter_lite import BuildError, jit, models
-from aiter_lite.target import target_of
+from aiter_lite import BuildError, jit
+from aiter_lite.core import models
+from aiter_lite.core.target import target_of
 
 SUMS = f"prebuild --op moe_sum --dtype fp32,fp16,bf16 --arch {CPU.arch}"
 ROUTER = "--op route --dtype bf16 --num-experts 16 --topk 2"

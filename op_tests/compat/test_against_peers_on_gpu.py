@@ -18,8 +18,8 @@ from adapter_support import (
 )
 from support import INF, NAN, is_untouched, needs_gpu, poisoned, randn, token_expert_indices
 
-from aiter_lite.bench import vllm_library
 from aiter_lite.compat import sglang, vllm
+from aiter_lite.harness import vllm_library
 
 pytestmark = needs_gpu
 

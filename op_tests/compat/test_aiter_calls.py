@@ -6,8 +6,8 @@ from adapter_support import DEEPSEEK_V3, assert_same_routing, router_outputs, sm
 from support import INF, NAN, assert_same_bits, hard_logits, is_untouched, poisoned, randn, refuses
 
 import aiter_lite as aiter
-from aiter_lite import reference
-from aiter_lite.ops import module_topk
+from aiter_lite.ops.routing import call as routing_call
+from aiter_lite.ops.routing import reference
 
 pytestmark = pytest.mark.contract
 F32, I32 = torch.float32, torch.int32
@@ -59,7 +59,7 @@ WIDE_CALLS = {
 @pytest.mark.parametrize(("shared", "call"), WIDE_CALLS.values(), ids=WIDE_CALLS)
 @pytest.mark.parametrize("first_time", [True, False])
 def test_spare_columns_of_the_weights_stay(device, monkeypatch, shared, call, first_time):
-    monkeypatch.setattr(module_topk, "_had_spare_columns", not first_time)
+    monkeypatch.setattr(routing_call, "_had_spare_columns", not first_time)
     logits, bias = randn(9, 16 + shared, device=device), small_bias(16, device)
     exact, wide = (poisoned(9, 4 + shared + spare, dtype=F32, device=device) for spare in (0, 3))
     ids, more_ids = (poisoned(9, 4, dtype=I32, device=device) for _ in range(2))
@@ -116,3 +116,12 @@ def test_the_routers_in_torch_match_the_reference(device, groups, renormalize):
         reference.check(
             logits, *aiter.grouped_topk_torch(logits, 4, renormalize, *groups, score), score=score, **options
         )
+
+
+def test_the_routers_in_torch_compile_whole():
+    def both(logits, bias):
+        options = (4, True, 4, 2)
+        return *aiter.grouped_topk_torch(logits, *options), *aiter.biased_grouped_topk_torch(logits, bias, *options)
+
+    inputs = randn(5, 16), randn(16, seed=1)
+    torch.testing.assert_close(torch.compile(both, fullgraph=True, backend="eager")(*inputs), both(*inputs))

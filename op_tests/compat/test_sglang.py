@@ -7,8 +7,8 @@ import torch
 from adapter_support import DEEPSEEK_V3, assert_same_routing, router_outputs, small_bias
 from support import INF, NAN, assert_same_bits, hard_logits, randn, refuses
 
-from aiter_lite import reference
 from aiter_lite.compat import sglang
+from aiter_lite.ops.routing import reference
 
 pytestmark = pytest.mark.contract
 F32, I32 = torch.float32, torch.int32

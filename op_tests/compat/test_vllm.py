@@ -12,8 +12,9 @@ from adapter_support import (
 )
 from support import assert_same_bits, hard_logits, is_untouched, poisoned, randn, refuses, token_expert_indices
 
-from aiter_lite import reference, reference_align
 from aiter_lite.compat import vllm
+from aiter_lite.ops.experts import reference as reference_align
+from aiter_lite.ops.routing import reference
 
 pytestmark = pytest.mark.contract
 F32, I32 = torch.float32, torch.int32

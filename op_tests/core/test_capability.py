@@ -3,10 +3,13 @@ import itertools
 import pytest
 import torch
 
-from aiter_lite import capability, tuned
-from aiter_lite.capability import Row
-from aiter_lite.dispatch import Aligning, Fusing, Routing, Sampling
-from aiter_lite.target import Target, cpu_archs, target_named
+from aiter_lite.core import capability, tuned
+from aiter_lite.core.capability import Row
+from aiter_lite.core.target import Target, cpu_archs, target_named
+from aiter_lite.ops.experts.declaration import AlignKey, SumKey
+from aiter_lite.ops.fused.declaration import GateKey, RouteAndAlignKey
+from aiter_lite.ops.routing.declaration import ROUTE, RouteKey
+from aiter_lite.ops.sampling.declaration import TopkKey
 
 HOPPER = Target("cuda", "sm_90")
 
@@ -21,7 +24,7 @@ def test_every_shape_gets_one_kind_of_kernel_that_can_hold_it(arch, monkeypatch)
     ks = [1, 2, 3, 4, 5, 10, 11, 16, 17, 24, 25, 32, 33, 64, 65]
     for dtype, size, k, step in itertools.product([torch.float32, torch.bfloat16], sizes, ks, steps):
         groups = step.get("num_groups", 1)
-        routing = Routing(dtype, size * groups, k, "softmax", **step)
+        routing = RouteKey(dtype, size * groups, k, "softmax", **step)
         rows = routing.variants(target)
         kernels = {row.kernel for row in rows}
         assert len(kernels) == 1 or kernels == {"teams", "sieve"}
@@ -33,16 +36,18 @@ def test_every_shape_gets_one_kind_of_kernel_that_can_hold_it(arch, monkeypatch)
             assert (row.kernel == "hash") == ("hashed" in step)
             assert k <= 2 * row.lanes if row.kernel == "sieve" else groups == 1
         if size % 32 < 2 and "general" not in kernels and target.backend != "cpu":
-            assert {row.choice(target) for row in rows} <= set(routing.query().choices(target))
+            assert {row.choice(target) for row in rows} <= set(ROUTE.tunables.choices(routing.query(), target))
         used += [row for row in rows if row not in used]
-    assert len(used) == sum(row.serves(target) for row in capability.table()["route"])
+    assert len(used) == sum(row.serves(target) for row in capability.table(ROUTE))
 
 
 @pytest.mark.parametrize("arch", ["sm_90", "sm_75", "gfx942", "gfx1100"])
 def test_the_other_operators_rows_are_among_their_choices(arch):
-    target, aligners = target_named(arch), [Aligning("moe_align", None, experts) for experts in (1, 256, 257)]
-    for shape in [*aligners, Aligning("moe_sum", torch.float16), Sampling("topk", torch.float32)]:
-        assert {row.choice(target) for row in shape.query().variants(target)} <= set(shape.query().choices(target))
+    target, aligners = target_named(arch), [AlignKey(experts) for experts in (1, 256, 257)]
+    for shape in [*aligners, SumKey(torch.float16), TopkKey(torch.float32)]:
+        assert {row.choice(target) for row in shape.variants(target)} <= set(
+            shape.operator.tunables.choices(shape.query(), target)
+        )
 
 
 @pytest.mark.parametrize("arch", ["sm_90", "sm_80", "sm_75", "gfx942", "gfx1100"])
@@ -50,8 +55,8 @@ def test_the_fused_rows_are_ones_that_their_kernels_can_run(arch, monkeypatch):
     monkeypatch.setattr(tuned, "files", list)
     target, dtypes = target_named(arch), [torch.float32, torch.bfloat16]
     for dtype, size, k, groups in itertools.product(dtypes, [1, 32, 33, 1024, 1025], [1, 24, 25, 64, 65], [1, 32, 33]):
-        routing = Routing(dtype, size * groups, k, "softmax", num_groups=groups)
-        gates, aligners = Fusing("gate", routing, dtype, dtype), Fusing("route_and_align", routing)
+        routing = RouteKey(dtype, size * groups, k, "softmax", num_groups=groups)
+        gates, aligners = GateKey.around(routing, dtype, dtype), RouteAndAlignKey.around(routing)
         for shape in (gates, aligners):
             rows = shape.variants(target)
             # The launcher sizes the gate's grid by its first row, and its kernel is built for one block size.
@@ -69,12 +74,13 @@ def test_the_first_match_wins_for_each_row_count(monkeypatch):
     rows = [
         Row("cpu", "other backend"),
         Row("cuda", "other arch", archs=["sm_80"]),
-        Row("cuda", "other dtype", dtypes=["float16"]),
-        Row("cuda", "few", experts=[8, 8], most_rows=64),
+        Row("cuda", "other dtype", when={"dtype": [torch.float16]}),
+        Row("cuda", "other score", when={"score": ["sigmoid"]}),
+        Row("cuda", "few", when={"num_experts": [8, 8]}, most_rows=64),
         Row("cuda", "shadowed", most_rows=32),
-        Row("cuda", "any", k=[1, 2]),
+        Row("cuda", "any", when={"k": [1, 2]}),
     ]
-    monkeypatch.setattr(capability, "table", lambda: {"module": rows})
-    assert [row.kernel for row in capability.variants("module", HOPPER, "float32", 8, 2)] == ["few", "any"]
-    with pytest.raises(ValueError, match="no module kernel for float32, E=8, k=3 on sm_90"):
-        capability.variants("module", HOPPER, "float32", 8, 3)
+    monkeypatch.setattr(capability, "table", lambda operator: rows)
+    assert [row.kernel for row in capability.listed(RouteKey(torch.float32, 8, 2), HOPPER)] == ["few", "any"]
+    with pytest.raises(ValueError, match="no route kernel for softmax-float32-e8-k3 on sm_90"):
+        capability.listed(RouteKey(torch.float32, 8, 3), HOPPER)

@@ -8,7 +8,7 @@ from adapter_support import every_third, hash_inputs, router_outputs, small_bias
 from support import assert_same_bits, checked, is_untouched, needs_gpu, poisoned, randn, refuses
 
 import aiter_lite as aiter
-from aiter_lite import reference_sampling
+from aiter_lite.ops.sampling import reference as reference_sampling
 
 cupy = pytest.importorskip("cupy")
 pytestmark = needs_gpu

@@ -6,8 +6,9 @@ import pytest
 import torch
 from cache_support import chosen, command, refusal
 
-from aiter_lite import hf_config, inputs
-from aiter_lite.models import Dense
+from aiter_lite.core import inputs, registry
+from aiter_lite.core.models import Model
+from aiter_lite.integrations import hf_config
 
 QWEN = {"model_type": "qwen3_moe", "num_experts": 128, "num_experts_per_tok": 8, "norm_topk_prob": True}
 QWEN |= {"torch_dtype": "bfloat16"}
@@ -49,7 +50,7 @@ def test_a_config_or_its_folder_builds_what_the_tables_model_does(file, text, na
 
 def shapes_of(file, config):
     file.write_text(json.dumps(config))
-    return {shape for model in hf_config.read(file) for shape in model.shapes()}
+    return {shape for model in hf_config.read(file) for shape in registry.for_model(model)}
 
 
 @pytest.mark.parametrize(
@@ -82,13 +83,13 @@ def test_the_flag_replaces_any_dtype(file):
     ],
 )
 def test_a_dense_model_gets_the_samplers_that_an_moe_model_does(file, config):
-    assert shapes_of(file, config) == {shape for shape in shapes_of(file, QWEN) if "sample" in shape.query().module}
+    assert shapes_of(file, config) == {shape for shape in shapes_of(file, QWEN) if shape.operator.family == "sampling"}
 
 
 def test_prebuild_says_that_it_took_a_model_for_dense(file):
     file.write_text(json.dumps(LLAMA))
-    assert hf_config.read(file) == [Dense(str(file), vocab=32000)]
-    assert chosen("--config", file) == chosen("--op sample,mask_logits,topk --dtype bf16,fp32")
+    assert hf_config.read(file) == [Model(str(file), dtype=torch.bfloat16, vocab=32000)]
+    assert chosen("--config", file) == chosen("--op topk,sample,mask_logits --dtype bf16,fp32")
     assert (
         command("prebuild --check --config", file).err == f"{file} has no experts, so only its samplers are chosen.\n"
     )
@@ -154,5 +155,5 @@ def test_a_refusal_names_the_file_and_the_cause(file, cache, config, cause):
 def test_a_folder_with_no_config_and_a_file_of_weights(file):
     assert f"{file}: cannot be read (No such file" in refusal("--config", file.parent)
     with file.open("wb") as weights:
-        weights.truncate(inputs.MOST_BYTES * 64)
+        weights.truncate(inputs.MAX_BYTES * 64)
     assert f"{file}: larger than the limit of 16 MB" in refusal("--config", file)

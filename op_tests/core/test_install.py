@@ -51,7 +51,7 @@ def test_from_a_wheel(source, tmp_path):
     with zipfile.ZipFile(wheel) as archive:
         names = set(archive.namelist())
     data = [
-        path for pattern in ("kernels/**/*.h", "templates/**/*.j2", "configs/*.toml") for path in ROOT.glob(pattern)
+        path for pattern in ("kernels/**/*.h", "templates/**/*.j2", "configs/**/*.toml") for path in ROOT.glob(pattern)
     ]
     assert {f"aiter_lite/{path.relative_to(ROOT)}" for path in data} <= names
     assert not any("jit_cache" in name for name in names)

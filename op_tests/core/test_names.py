@@ -2,7 +2,6 @@
 
 import argparse
 import json
-import re
 
 import pytest
 import torch
@@ -11,11 +10,12 @@ from hypothesis import given
 from hypothesis import strategies as st
 from support import refuses
 
-from aiter_lite import BuildError, capability, jit, names, settings
-from aiter_lite.bench.command import configure_bench
+from aiter_lite import BuildError, jit
+from aiter_lite.cli import bench, parsing, tune
+from aiter_lite.core import capability, names, settings
+from aiter_lite.core.target import AMD_ARCHS, CPU_MACHINES, target_named
 from aiter_lite.jit import hip
-from aiter_lite.target import AMD_ARCHS, CPU_MACHINES, target_named
-from aiter_lite.tuning import command as tune
+from aiter_lite.ops.fused.declaration import GATE
 
 PADDING = st.text(" \t\r\n", max_size=2)
 
@@ -104,7 +104,7 @@ def test_a_tilde_in_every_path_flag(home):
     assert command("clean --dry-run --json --cache=~").json["folder"] == str(home)
     assert f"{home}/m: cannot be read" in refusal("--config=~/m")
     assert f"{home}/m: cannot be read" in refusal("--manifest=~/m")
-    for configure, flags in [(configure_bench, ["--logits", "--from", "--chart"]), (tune.configure, ["--output"])]:
+    for configure, flags in [(bench.configure, ["--logits", "--from", "--chart"]), (tune.configure, ["--output"])]:
         configure(parser := argparse.ArgumentParser())
         values = vars(parser.parse_args([f"{flag}=~/m.svg" for flag in flags])).values()
         assert list(values).count(home / "m.svg") == len(flags)
@@ -154,20 +154,20 @@ def test_a_list_of_archs_as_torch_has_it():
 
 
 def test_benchs_flags_share_the_spellings():
-    configure_bench(parser := argparse.ArgumentParser())
+    bench.configure(parser := argparse.ArgumentParser())
     flags = parser.parse_args(["--dtype", "BF16,half,float", "--device", "CPU\r", "--model", "Qwen3"])
-    assert flags.dtype == [torch.bfloat16, torch.float16, torch.float32]
+    assert parsing.given_options(flags)["dtype"] == [torch.bfloat16, torch.float16, torch.float32]
     assert (flags.device.type, flags.model[0].name) == ("cpu", "qwen3")
 
 
 def test_the_capability_table_shares_the_spellings(tmp_path, monkeypatch):
-    clean, text = capability.table(), capability.FILE.read_text()
-    monkeypatch.setattr(capability, "FILE", tmp_path / "table.toml")
-    capability.FILE.write_text(text.replace('"sm_75"', '"7.5"').replace('"bfloat16"', '"BF16"'))
-    assert capability.table.__wrapped__() == clean
-    capability.FILE.write_text(text.replace('"bfloat16"', '"bflaot16"'))
-    with pytest.raises(BuildError, match=re.escape("table.toml:") + r"\d+: dtypes must be .* got 'bflaot16'"):
-        capability.table.__wrapped__()
+    clean, text, file = capability.table(GATE), capability.file_of(GATE).read_text(), tmp_path / "table.toml"
+    monkeypatch.setattr(capability, "file_of", lambda operator: file)
+    file.write_text(text.replace('"sm_75"', '"7.5"').replace('"bfloat16"', '"BF16"'))
+    assert capability.table.__wrapped__(GATE) == clean
+    file.write_text(text.replace('"bfloat16"', '"bflaot16"'))
+    with pytest.raises(BuildError, match=r"table\.toml, row 3 of gate: dtype must be .* got 'bflaot16'"):
+        capability.table.__wrapped__(GATE)
 
 
 def test_a_misspelt_variable_is_named(monkeypatch, caplog):

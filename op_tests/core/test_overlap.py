@@ -8,7 +8,7 @@ from support import assert_same_bits, randn, refuses
 from tracing.test_compile import compiled, each_backend
 
 from aiter_lite import gate, mask_logits, moe_sum, route, route_and_align, sample
-from aiter_lite.overlap import share_memory
+from aiter_lite.core.overlap import share_memory
 
 I32 = torch.int32
 REFUSAL = "must have memory of its own"

@@ -17,7 +17,9 @@ from support import (
     start_python,
 )
 
-from aiter_lite import moe_align, moe_sum, reference, reference_align, route
+from aiter_lite import moe_align, moe_sum, route
+from aiter_lite.ops.experts import reference as reference_align
+from aiter_lite.ops.routing import reference
 
 pytestmark = needs_gpu
 LONG_SLEEP = 2_000_000_000  # GPU cycles
@@ -65,7 +67,7 @@ def test_overlapping_streams_on_two_threads(experts):
 def test_the_first_call_ever_can_be_captured(tmp_path):
     script = """
 import torch, aiter_lite
-from aiter_lite import reference
+from aiter_lite.ops.routing import reference
 logits, graph = torch.zeros(64, 128, device="cuda"), torch.cuda.CUDAGraph()
 with torch.cuda.graph(graph):
     out = aiter_lite.route(logits, 8)

@@ -6,19 +6,22 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
-from cache_support import command
+from cache_support import chosen, command
 from hypothesis import given
 from hypothesis import strategies as st
 from support import DTYPES, ROOT
 
-from aiter_lite import capability, models, settings, tuned, tuned_query
-from aiter_lite.choices import Choice
-from aiter_lite.dispatch import Aligning, Fusing, Routing, Sampling
-from aiter_lite.target import Target, target_named
+from aiter_lite.core import capability, models, registry, settings, tuned, tuned_query
+from aiter_lite.core.choices import Choice
+from aiter_lite.core.target import Target, target_named
+from aiter_lite.ops.experts.declaration import AlignKey, SumKey
+from aiter_lite.ops.fused.declaration import GateKey, RouteAndAlignKey
+from aiter_lite.ops.routing.declaration import RouteKey
+from aiter_lite.ops.sampling.declaration import TopkKey
 
 SAMPLE = ROOT / "op_tests/data/tuning-1.json"
 HOPPER = Target("cuda", "sm_90")
-ROUTER = Routing(torch.bfloat16, 96, 6, "softmax")
+ROUTER = RouteKey(torch.bfloat16, 96, 6, "softmax")
 EXPLAIN = "explain --op topk_softmax --dtype bf16 --num-experts 96 --topk 6 --renormalize --arch sm_90"
 GOOD = {"kernel": "teams", "lanes": 8, "threads": 128}
 
@@ -32,40 +35,49 @@ def table(tmp_path, monkeypatch):
 
 
 def entry(rows, shape=ROUTER, arch="sm_90"):
-    return {"arch": arch, "query": shape.query().key(), "rows": rows}
+    return {"arch": arch, "query": tuned_query.of_key(shape), "rows": rows}
+
+
+def in_full(key):
+    """With every field that format 1 has."""
+    fields = {
+        name: str(value).removeprefix("torch.") if name == "dtype" else value
+        for name, value in vars(key.query()).items()
+    }
+    return {"module": key.operator.table, "num_experts": 1, "k": 1, "groups": 1, "hashed": False} | fields
 
 
 def steps(shape, target=HOPPER):
-    return [(row.most_rows, row.choice(target)) for row in shape.query().variants(target)]
+    return [(row.most_rows, row.choice(target)) for row in capability.rows(shape, target)]
 
 
 def origins(shape, target=HOPPER):
-    return {row.origin and row.origin.file for row in shape.query().variants(target)}
+    return {row.origin and row.origin.file for row in capability.rows(shape, target)}
 
 
 def test_a_table_of_format_1_still_serves(table):
     shutil.copy(SAMPLE, table)
     assert steps(ROUTER) == [(64, Choice("sieve", 32, 64, 1, "late")), (None, Choice("teams", 8, 256, 1, "early"))]
-    assert steps(Sampling("topk", torch.float16))[0] == (4, Choice("chunks", cluster=8, pdl="late"))
-    assert steps(Aligning("moe_sum", torch.bfloat16), target_named("gfx942"))[0] == (16, Choice("sum", threads=64))
-    assert [steps(Aligning("moe_align", None, experts))[0][0] == 4096 for experts in (1, 256, 257)] == [1, 1, 0]
+    assert steps(TopkKey(torch.float16))[0] == (4, Choice("chunks", cluster=8, pdl="late"))
+    assert steps(SumKey(torch.bfloat16), target_named("gfx942"))[0] == (16, Choice("sum", threads=64))
+    assert [steps(AlignKey(experts))[0][0] == 4096 for experts in (1, 256, 257)] == [1, 1, 0]
     assert "{&teams_of_8, ~0u, 256, 8, 1, gpu::Pdl::early}" in ROUTER.spec(HOPPER).instantiate("launcher")
 
 
 def test_an_entry_is_only_for_its_arch_and_query(table):
     shutil.copy(SAMPLE, table)
-    assert origins(ROUTER._replace(score="sigmoid", counted=True)) == {table}
+    assert origins(ROUTER.replace(score="sigmoid", counted=True)) == {table}
     others = [{"k": 5}, {"num_experts": 97}, {"dtype": torch.float16}, {"bias": torch.float32}, {"hashed": True}]
-    assert [origins(ROUTER._replace(**other)) for other in others] == [{None}] * len(others)
+    assert [origins(ROUTER.replace(**other)) for other in others] == [{None}] * len(others)
     assert origins(ROUTER, Target("cuda", "sm_100")) == {None}
 
 
 @pytest.mark.parametrize(
     ("shape", "row"),
-    [(ROUTER._replace(k=1), GOOD), (Aligning("moe_align", None, 8), {"kernel": "align", "threads": 512})],
+    [(ROUTER.replace(k=1), GOOD), (AlignKey(8), {"kernel": "align", "threads": 512})],
 )
 def test_a_query_may_be_spelt_in_full(table, shape, row):
-    tuned.write(table, [entry([row], shape) | {"query": shape.query()._asdict()}])
+    tuned.write(table, [entry([row], shape) | {"query": in_full(shape)}])
     assert origins(shape) == {table}
     tuned.write(table, [entry([row], shape)])
     assert tuned.read(table) == [entry([row], shape)]
@@ -96,12 +108,14 @@ def test_every_shipped_entry_can_be_used(monkeypatch):
     monkeypatch.setenv("AITER_LITE_TUNING", "off")
     assert json.loads(tuned.SHIPPED.read_text())["format"] == tuned.FORMAT
     for number, each in enumerate(tuned.read(tuned.SHIPPED), start=1):
-        rows = capability.Query(**each["query"]).variants(target_named(each["arch"]))
+        measured = each["measured"].partition(" --vocab")[0].partition(" --hidden-size")[0]
+        (options,) = chosen(f"{measured} --arch {each['arch']}")
+        rows = registry.parse(options).variants(target_named(each["arch"]))
         assert {row.origin for row in rows} == {(tuned.SHIPPED, number)}
 
 
 def test_a_fused_operators_entry_only_cuts_the_tables_rows(table, caplog):
-    shape, apart = Fusing("route_and_align", ROUTER), {"kernel": "apart"}
+    shape, apart = RouteAndAlignKey.around(ROUTER), {"kernel": "apart"}
     listed = steps(shape)
     for most, expected in [(12, [*listed[:2], (12, listed[2][1]), listed[-1]]), (10**6, listed)]:
         tuned.write(table, [entry([{"most_rows": most, "kernel": "fused"}, apart], shape)])
@@ -115,8 +129,8 @@ def test_a_fused_operators_entry_only_cuts_the_tables_rows(table, caplog):
 def test_a_models_prebuild_still_aligns_fewer_experts(table):
     shutil.copy(SAMPLE, table)
     for model in models.table().values():
-        built = [steps(shape) for shape in model.shapes() if getattr(shape, "operator", "") == "moe_align"]
-        assert all(steps(Aligning("moe_align", None, model.num_experts // ranks)) in built for ranks in (1, 2, 8))
+        built = [steps(shape) for shape in registry.for_model(model) if isinstance(shape, AlignKey)]
+        assert all(steps(AlignKey(model.num_experts // ranks)) in built for ranks in (1, 2, 8))
 
 
 @pytest.mark.parametrize(
@@ -134,7 +148,7 @@ def test_a_models_prebuild_still_aligns_fewer_experts(table):
 )
 def test_an_entry_that_cannot_be_used_is_passed_over_and_kept(table, caplog, rows):
     tuned.write(tuned.SHIPPED, [entry([GOOD])])
-    other = Aligning("moe_sum", torch.float16)
+    other = SumKey(torch.float16)
     tuned.write(table, [entry(rows)])
     tuned.write(table, [entry([{"kernel": "sum", "threads": 256}], other)])
     assert (origins(ROUTER), origins(ROUTER), origins(other)) == ({tuned.SHIPPED}, {tuned.SHIPPED}, {table})
@@ -153,14 +167,14 @@ def test_an_entry_in_other_spellings_is_used_and_replaced(table, caplog):
 @pytest.mark.parametrize(
     ("change", "cause"),
     [
-        ({"module": "rout"}, '"module" must be one of route, gate, route_and_align, moe_align, moe_sum, module_sample'),
+        ({"module": "rout"}, '"module" must be one of route, moe_align, moe_sum, module_sample, gate, route_and_align'),
         ({"module": ["route"]}, '"module" must be one of'),
         ({"dtype": "bflaot16"}, "\"dtype\" must be fp32, fp16, bf16 or computed, got 'bflaot16'"),
         ({"dtype": "mixed"}, '"dtype" must be'),
         ({"topk": 6}, 'a query of route has no "topk"'),
         ({"module": "moe_sum"}, 'a query of moe_sum has no "num_experts"'),
-        ({"module": "moe_align", "k": 1}, '"dtype" must be "none" for moe_align'),
-        *(({"k": k}, '"k" must be a count') for k in ("6", 0, 6.5, None, float("inf"))),
+        ({"module": "moe_align", "k": 1}, "\"dtype\" must be 'none'"),
+        *(({"k": k}, '"k" must be ') for k in ("6", 0, 6.5, None, float("inf"))),
         ({"k": 97}, '"k" and "groups" must be at most "num_experts"'),
         ({"num_experts": 90, "groups": 3}, '"num_experts" must be 4 times the size of a group'),
         ({"hashed": True, "groups": 2}, 'a hashed router has no "groups"'),
@@ -170,7 +184,7 @@ def test_an_entry_in_other_spellings_is_used_and_replaced(table, caplog):
     ids=lambda value: str(value)[:30],
 )
 def test_an_entry_that_no_call_can_ask_for_is_named_and_kept(table, caplog, change, cause):
-    query, other = ROUTER.query().key() | change, ROUTER._replace(k=2)
+    query, other = tuned_query.of_key(ROUTER) | change, ROUTER.replace(k=2)
     bad = {"arch": query.pop("arch", "sm_90"), "query": query, "rows": [GOOD]}
     table.write_text(json.dumps({"format": 1, "entries": [bad, entry([GOOD], other)]}))
     assert (origins(other), origins(ROUTER)) == ({table}, {None})
@@ -200,13 +214,13 @@ def test_an_empty_file_is_told_and_can_be_filled(table, caplog):
 
 @given(st.integers(1, 40), st.integers(1, 1600), st.integers(0, 2), st.booleans(), st.sampled_from([None, *DTYPES]))
 def test_every_query_of_a_call_is_taken_as_it_is(groups, size, shared, hashed, dtype):
-    router = Routing(torch.float16, groups * size, size, "softmax", False, dtype, shared, groups, hashed=hashed)
+    router = RouteKey(torch.float16, groups * size, size, "softmax", False, dtype, shared, groups, hashed=hashed)
     router = router.without_idle_groups()
-    shapes = [router, Fusing("route_and_align", router), Fusing("gate", router, torch.float16, dtype or torch.float16)]
-    shapes += [Aligning("moe_align", None, size), Aligning("moe_sum", router.dtype), Sampling("topk", router.dtype)]
-    assert {shape.query().module for shape in shapes} == set(capability.table())
+    shapes = [router, RouteAndAlignKey.around(router), GateKey.around(router, torch.float16, dtype or torch.float16)]
+    shapes += [AlignKey(size), SumKey(router.dtype), TopkKey(router.dtype)]
+    assert {shape.operator.table for shape in shapes} == {operator.table for operator in registry.operators()}
     for shape in shapes:
-        assert tuned_query.subject("sm_90", shape.query()._asdict()) == ("sm_90", shape.query().key())
+        assert tuned_query.subject("sm_90", in_full(shape)) == ("sm_90", tuned_query.of_key(shape))
 
 
 @pytest.mark.parametrize(
@@ -235,7 +249,7 @@ def test_writing_keeps_other_entries_the_mode_and_a_link(table, tmp_path):
     real.chmod(0o640)
     table.symlink_to(real)
     tuned.write(table, [])
-    assert real.read_text() == SAMPLE.read_text()
+    assert json.loads(real.read_text()) == json.loads(SAMPLE.read_text())
     tuned.write(table, [entry([GOOD])])
     assert tuned.read(real) == [*tuned.read(SAMPLE)[:-1], entry([GOOD])]
     assert (table.is_symlink(), real.stat().st_mode & 0o777) == (True, 0o640)
@@ -264,16 +278,19 @@ def test_a_lock_that_another_host_holds_is_named(table, monkeypatch):
 def test_writers_at_once_lose_nothing_even_without_flock(table, monkeypatch):
     monkeypatch.setattr("fcntl.flock", lambda *_: None)
     with ThreadPoolExecutor(8) as pool:
-        list(pool.map(lambda k: tuned.write(table, [entry([GOOD], ROUTER._replace(k=k))]), range(2, 34)))
+        list(pool.map(lambda k: tuned.write(table, [entry([GOOD], ROUTER.replace(k=k))]), range(2, 34)))
     assert sorted(each["query"]["k"] for each in tuned.read(table)) == list(range(2, 34))
 
 
 def test_any_legal_rows_come_back_as_written(table):
     @given(st.data(), st.sampled_from(["sm_90", "sm_75", "gfx942"]), st.integers(1, 1024), st.integers(1, 64))
     def holds(data, arch, experts, k):
-        shape, target = ROUTER._replace(num_experts=experts, k=min(k, experts)), target_named(arch)
+        shape, target = ROUTER.replace(num_experts=experts, k=min(k, experts)), target_named(arch)
         limits = [*sorted(data.draw(st.sets(st.integers(1, 2**31 - 1), max_size=4))), None]
-        written = [(most, data.draw(st.sampled_from(shape.query().choices(target)))) for most in limits]
+        written = [
+            (most, data.draw(st.sampled_from(shape.operator.tunables.choices(shape.query(), target))))
+            for most in limits
+        ]
         tuned.write(table, [entry(tuned.as_rows(written), shape, arch)])
         assert steps(shape, target) == written
 

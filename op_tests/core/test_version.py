@@ -6,7 +6,7 @@ import pytest
 from packaging.version import Version
 from support import ROOT
 
-from aiter_lite import settings, version
+from aiter_lite.core import settings, version
 
 
 @pytest.mark.parametrize(
@@ -23,7 +23,7 @@ from aiter_lite import settings, version
 def test_a_version_names_its_sources(tmp_path, monkeypatch, in_wheel, installed, names_its_sources):
     package = tmp_path / "aiter_lite"
     (kernels := (package if in_wheel else tmp_path) / "kernels").mkdir(parents=True)
-    monkeypatch.setattr(version, "_PACKAGE", package)
+    monkeypatch.setattr(settings, "PACKAGE", package)
     monkeypatch.setattr(settings, "KERNELS", kernels)
     if installed:
         (tmp_path / "aiter_lite.egg-info").write_text(f"Name: aiter-lite\nVersion: {installed}\n")

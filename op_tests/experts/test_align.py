@@ -6,10 +6,13 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from support import is_untouched, poisoned, randint
 
-from aiter_lite import capability, moe_align, reference_align
+from aiter_lite import moe_align
+from aiter_lite.core import capability
+from aiter_lite.ops.experts import reference as reference_align
+from aiter_lite.ops.experts.declaration import MOE_ALIGN
 
 pytestmark = pytest.mark.contract
-THRESHOLDS = [row.most_rows for row in capability.table()["moe_align"] if row.most_rows]
+THRESHOLDS = [row.most_rows for row in capability.table(MOE_ALIGN) if row.most_rows]
 
 
 def random_ids(*shape, experts, device, seed=0):

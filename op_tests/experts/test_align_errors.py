@@ -8,7 +8,7 @@ from support import is_untouched, poisoned, randn, refuses
 
 from aiter_lite import jit, moe_align, moe_sum
 from aiter_lite.compat import vllm
-from aiter_lite.ops import module_align
+from aiter_lite.core import dispatch
 
 I32 = torch.int32
 ID_DTYPES = "torch.int32, torch.uint32 or torch.int64"
@@ -43,7 +43,7 @@ def assert_refused(request, device, monkeypatch):
     check_with(request.param, monkeypatch)
 
     def check(function, make_arguments, change, exception, message):
-        monkeypatch.setattr(module_align, "_loaded", {})
+        monkeypatch.setattr(dispatch, "loaded", {})
         for _ in range(2):
             given, outputs = make_arguments(device)
             with refuses(exception, message):
@@ -182,7 +182,7 @@ def test_an_output_is_no_input(assert_refused):
 
 def test_a_new_size_or_id_type_compiles_nothing(device, monkeypatch):
     requested, load = [], jit.load
-    monkeypatch.setattr(module_align, "_loaded", {})
+    monkeypatch.setattr(dispatch, "loaded", {})
     monkeypatch.setattr(jit, "load", lambda spec: requested.append(spec.label) or load(spec))
     for tokens, k, experts, block_size, dtype in [
         (1, 1, 256, 1, I32),

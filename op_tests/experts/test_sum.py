@@ -6,7 +6,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from support import DTYPES, NAN, needs_gpu, randn, random_bits
 
-from aiter_lite import moe_sum, reference_align
+from aiter_lite import moe_sum
+from aiter_lite.ops.experts import reference as reference_align
 
 pytestmark = pytest.mark.contract
 POISON = 77.0

@@ -7,7 +7,7 @@ from fused_support import takes_one_launch
 from platforms import emulated
 from support import hard_logits, randint
 
-from aiter_lite import reference
+from aiter_lite.ops.routing import reference
 from fused import test_fused_gate, test_route_and_align
 
 pytestmark = pytest.mark.skipif(bool(emulated.missing()), reason=f"needs {emulated.missing()}")
@@ -47,10 +47,10 @@ def test_route_and_align_on_both_sides_of_a_full_block(monkeypatch, name, tokens
 
 
 @pytest.mark.slow
-def test_a_seal_that_is_not_broken_is_caught(monkeypatch):
+def test_a_tag_that_is_not_cleared_is_caught(monkeypatch):
     def edit(source):
         return source.replace("i < job.slices * PAIRS", "i < PAIRS")
 
     emulated.emulated("planted", emulated.TARGETS["wave64"], edit=edit).take_over(monkeypatch)
-    with pytest.raises(AssertionError, match="a letter was left"):
-        test_fused_gate.test_no_seal_is_left_for_a_later_launch_to_find(CPU, monkeypatch)
+    with pytest.raises(AssertionError, match="a tagged sum was left"):
+        test_fused_gate.test_no_tag_is_left_for_a_later_launch_to_find(CPU, monkeypatch)

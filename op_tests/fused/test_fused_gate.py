@@ -1,6 +1,7 @@
 """`gate`: its logits against a float64 product, and its picks against `route` on those logits."""
 
 import functools
+from functools import partial
 
 import pytest
 import torch
@@ -20,8 +21,11 @@ from support import (
     random_bits,
 )
 
-from aiter_lite import gate, reference, reference_gate, route
-from aiter_lite.ops import module_fused
+from aiter_lite import gate, route
+from aiter_lite.backends import native
+from aiter_lite.core import dispatch
+from aiter_lite.ops.fused import reference as reference_gate
+from aiter_lite.ops.routing import reference
 
 pytestmark = pytest.mark.contract
 FP32, FP16, BF16 = torch.float32, torch.float16, torch.bfloat16
@@ -168,22 +172,24 @@ def test_no_batch_size_or_hidden_size_needs_a_module_that_the_first_call_did_not
     assert all(modules == first for modules in others)
 
 
-def test_no_seal_is_left_for_a_later_launch_to_find(device, monkeypatch):
+def test_no_tag_is_left_for_a_later_launch_to_find(device, monkeypatch):
     hidden, weight = layer(3, 37, 2048, device)
-    monkeypatch.setattr(module_fused, "_loaded", {})
+    monkeypatch.setattr(dispatch, "loaded", {})
     if not takes_one_launch(lambda: gate(hidden, weight, 4)):
         pytest.skip("it always takes torch's GEMM here")
-    ((key, plan),), left = module_fused._loaded.items(), set()
+    load, left = native.load, set()
 
-    def watched(*arguments):
-        mail = arguments[-1].view(torch.int32).fill_(POISON)
-        served = plan.module(*arguments)
-        left.update(mail.tolist())
+    def watched(module, *arguments):
+        scratch = arguments[-1].view(torch.int32).fill_(POISON)
+        served = module(*arguments)
+        left.update(scratch.tolist())
         return served
 
-    module_fused._loaded[key] = plan._replace(module=watched)
+    monkeypatch.setattr(
+        native, "load", lambda key, on: partial(watched, load(key, on)) if key.steps() else load(key, on)
+    )
     checked(hidden, weight, 4)
-    assert left == {0, POISON}, "a letter was left"
+    assert left == {0, POISON}, "a tagged sum was left"
 
 
 def test_parameters_are_accepted_and_autocast_changes_nothing(device):

@@ -9,7 +9,9 @@ from core.test_streams_on_gpu import LONG_SLEEP
 from fused_support import takes_one_launch
 from support import needs_gpu, output_of, poisoned, randint, randn, start_python
 
-from aiter_lite import gate, reference, reference_align, route, route_and_align
+from aiter_lite import gate, route, route_and_align
+from aiter_lite.ops.experts import reference as reference_align
+from aiter_lite.ops.routing import reference
 
 pytestmark = needs_gpu
 FP32, BF16 = torch.float32, torch.bfloat16
@@ -21,8 +23,8 @@ each_batch = pytest.mark.parametrize(("tokens", "dtype"), [(1, BF16), (17, BF16)
 @pytest.fixture(autouse=True)
 def untuned(monkeypatch):
     """A tuned table may take two steps sooner, and so hide the kernels."""
-    monkeypatch.setattr("aiter_lite.tuned.files", list)
-    monkeypatch.setattr("aiter_lite.ops.module_fused._loaded", {})
+    monkeypatch.setattr("aiter_lite.core.tuned.files", list)
+    monkeypatch.setattr("aiter_lite.core.dispatch.loaded", {})
 
 
 def whole_numbers(rows, dtype, seed):
@@ -70,8 +72,8 @@ def test_a_call_queues_on_the_current_stream_and_does_not_wait(tokens, dtype):
 
 
 @each_batch
-def test_each_replay_of_a_graph_reads_its_own_letters(tokens, dtype):
-    """The calls of a graph share their mailboxes, with each other and with the next replay."""
+def test_each_replay_of_a_graph_reads_its_own_partial_sums(tokens, dtype):
+    """The calls of a graph share their scratch memory, with each other and with the next replay."""
     weight, inputs = weight_of(dtype), torch.stack([whole_numbers(tokens, dtype, seed) for seed in range(7)])
     expected = [verified(hidden, weight, layer(hidden, weight)) for hidden in inputs]
     current = inputs[:3].clone()
@@ -90,7 +92,9 @@ def test_each_replay_of_a_graph_reads_its_own_letters(tokens, dtype):
 def test_the_first_call_ever_can_be_captured(tmp_path):
     script = """
 import torch, aiter_lite
-from aiter_lite import reference, reference_align, reference_gate
+from aiter_lite.ops.routing import reference
+from aiter_lite.ops.experts import reference as reference_align
+from aiter_lite.ops.fused import reference as reference_gate
 hidden, weight = (torch.randn(rows, 512, device="cuda").bfloat16() / 4 for rows in (2, 64))
 with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
     *routed, logits = aiter_lite.gate(hidden, weight, 4, return_logits=True)
@@ -108,7 +112,7 @@ print("replayed")
 
 @pytest.mark.parametrize(("tokens", "dtype"), [(1, BF16), (64, BF16), (9, FP32)])
 def test_overlapping_streams_on_four_threads(tokens, dtype):
-    """Replays queue faster than calls, so the blocks that wait for letters really meet other launches."""
+    """Replays queue faster than calls, so the blocks that wait for partial sums really meet other launches."""
     weight, inputs = weight_of(dtype), [whole_numbers(tokens, dtype, seed) for seed in range(4)]
     expected = [verified(hidden, weight, layer(hidden, weight)) for hidden in inputs]
     graphs, replayed = [torch.cuda.CUDAGraph() for _ in inputs], []
@@ -167,7 +171,7 @@ def test_nothing_is_read_before_the_previous_kernel_ends(tokens, written):
 
 @pytest.mark.parametrize("tokens", [1, 8, 32])
 def test_a_chain_of_gates_each_fed_by_the_last(tokens):
-    """Each gate's logits are the next one's hidden rows, rotated by a column, and its mailboxes are reused at once."""
+    """Each gate's logits are the next one's hidden rows, rotated by a column. Its scratch is reused at once."""
     steps, hidden = 200, randn(tokens, EXPERTS, dtype=BF16, device="cuda")
     rotation = torch.eye(EXPERTS, device="cuda").roll(1, 0).bfloat16()
 

@@ -9,7 +9,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from support import assert_same_bits, hard_logits, is_untouched, poisoned, randint, randn
 
-from aiter_lite import reference, reference_align, route, route_and_align
+from aiter_lite import route, route_and_align
+from aiter_lite.ops.experts import reference as reference_align
+from aiter_lite.ops.routing import reference
 
 pytestmark = pytest.mark.contract
 FP32, BF16 = torch.float32, torch.bfloat16

@@ -1,27 +1,35 @@
 """`aiter-lite bench` and the sweeps. Nothing here asserts a speed."""
 
 import json
+import sys
 
 import pytest
 import torch
+from cache_support import command
 from safetensors.torch import save_file
 from support import output_of, randn, start_python
 
 import aiter_lite
 from aiter_lite import cli
-from aiter_lite.bench import routing_contenders
-from aiter_lite.bench.command import sweep
+from aiter_lite.cli import output, sweep
+from aiter_lite.core import registry
+from aiter_lite.harness import measure, vllm_library
 
 SMALL = ["--num-tokens", "3", "--num-experts", "8", "--topk", "2"]
 
 
 @pytest.fixture(autouse=True)
 def no_peers(monkeypatch):
-    def absent(routing, out):
+    def absent():
         raise ModuleNotFoundError("not here")
 
-    monkeypatch.setitem(routing_contenders.PEERS, "vllm", absent)
-    monkeypatch.setitem(routing_contenders.PEERS, "sglang", absent)
+    monkeypatch.setattr(vllm_library, "operators", absent)
+    monkeypatch.setitem(sys.modules, "sglang.kernels.ops.moe.moe_fused_gate", None)
+
+
+@pytest.fixture
+def no_cold_build(monkeypatch):
+    monkeypatch.setattr(measure, "_cold_build", lambda key, target: (1.0, 1000))
 
 
 def bench_json(capsys, *flags):
@@ -32,7 +40,7 @@ def bench_json(capsys, *flags):
 def test_a_mismatch_fails_the_sweep(monkeypatch, capsys):
     right = aiter_lite.topk_sigmoid
     monkeypatch.setattr(aiter_lite, "topk_sigmoid", lambda weights, ids, logits: right(weights, ids, -logits))
-    assert sweep("sigmoid", SMALL) == 1
+    assert sweep(["topk_sigmoid"], SMALL) == 1
     assert "MISMATCH in topk_sigmoid bf16 8 2 no 3: ids differ in 3 rows" in capsys.readouterr().out
 
 
@@ -63,6 +71,7 @@ def test_the_module_runs_and_names_the_peers_it_lacks():
     assert "vllm was not run" in text
 
 
+@pytest.mark.usefixtures("no_cold_build")
 @pytest.mark.parametrize("tensors", [["router_logits", "vocab_logits"], ["any name"]])
 def test_real_logits(device, tmp_path, capsys, tensors):
     path = tmp_path / "logits.safetensors"
@@ -77,11 +86,10 @@ def test_real_logits(device, tmp_path, capsys, tensors):
     ]
 
 
-def error_of(capsys, *flags):
-    with pytest.raises(SystemExit) as stopped:
-        cli.main(["bench", *map(str, flags)])
-    assert stopped.value.code == 2
-    return capsys.readouterr().err
+def error_of(*flags):
+    done = command("bench", *flags)
+    assert (done.code, done.out) == (2, "")
+    return done.err.partition("error:")[2]
 
 
 @pytest.mark.parametrize(
@@ -91,18 +99,29 @@ def error_of(capsys, *flags):
         ("--topk 0", "--topk must be from 1 to 128"),
         ("--topk -1", "expected positive integers"),
         ("--dtype int8", "expected fp32, fp16, bf16, got 'int8'"),
-        ("--op route", "moe_align, moe_sum, gate, route_and_align, topk, sample, mask_logits, got 'route'"),
+        ("--op gemm", f"expected {', '.join(registry.aliases())}, got 'gemm'"),
         ("--num-experts 8 --topk 9", "--topk must be from 1 to 8"),
         ("--num-experts 70000", "--num-experts must be from 1 to 65536"),
         ("--num-tokens 99999999999", "--num-tokens must be from 1 to"),
         ("--device cuda:99", "there is no cuda:99"),
         ("--device meta", "must be on the CPU or a GPU"),
         ("--logits missing.safetensors", "cannot read missing.safetensors"),
-        ("--logits any --num-experts 8", "--num-experts cannot go with --logits"),
     ],
 )
-def test_bad_flags(capsys, flags, message):
-    assert message in error_of(capsys, *flags.split())
+def test_bad_flags(flags, message):
+    assert message in error_of(*flags.split())
+
+
+@pytest.mark.parametrize("flag", ["--t", "--to", "--top", "--h", "--b", "--num-e", "--num-t"])
+def test_an_abbreviated_flag_is_refused(flag):
+    assert f"unrecognized arguments: {flag} 2" in error_of(flag, 2)
+
+
+def test_a_cell_is_never_wrapped_or_taken_for_markup(monkeypatch):
+    monkeypatch.setenv("COLUMNS", "20")
+    monkeypatch.setenv("FORCE_COLOR", "1")
+    texts = ["[bold]a[/bold]", "[/b]", ":smile:", "int32[3, 8]", " ".join(["word"] * 100)]
+    assert output.table([{"[red]name": text} for text in texts], left=True).splitlines() == ["[red]name", *texts]
 
 
 @pytest.mark.parametrize(
@@ -115,9 +134,9 @@ def test_bad_flags(capsys, flags, message):
         ({"router_logits": torch.zeros(0, 8)}, "must have shape [..., tokens, experts], got [0, 8]"),
     ],
 )
-def test_bad_files(capsys, tmp_path, content, message):
+def test_bad_files(tmp_path, content, message):
     path = tmp_path / "logits.safetensors"
     path.write_bytes(content) if isinstance(content, bytes) else save_file(content, path)
-    error = error_of(capsys, "--logits", path)
+    error = error_of("--logits", path)
     assert str(path) in error
     assert message in error

@@ -12,10 +12,12 @@ from hypothesis import given
 from hypothesis import strategies as st
 from support import needs_gpu
 
+import aiter_lite
 from aiter_lite import cli
-from aiter_lite.bench import chart, floor, measure, report, timing
-from aiter_lite.bench.align_case import AlignCase
+from aiter_lite.cli import bench_report
+from aiter_lite.harness import chart, floor, measure, timing
 from harness.test_bench import SMALL, bench_json, error_of
+from harness.test_bench_models import align_case
 from harness.test_bench_vocab import chosen  # noqa: F401 (a fixture)
 
 CPU = torch.device("cpu")
@@ -60,8 +62,8 @@ def test_the_floor_is_the_longer_of_a_launch_and_a_copy(monkeypatch, moved, cycl
     monkeypatch.setattr(timing, "cache_bytes", lambda device: 5e7)
     found = floor.of(moved, cycled, CPU)
     assert (found["us"], found["cached"]) == (us, cached)
-    text = report.as_text(
-        [measure.Result(AlignCase(8, 2, 4, 3), None, {"aiter_lite": 4, "torch": 8}, floor=found)], CPU
+    text = bench_report.as_text(
+        [measure.Result(align_case(8, 2, 4, 3), None, {"aiter_lite": 4, "torch": 8}, floor=found)], CPU
     )
     assert f" {us:.2f}{'*' * cached}     ok" in text
     assert "(0.50 us)" in text
@@ -69,7 +71,7 @@ def test_the_floor_is_the_longer_of_a_launch_and_a_copy(monkeypatch, moved, cycl
 
 
 def test_the_launch_reads_nothing_and_writes_one_value(monkeypatch, device):
-    monkeypatch.setattr(floor.aiter_lite, "moe_sum", lambda x, out, real=floor.aiter_lite.moe_sum: (real(x, out), out))
+    monkeypatch.setattr(aiter_lite, "moe_sum", lambda x, out, real=aiter_lite.moe_sum: (real(x, out), out))
     monkeypatch.setattr(timing, "device_us", lambda call, inputs: (inputs[0].numel(), call(inputs[0])[1].tolist()))
     assert floor.launch_us.__wrapped__(device) == (0, [[0.0]])
 
@@ -90,7 +92,8 @@ def test_the_launch_reads_nothing_and_writes_one_value(monkeypatch, device):
     ],
 )
 def test_inputs_and_outputs_count_once(request, flags, expected):
-    assert [case.bytes_moved for case in request.getfixturevalue("chosen")(*flags.split())] == [expected]
+    (case,) = request.getfixturevalue("chosen")(*flags.split())
+    assert case.bytes_moved(case.inputs(), case.outputs()) == expected
 
 
 @needs_gpu
@@ -150,25 +153,33 @@ def test_a_saved_run_redraws_the_same_chart(tmp_path, capsys, monkeypatch):
 
 def test_the_versions_of_the_peers_that_ran_are_kept(monkeypatch):
     package = lambda name: [SimpleNamespace(name=name, version="1.2")]  # noqa: E731
-    monkeypatch.setattr(report.importlib.metadata, "distributions", package)
-    result = measure.Result(AlignCase(8, 2, 4, 3), None, {"aiter_lite": 4, "torch": 8, "sglang_small": 6})
-    assert report.header(report.as_run([result], CPU, "")).endswith("; sglang 1.2")
+    monkeypatch.setattr(bench_report.importlib.metadata, "distributions", package)
+    result = measure.Result(align_case(8, 2, 4, 3), None, {"aiter_lite": 4, "torch": 8, "sglang_small": 6})
+    assert bench_report.header(bench_report.as_run([result], CPU, "")).endswith("; sglang 1.2")
 
 
 @pytest.mark.parametrize(
     ("name", "message"),
     [
-        ("absent/a.svg", "No such file or directory"),
-        ("run.json/a.svg", "Not a directory"),
-        ("folder.svg", "not a writable file"),
+        ("absent/a.svg", "be in a folder that exists"),
+        ("run.json/a.svg", "be in a folder that exists"),
         ("run.json", "must end in .svg"),
-        ("a" * 300 + ".svg", "File name too long"),
     ],
 )
-def test_an_unwritable_chart_is_refused_before_measuring(saved, capsys, monkeypatch, name, message):
+def test_a_charts_name_and_folder_are_checked_before_measuring(saved, monkeypatch, name, message):
     monkeypatch.delattr(measure, "check_and_time")
-    (saved.parent / "folder.svg").mkdir()
-    assert message in error_of(capsys, "--chart", saved.parent / name)
+    assert message in error_of("--chart", saved.parent / name)
+
+
+@pytest.mark.parametrize(
+    ("name", "cause"), [("folder.svg", "Is a directory"), ("a" * 300 + ".svg", "File name too long")]
+)
+def test_an_unwritable_chart_leaves_the_tables(tmp_path, capsys, name, cause):
+    (tmp_path / "folder.svg").mkdir()
+    assert cli.main(["bench", *SMALL, "--op", "topk_softmax", "--quick", "--chart", str(tmp_path / name)]) == 1
+    printed = capsys.readouterr()
+    assert "Device time" in printed.out
+    assert f"cannot write {tmp_path / name}: {cause}" in printed.err
 
 
 def test_a_full_disk_leaves_the_old_chart(saved, capsys, monkeypatch):
@@ -186,11 +197,11 @@ def test_a_full_disk_leaves_the_old_chart(saved, capsys, monkeypatch):
 @pytest.mark.parametrize(
     "content", ["", "[1]", "{}", json.dumps(FACTS | {"results": []}), json.dumps(RUN).replace("25.0", "0")]
 )
-def test_what_is_not_a_run_is_refused(saved, capsys, content):
+def test_what_is_not_a_run_is_refused(saved, content):
     saved.write_text(content)
-    assert f"cannot read {saved} as the output of --json" in error_of(capsys, "--from", saved)
+    assert f"cannot read {saved} as the output of --json" in error_of("--from", saved)
 
 
 @pytest.mark.parametrize("flag", ["--json", "--model=all", "--no-renormalize"])
-def test_a_saved_run_takes_no_other_flags(saved, capsys, flag):
-    assert "goes only with --chart" in error_of(capsys, "--from", saved, flag)
+def test_a_saved_run_takes_no_other_flags(saved, flag):
+    assert "goes only with --chart" in error_of("--from", saved, flag)

@@ -4,11 +4,13 @@ import pytest
 import torch
 
 import aiter_lite
-from aiter_lite import cli, reference, reference_align
-from aiter_lite.bench import measure, timing
-from aiter_lite.ops import loading, module_fused
+from aiter_lite import cli
+from aiter_lite.core import dispatch
+from aiter_lite.harness import measure, timing
+from aiter_lite.ops.experts import reference as reference_align
+from aiter_lite.ops.routing import reference
 from harness.test_bench import bench_json, error_of
-from harness.test_bench_models import cases, peers, quickly, shapes  # noqa: F401 (fixtures)
+from harness.test_bench_models import cases, peers, peers_of, quickly, shapes  # noqa: F401 (fixtures)
 from harness.test_bench_vocab import chosen  # noqa: F401 (a fixture)
 
 # ruff: noqa: F811 (the fixtures are imported)
@@ -48,37 +50,37 @@ def test_json(device, capsys, flags, others):
 
 
 @pytest.mark.parametrize("op", ["gate", "route_and_align"])
-def test_a_case_names_the_shape_that_its_call_loads(cases, monkeypatch, op):
+def test_a_case_names_the_key_that_its_call_loads(cases, monkeypatch, op):
     (case,), asked = cases(f"--op {op} --num-experts 128 --num-tokens 3"), []
-    monkeypatch.setattr(module_fused, "_loaded", {})
-    monkeypatch.setattr(loading, "most_fused_rows", lambda shape, device: asked.append(shape) or 0)
-    case.calls(CPU)["aiter_lite"](case.inputs(CPU)[0])
-    assert asked == [case.module]
+    monkeypatch.setattr(dispatch, "loaded", {})
+    monkeypatch.setattr(dispatch, "load", lambda key, *_: asked.append(key) or (lambda *_: None))
+    measure.calls_of(case, CPU)["aiter_lite"](case.cycled(CPU)[0])
+    assert asked == [case.key]
 
 
 def test_the_weights_outgrow_the_cache(cases, monkeypatch):
     monkeypatch.setattr(timing, "cache_bytes", lambda device: 10**6)
-    weights = cases(GATE)[0].inputs(CPU)
+    weights = cases(GATE)[0].cycled(CPU)
     assert 2.5e6 <= sum(weight.nbytes for weight in weights) < 2.5e6 + weights[0].nbytes
     assert len({weight.data_ptr() for weight in weights}) == len(weights)
 
 
 def test_gates_rivals_do_the_same_job(cases, peers):
     (case,) = cases(GATE)
-    calls, weight = case.calls(CPU), case.inputs(CPU)[0]
+    calls, weight = measure.calls_of(case, CPU), case.cycled(CPU)[0]
     reference.check(calls["gemm"](weight), *calls["two_calls"](weight), renormalize=True)
     torch.testing.assert_close(calls["torch"](weight)[0], calls["two_calls"](weight)[0])
-    case.peers(CPU)["sglang"]()(weight)
+    peers_of(case)["sglang"]()(weight)
     assert peers.pop()[:2] == ("moe_fused_gate", "bfloat16[3, 128]")
 
 
 def test_the_pairs_align_what_they_routed(cases, peers):
     (case,) = cases(f"{ALIGNED} --dtype fp32")
-    calls, logits = case.calls(CPU), case.inputs(CPU)[0]
+    calls, logits = measure.calls_of(case, CPU), case.cycled(CPU)[0]
     expected = reference_align.moe_align(logits.topk(8).indices.int(), 128, 64)
     for name in "two_calls", "torch":
         torch.testing.assert_close(tuple(calls[name](logits)), tuple(expected))
-    case.peers(CPU)["vllm+sglang_small"]()(logits)
+    peers_of(case)["vllm+sglang_small"]()(logits)
     assert [call[0] for call in peers] == ["topk_softmax", "moe_align_small_numel"]
     assert peers[1][1] == "int32[3, 8]"
 
@@ -116,9 +118,9 @@ def test_one_wrong_value_is_a_mismatch(monkeypatch, capsys, flags, part):
         ("--op route_and_align --logits any", "not to route_and_align"),
         ("--op route_and_align --num-experts 4 --topk 5", "--topk must be from 1 to 4"),
         ("--model qwen3 --op gate --topk 2", "--topk cannot go with --model"),
-        ("--model qwen3 --op gate,moe_sum", "--op cannot go with --model"),
-        ("--model qwen3 --hidden-size 64", "--hidden-size cannot go with --model"),
+        ("--model qwen3 --op gate,moe_sum", "--model applies to --op route, gate, route_and_align, not to moe_sum"),
+        ("--model qwen3 --hidden-size 64", "--hidden-size applies to --op moe_sum, gate, not to route"),
     ],
 )
-def test_bad_flags(capsys, flags, message):
-    assert message in error_of(capsys, *flags.split()).partition("error:")[2]
+def test_bad_flags(flags, message):
+    assert message in error_of(*flags.split())

@@ -10,18 +10,23 @@ from safetensors.torch import save_file
 from support import needs_gpu, randn
 
 import aiter_lite
-from aiter_lite import cli, jit, models, reference, reference_align
-from aiter_lite.bench import floor, measure, model_cases, report, vllm_library
-from aiter_lite.bench.align_case import AlignCase
-from aiter_lite.bench.command import sweep_moe
-from aiter_lite.bench.routing_layer import Layer
-from aiter_lite.ops import module_topk
-from aiter_lite.target import target_of
+from aiter_lite import cli, jit
+from aiter_lite.cli import bench_report, sweep
+from aiter_lite.compat import sglang
+from aiter_lite.core import dispatch, models
+from aiter_lite.core.target import target_of
+from aiter_lite.harness import floor, measure, vllm_library
+from aiter_lite.ops.experts import reference as reference_align
+from aiter_lite.ops.experts.cases import AlignCase
+from aiter_lite.ops.experts.declaration import AlignKey
+from aiter_lite.ops.routing import reference
+from aiter_lite.ops.routing.declaration import RouteKey, key_of
 from harness.test_bench import bench_json, error_of
 from harness.test_bench_vocab import chosen  # noqa: F401 (a fixture)
 
 CPU = torch.device("cpu")
-GATES = list(model_cases.OPERATORS)
+GATES = ["topk_gating", "grouped_topk", "biased_grouped_topk", "hash_routing"]
+OTHERS = ["route", "moe_fused_gate", "sglang.topk_softmax"]
 
 
 @pytest.fixture(autouse=True)
@@ -46,7 +51,7 @@ def peers(monkeypatch):
 
 @pytest.fixture(autouse=True)
 def quickly(monkeypatch):
-    monkeypatch.setattr(measure, "_cold_build", lambda module, target: (1.0, 1000))
+    monkeypatch.setattr(measure, "_cold_build", lambda key, target: (1.0, 1000))
     monkeypatch.setitem(floor.COPY_BYTES, "cpu", 2**20)
 
 
@@ -59,13 +64,21 @@ def shapes(cases, *keys):
     return [tuple((case.built_for() | case.called_with())[key] for key in keys) for case in cases]
 
 
+def align_case(experts, k, block_size, tokens):
+    return AlignCase("moe_align", AlignKey(experts), tokens, topk=k, block_size=block_size)
+
+
+def peers_of(case, device=CPU):
+    return case.peers(case.inputs(device), case.outputs(device))
+
+
 def test_the_table():
     table = models.table()
     assert len(table) == 14
     assert table["deepseek-v3"] == models.Model(
         "deepseek-v3", 256, 8, "sigmoid", torch.float32, 8, 4, True, True, 2.5, 129280, fused_shared=1
     )
-    assert table["qwen3.5"].routing()[:6] == (torch.bfloat16, 256, 8, "softmax", True, None)
+    assert key_of(table["qwen3.5"]) == RouteKey(torch.bfloat16, 256, 8, "softmax", True, None)
     assert table["kimi-k3"].vocab is None
 
 
@@ -74,14 +87,16 @@ def test_all_models_at_the_standard_sizes(cases):
     assert shapes(cases("--model all"), "model", "num_tokens") == expected
 
 
-@pytest.mark.parametrize("flags", ["--model all", f"--op {','.join(GATES)}", "--op grouped_topk --topk-groups 8"])
+@pytest.mark.parametrize(
+    "flags", ["--model all", f"--op {','.join(GATES + OTHERS)}", "--op grouped_topk --topk-groups 8"]
+)
 def test_a_case_names_the_module_that_its_call_loads(cases, monkeypatch, flags):
     for case in cases(f"{flags} --num-tokens 1"):
         loaded = []
-        monkeypatch.setattr(module_topk, "_loaded", {})
+        monkeypatch.setattr(dispatch, "loaded", {})
         monkeypatch.setattr(jit, "load", lambda spec, loaded=loaded: loaded.append(spec) or (lambda *_: None))
-        case.calls(CPU)["aiter_lite"](case.inputs(CPU)[0])
-        assert [spec.render("cpu") for spec in loaded] == [case.module.spec(target_of(CPU)).render("cpu")]
+        case.run(case.inputs(), case.outputs())
+        assert [spec.render("cpu") for spec in loaded] == [case.key.spec(target_of(CPU)).render("cpu")]
 
 
 def test_json_of_models(device, capsys):
@@ -129,6 +144,12 @@ def test_default_shapes(cases):
     assert sums == [("bf16", 8, 7168, tokens) for tokens in (1, 64, 1024, 4096)]
 
 
+@pytest.mark.parametrize("op", ["moe_align", "route_and_align"])
+def test_a_shapes_sizes_stay_together(cases, op):
+    found = cases(f"--op {op} --num-experts 8 --block-size 4,8 --num-tokens 1,2")
+    assert shapes(found, "block_size", "num_tokens") == [(4, 1), (4, 2), (8, 1), (8, 2)]
+
+
 def test_groups_that_do_not_fit_are_left_out(cases):
     found = cases("--op grouped_topk --num-experts 12 --num-groups 2,5,6 --topk-groups 1,3 --topk 2,4 --num-tokens 1")
     expected = [(2, 1, 2), (2, 1, 4), (6, 1, 2), (6, 3, 2), (6, 3, 4)]
@@ -139,12 +160,12 @@ def test_real_logits(cases, tmp_path):
     save_file({"router_logits": randn(2, 5, 32, dtype=torch.float16)}, tmp_path / "real")
     found = cases(f"--op topk_softmax,biased_grouped_topk --logits {tmp_path / 'real'}")
     assert shapes(found, "dtype", "num_experts", "num_tokens") == [("fp16", 32, 5)] * 2
-    assert torch.equal(*(torch.stack(case.inputs(CPU)) for case in found))
+    assert torch.equal(*(torch.stack(case.cycled(CPU)) for case in found))
 
 
 def test_ids_are_distinct_within_a_row(cases):
     (align,), (hashed,) = (cases(f"--op {op} --num-experts 9 --num-tokens 50") for op in ("moe_align", "hash_routing"))
-    for ids in (align.inputs(CPU)[0], Layer.seeded(hashed.routing, 1.0, 50, CPU).hash_table):
+    for ids in (align.inputs()["topk_ids"], hashed.inputs()["hash_table"]):
         assert (ids.dtype, ids.min(), ids.max()) == (torch.int32, 0, 8)
         assert ids.sort().values.diff().all()
 
@@ -155,21 +176,21 @@ def test_ids_are_distinct_within_a_row(cases):
 )
 def test_the_torch_router_does_the_same_job(device, cases, flags):
     for case in cases(f"{flags} --num-tokens 20"):
-        logits, layer = randn(20, case.routing.num_experts, device=device), case.arguments(device)[0]
-        weights, ids = case.calls(device)["torch"](logits)
-        if layer.hash_table is None:  # its picks come in any order
-            keys = reference._score(logits, case.routing.score, layer.bias, capped=False).keys
+        logits, options = randn(20, case.key.num_experts, device=device), case.keywords(case.inputs(device))
+        weights, ids = measure.calls_of(case, device)["torch"](logits)
+        if not case.key.hashed:  # its picks come in any order
+            keys = reference._score(logits, case.key.score, options.get("bias"), capped=False).keys
             order = keys.gather(-1, ids.long()).argsort(descending=True)
             weights, ids = weights.gather(-1, order), ids.gather(-1, order)
-        reference.check(logits, weights, ids, **layer.options())
+        reference.check(logits, weights, ids, **options)
 
 
 @pytest.mark.parametrize("shape", [(256, 8, 64, 1), (5, 2, 4, 33), (3, 3, 1, 2)])
 def test_the_torch_align_does_the_same_job(device, shape):
-    case = AlignCase(*shape)
-    ids = case.inputs(device)[0]
-    expected = reference_align.moe_align(ids, case.experts, case.block_size)
-    torch.testing.assert_close(case.calls(device)["torch"](ids), expected)
+    case = align_case(*shape)
+    ids = case.cycled(device)[0]
+    expected = reference_align.moe_align(ids, case.key.num_experts, case.block_size)
+    torch.testing.assert_close(measure.calls_of(case, device)["torch"](ids), expected)
 
 
 def outputs(k):
@@ -225,9 +246,9 @@ PEER_CALLS = {
 @pytest.mark.parametrize("flags", PEER_CALLS)
 def test_the_peers_get_the_same_job(cases, peers, flags):
     (case,), made = cases(f"{flags} --num-tokens 3"), {}
-    for name, make in case.peers(CPU).items():
+    for name, make in peers_of(case).items():
         try:
-            make()(case.inputs(CPU)[0])
+            make()(case.cycled(CPU)[0])
             made[name] = peers.pop()
         except NotImplementedError:
             made[name] = None
@@ -235,8 +256,8 @@ def test_the_peers_get_the_same_job(cases, peers, flags):
 
 
 def test_sglangs_kernels_for_few_ids_run_only_there(peers):
-    assert list(AlignCase(256, 8, 64, 9).peers(CPU)) == ["vllm", "sglang"]
-    AlignCase(256, 8, 64, 1).peers(CPU)["sglang_single"]()(torch.zeros(1, 8).int())
+    assert list(peers_of(align_case(256, 8, 64, 9))) == ["vllm", "sglang"]
+    peers_of(align_case(256, 8, 64, 1))["sglang_single"]()(torch.zeros(1, 8).int())
     assert peers == [("moe_align_single_token", "int32[1, 8]", 64)]
 
 
@@ -249,8 +270,11 @@ def test_both_of_vllms_operators_are_timed(capsys):
 
 def test_host_time_is_taken_for_ids_too(monkeypatch):
     monkeypatch.setattr(measure.timing, "host_us", lambda calls, device: [call() is not None for call in calls])
-    case = AlignCase(8, 2, 4, 3)
-    assert measure._host(case.calls(CPU), case.inputs(CPU)[0]) == {"aiter_lite": True, "torch.sigmoid": True}
+    case = align_case(8, 2, 4, 3)
+    assert measure._host(measure.calls_of(case, CPU), case.cycled(CPU)[0]) == {
+        "aiter_lite": True,
+        "torch.sigmoid": True,
+    }
 
 
 def test_the_models_are_summed_up_against_their_best_peers(cases):
@@ -259,21 +283,22 @@ def test_the_models_are_summed_up_against_their_best_peers(cases):
         measure.Result(case, None, {"aiter_lite": 2.0, "torch": 20.0} | peer_times)
         for case, peer_times in zip(cases("--model qwen3,deepseek-v3,olmoe --num-tokens 1"), times, strict=True)
     ]
-    header, *_, summary = report.as_text(results, CPU).splitlines()[3:]
+    header, *_, summary = bench_report.as_text(results, CPU).splitlines()[3:]
     assert " ".join(header.split()).endswith("torch vllm vllm_grouped sglang uplift over torch over best peer check")
     assert summary == "Over best peer, in 2 of 3 rows: geometric mean 1.41x, minimum 0.50x"
-    assert "geometric" not in report.as_text(results[2:], CPU)
+    assert "geometric" not in bench_report.as_text(results[2:], CPU)
 
 
 @pytest.mark.parametrize(
     ("flags", "function", "output"),
     [
         ("--model deepseek-v3", "route", lambda *_, out, **__: out[0]),
+        ("--op route", "route", lambda *_, out, **__: out[0]),
         ("--op hash_routing", "route", lambda *_, out, **__: out[1]),
         ("--op topk_gating", "topk_gating", lambda *arguments: arguments[0]),
         ("--op grouped_topk", "grouped_topk", lambda *arguments: arguments[1]),
         ("--op biased_grouped_topk", "biased_grouped_topk", lambda *arguments: arguments[2]),
-        *[("--op moe_align", "moe_align", lambda *_, out, part=part: out[part]) for part in range(3)],
+        *[("--op moe_align", "moe_align", lambda *_, out, part=part, **__: out[part]) for part in range(3)],
         ("--op moe_sum", "moe_sum", lambda *arguments: arguments[1]),
     ],
 )
@@ -292,42 +317,80 @@ def test_one_wrong_value_is_a_mismatch(monkeypatch, capsys, flags, function, out
 
 
 def test_a_sweep_refuses_flags_without_effect(capsys):
-    with pytest.raises(SystemExit, match="2"):
-        sweep_moe(["moe_sum"], ["--num-experts", "8"])
+    assert sweep(["moe_sum"], ["--num-experts", "8"]) == 2
     assert "not to moe_sum" in capsys.readouterr().err
 
 
-def test_older_abbreviations_keep_their_meaning(cases, capsys):
-    assert {case.request.batch for case in cases("--b 7")} == {7}
-    assert set(shapes(cases("--num-e 16 --num-t 5 --top 3"), "num_experts", "num_tokens", "topk")) == {(16, 5, 3)}
-    with pytest.raises(SystemExit, match="0"):
-        cli.main(["bench", "--h"])
-    assert "--hidden-size" in capsys.readouterr().out
+def test_with_no_shape_it_shows_a_router_and_the_sampler(cases):
+    *routers, one, many = found = cases("--quick")
+    assert shapes(routers, "op", "model", "num_tokens") == [("route", "deepseek-v3", t) for t in (1, 64, 1024, 16384)]
+    assert shapes([one, many], "op", "batch", "vocab", "topk") == [("sample", b, 151936, 20) for b in (1, 120)]
+    assert {case.key.operator.family for case in found} == {"routing", "sampling"}
+
+
+def test_each_family_in_a_run_has_its_own_tables(capsys, tmp_path):
+    flags = "--op topk_softmax,sample,topk_sigmoid --num-experts 8 --topk 2 --num-tokens 3 --batch 4 --vocab 100"
+    assert cli.main(["bench", *flags.split(), "--device", "cpu", "--chart", str(tmp_path / "run.svg")]) == 0
+    _, *tables, _ = ([line.split() for line in part.splitlines()] for part in capsys.readouterr().out.split("\n\n"))
+    routers = ["topk_softmax", "topk_sigmoid"]
+    assert [(title[0], header[2], [row[0] for row in rows]) for title, header, *rows in tables] == [
+        ("Device", "experts", routers),
+        ("Device", "batch", ["sample"]),
+        ("Cold", "experts", routers),
+        ("Cold", "seconds", ["sample"]),
+    ]
+    assert all(size in (tmp_path / "run.svg").read_text() for size in ("T=3", "B=4"))
+
+
+@pytest.mark.parametrize(
+    ("op", "shape"),
+    [
+        ("route", {"dtype": "bf16", "num_experts": 128, "topk": 8, "renormalize": True}),
+        ("moe_fused_gate", {"num_experts": 256, "score": "sigmoid", "num_groups": 8, "topk_groups": 4, "scale": 2.5}),
+        ("sglang.topk_softmax", {"dtype": "bf16", "num_experts": 128, "topk": 8, "renormalize": True}),
+    ],
+)
+def test_json_of_route_and_sglangs_names(device, capsys, op, shape):
+    (result,) = bench_json(capsys, "--op", op, "--num-tokens", 3, "--device", device, "--quick")
+    assert result.items() >= (shape | {"op": op, "num_tokens": 3, "mismatch": None}).items()
+    assert result["device_us"].keys() >= {"aiter_lite", "torch"}
+
+
+@pytest.mark.parametrize(("op", "place"), [("moe_fused_gate", 0), ("sglang.topk_softmax", 2)])
+def test_sglangs_own_functions_are_what_is_checked(monkeypatch, capsys, op, place):
+    right = getattr(sglang, name := op.removeprefix("sglang."))
+    monkeypatch.setattr(sglang, name, lambda *given: right(*given[:place], -given[place], *given[place + 1 :]))
+    assert cli.main(["bench", "--op", op, "--num-tokens", "3", "--quick"]) == 1
+    assert f"MISMATCH in {op} " in capsys.readouterr().out
 
 
 @pytest.mark.parametrize(
     ("flags", "message"),
     [
         ("--model qwen3,gpt", f"expected {', '.join(models.table())}, or all, got 'gpt'"),
-        ("--model all --op moe_sum", "--op cannot go with --model"),
-        ("--model all --topk 2 --dtype fp16 --no-renormalize", "--topk, --dtype, --no-renormalize cannot go with"),
+        ("--model all --op moe_sum", "--model applies to --op route, gate, route_and_align, not to moe_sum"),
+        ("--model all --topk 2 --dtype fp16 --no-renormalize", "--dtype, --topk, --no-renormalize cannot go with"),
         ("--model all --logits any", "--logits cannot go with --model"),
-        ("--model all --batch 2", "routing (--model) and the vocabulary operators (--batch) cannot share a run"),
+        ("--model all --batch 2", "--batch applies to --op topk, sample, top_k_sampling, mask_logits, not to route"),
         ("--model kimi-k3 --num-tokens 999999", "--num-tokens must be from 1 to 299593"),
-        ("--num-groups 4", "--num-groups applies to --op grouped_topk, biased_grouped_topk, not to topk_softmax"),
+        (
+            "--num-groups 4",
+            "--num-groups applies to --op grouped_topk, biased_grouped_topk, moe_fused_gate, not to",
+        ),
         ("--op moe_sum --block-size 4", "--block-size applies to --op moe_align, route_and_align, not to moe_sum"),
         ("--op moe_align --dtype bf16", "not to moe_align"),
-        ("--op moe_sum,topk", "cannot share a run"),
         ("--op grouped_topk --num-groups 7", "--num-groups must divide the 256 experts, got 7"),
+        ("--op topk_gating,grouped_topk --num-groups 7", "--num-groups must divide the 256 experts, got 7"),
         ("--op grouped_topk --topk-groups 9", "--topk-groups must be from 1 to 8"),
         ("--op grouped_topk --topk 129", "--topk must be at most 128"),
         ("--op hash_routing --num-experts 4096 --topk 4096", "--topk must be from 1 to 2076 for hash_routing"),
         ("--op moe_align --topk 257", "--topk must be from 1 to 256"),
+        ("--op moe_align,moe_sum --topk 257", "--topk must be from 1 to 256"),
         ("--op moe_align --block-size 9999999", "--block-size must be from 1 to 1048576"),
         ("--op moe_sum --topk 0", "--topk must be from 1 to"),
         ("--op moe_sum --hidden-size 9999999999", "--hidden-size must be from 1 to"),
         ("--op moe_sum --num-tokens 99999", "--num-tokens must be from 1 to 18724"),
     ],
 )
-def test_bad_flags(capsys, flags, message):
-    assert message in error_of(capsys, *flags.split()).partition("error:")[2]
+def test_bad_flags(flags, message):
+    assert message in error_of(*flags.split())

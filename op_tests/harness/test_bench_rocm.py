@@ -9,11 +9,14 @@ import torch
 
 import aiter_lite
 from aiter_lite import cli
-from aiter_lite.bench import check, command, measure, report, sum_case, timing
-from aiter_lite.bench.align_case import AlignCase
+from aiter_lite.cli import bench, bench_report, check
+from aiter_lite.harness import measure, timing
+from aiter_lite.ops.experts.cases import SumCase
+from aiter_lite.ops.experts.declaration import SumKey
+from harness.test_bench_models import align_case
 
 GPU = torch.device("cuda")
-RESULT = measure.Result(AlignCase(8, 2, 4, 3), None, {"aiter_lite": 4.0, "torch": 20.0, "vllm": 5.0})
+RESULT = measure.Result(align_case(8, 2, 4, 3), None, {"aiter_lite": 4.0, "torch": 20.0, "vllm": 5.0})
 
 
 def pretend(monkeypatch, amd, arch="gfx942:sramecc+:xnack-"):
@@ -28,7 +31,7 @@ def pretend(monkeypatch, amd, arch="gfx942:sramecc+:xnack-"):
 
 
 def reports():
-    return report.as_text([RESULT], GPU), report.as_run([RESULT], GPU, "")
+    return bench_report.as_text([RESULT], GPU), bench_report.as_run([RESULT], GPU, "")
 
 
 def test_amds_report_names_rocm_and_the_cards_size(monkeypatch):
@@ -39,7 +42,7 @@ def test_amds_report_names_rocm_and_the_cards_size(monkeypatch):
         f"ROCm 7.2.0, HIP 7.2.1; aiter_lite {aiter_lite.__version__}"
     )
     assert (facts["arch"], facts["rocm"]) == ("gfx942", "7.2.0, HIP 7.2.1")
-    assert "rocm" not in report.environment(torch.device("cpu"))
+    assert "rocm" not in bench_report.environment(torch.device("cpu"))
 
 
 def test_nvidias_report_has_none_of_that(monkeypatch):
@@ -82,10 +85,10 @@ def test_moe_sums_inputs_outgrow_amds_larger_cache(monkeypatch, amd, sets):
     pretend(monkeypatch, amd)
     monkeypatch.setattr(torch, "Generator", lambda device: SimpleNamespace(manual_seed=lambda seed: None))
     monkeypatch.setattr(torch, "randn", lambda shape, **_: shape)
-    assert len(sum_case.SumCase(torch.bfloat16, 8, 7168, 1024).inputs(GPU)) == sets
+    assert len(SumCase("moe_sum", SumKey(torch.bfloat16), 1024, topk=8, hidden_size=7168).cycled(GPU)) == sets
 
 
-@pytest.mark.parametrize("configure", [command.configure_bench, check.configure])
+@pytest.mark.parametrize("configure", [bench.configure, check.configure])
 @pytest.mark.parametrize(("archs", "chosen"), [(["gfx1036", "gfx1100"], "cuda:1"), (["gfx1100", "gfx1036"], "cuda")])
 def test_the_default_is_the_first_gpu_with_kernels(monkeypatch, configure, archs, chosen):
     pretend(monkeypatch, amd=True)

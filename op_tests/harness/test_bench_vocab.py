@@ -1,6 +1,7 @@
 """The vocabulary operators in `aiter-lite bench`, and their sweep. Nothing here asserts a speed."""
 
 import sys
+from collections import Counter
 from types import SimpleNamespace
 
 import pytest
@@ -10,12 +11,12 @@ from support import needs_gpu, randn
 
 import aiter_lite
 from aiter_lite import cli
-from aiter_lite.bench import measure, report, vocab_cases, vocab_contenders
-from aiter_lite.bench.command import sweep_vocab
-from aiter_lite.bench.vocab_cases import VocabCase
-from aiter_lite.bench.vocab_contenders import Request
-from aiter_lite.reference_sampling import Distribution
-from harness.test_bench import bench_json, error_of
+from aiter_lite.cli import bench_report, sweep
+from aiter_lite.core import registry
+from aiter_lite.harness import measure
+from aiter_lite.ops.sampling import cases as vocab_cases
+from aiter_lite.ops.sampling.reference import Distribution
+from harness.test_bench import bench_json, error_of, no_cold_build  # noqa: F401 (a fixture)
 
 SMALL = ["--batch", "3", "--vocab", "100", "--topk", "5"]
 
@@ -43,10 +44,15 @@ def chosen(monkeypatch):
     return chosen
 
 
+def vocab_case(op, dtype, batch, vocab, k, top_p=1.0, per_row=False):
+    key = registry.key_of(op, {"dtype": dtype}, str)
+    return vocab_cases.VocabCase(op, key, batch, vocab=vocab, topk=k, top_p=top_p, per_row=per_row)
+
+
 @pytest.mark.parametrize(("flags", "dtype"), [([], torch.float32), (["--dtype", "bf16"], torch.bfloat16)])
 def test_the_standard_set(chosen, flags, dtype):
-    assert sorted(case.request for case in chosen("--op", "topk,sample,mask_logits", *flags)) == sorted(
-        Request(op, dtype, batch, vocab, *options)
+    assert Counter(chosen("--op", "topk,sample,mask_logits", *flags)) == Counter(
+        vocab_case(op, dtype, batch, vocab, *options)
         for batch, vocab, k in [(1, 151936, 20), (15, 155136, 50), (120, 151936, 20)]
         for op, *options in [
             ("topk", k),
@@ -61,7 +67,8 @@ def test_the_standard_set(chosen, flags, dtype):
 @pytest.mark.parametrize(
     ("flags", "operators"),
     [
-        ("", {"topk_softmax", "topk_sigmoid"}),
+        ("", {"route", "sample"}),
+        ("--num-tokens 1", {"topk_softmax", "topk_sigmoid"}),
         ("--topk 2 --dtype bf16", {"topk_softmax", "topk_sigmoid"}),
         ("--batch 1200", {"topk", "sample", "mask_logits"}),
         ("--vocab 10", {"topk", "sample", "mask_logits"}),
@@ -73,15 +80,10 @@ def test_the_flags_choose_the_operators(chosen, flags, operators):
     assert {case.built_for()["op"] for case in chosen(*flags.split())} == operators
 
 
-@pytest.mark.parametrize("flag", ["--t", "--to", "--top"])
-def test_topk_may_be_abbreviated(chosen, flag):
-    assert {case.built_for()["topk"] for case in chosen(flag, "2,3")} == {2, 3}
-
-
 def test_every_combination_that_fits_is_run_once(chosen):
     cases = chosen("--op", "topk,sample", "--batch", 2, "--vocab", "4,9", "--topk", "0,5", "--top-p=.5,1", "--per-row")
     samples = [("sample", vocab, k, p, True) for p in (0.5, 1.0) for vocab, k in [(4, 0), (9, 0), (9, 5)]]
-    requests = [(case.request.op, *case.request[3:]) for case in cases]
+    requests = [(case.op, case.vocab, case.topk, case.top_p, case.per_row) for case in cases]
     assert requests == [("topk", 9, 5, 1.0, False), *samples]
 
 
@@ -97,15 +99,15 @@ def test_a_mismatch_in_the_last_slice_fails_the_sweep(monkeypatch, capsys, op, m
     right = getattr(aiter_lite, op)
     monkeypatch.setattr(aiter_lite, op, lambda x, *k, **options: right(torch.cat([x[:-1], -x[-1:]]), *k, **options))
     monkeypatch.setattr(vocab_cases, "LOGITS_CHECKED_AT_ONCE", 200)
-    assert sweep_vocab([*SMALL, "--op", op]) == 1
+    assert sweep(["topk", "sample", "mask_logits"], [*SMALL, "--op", op]) == 1
     assert f"MISMATCH in {message}" in capsys.readouterr().out
 
 
 @pytest.mark.parametrize("op", ["sample", "mask_logits"])
 def test_an_operator_that_writes_nothing_fails_the_sweep(monkeypatch, op):
-    assert sweep_vocab([*SMALL, "--op", op]) == 0
+    assert sweep(["topk", "sample", "mask_logits"], [*SMALL, "--op", op]) == 0
     monkeypatch.setattr(aiter_lite, op, lambda logits, out, **options: out)
-    assert sweep_vocab([*SMALL, "--op", op]) == 1
+    assert sweep(["topk", "sample", "mask_logits"], [*SMALL, "--op", op]) == 1
 
 
 def test_json(device, capsys):
@@ -116,6 +118,17 @@ def test_json(device, capsys):
     assert set(result["peers_not_run"]) == {"flashinfer"}
     assert min(result["build_seconds"], result["module_bytes"], *result["device_us"].values()) > 0
     assert set(result["host_us"]) == ({"aiter_lite", "torch.sigmoid"} if device.type == "cuda" else set())
+
+
+def test_top_k_sampling_is_checked_and_timed(device, capsys, monkeypatch):
+    flags = [*SMALL, "--op", "top_k_sampling", "--quick", "--device", str(device)]
+    (result,) = bench_json(capsys, *flags)
+    assert result.items() >= {"op": "top_k_sampling", "batch": 3, "vocab": 100, "topk": 5, "mismatch": None}.items()
+    assert set(result["device_us"]) == {"aiter_lite", "torch"}
+    right = aiter_lite.top_k_sampling
+    monkeypatch.setattr(aiter_lite, "top_k_sampling", lambda logits, **options: right(-logits, **options))
+    assert cli.main(["bench", *flags]) == 1
+    assert "MISMATCH in top_k_sampling " in capsys.readouterr().out
 
 
 def test_the_tables_list_a_module_once_and_name_the_peer_they_lack(device, capsys):
@@ -133,7 +146,7 @@ def test_the_tables_list_a_module_once_and_name_the_peer_they_lack(device, capsy
 def test_the_torch_baseline_does_the_same_job(device, k, p, per_row):
     logits = randn(30, 100, device=device)
     sample, mask = (
-        vocab_contenders.plain_torch(Request(op, logits.dtype, *logits.shape, k, p, per_row), device)
+        measure.calls_of(vocab_case(op, logits.dtype, *logits.shape, k, p, per_row), device)["torch"]
         for op in ("sample", "mask_logits")
     )
     expected = Distribution(logits, top_k=k, top_p=p)
@@ -176,12 +189,13 @@ def flashinfer(monkeypatch):
         ("sample", (5, 0.9), ("top_k_top_p", 5, False, False, False, False)),
         ("sample", (5, 0.9, True), ("top_k_top_p", 5, True, True, True, True)),
         ("sample", (0, 0.9), ("top_p", 0.9)),
+        ("top_k_sampling", (5,), ("top_k_top_p", 5, False, False, False, False)),
         ("mask_logits", (5,), ("top_k_mask_logits", 5)),
     ],
 )
 def test_flashinfer_gets_the_same_request(device, flashinfer, op, options, call):
-    case = VocabCase(Request(op, torch.float32, 3, 100, *options))
-    case.peers(device)["flashinfer"]()(case.inputs(device)[0])
+    case = vocab_case(op, torch.float32, 3, 100, *options)
+    case.peers(case.inputs(device), case.outputs(device))["flashinfer"]()(case.cycled(device)[0])
     assert flashinfer.calls == {call}
 
 
@@ -193,9 +207,9 @@ def test_flashinfer_is_timed_where_it_has_the_operator(flashinfer, capsys):
 
 
 def test_a_peers_time_is_compared_with_ours():
-    case = VocabCase(Request("topk", torch.float32, 3, 100, 5))
+    case = vocab_case("topk", torch.float32, 3, 100, 5)
     result = measure.Result(case, None, {"aiter_lite": 2.0, "torch": 20.0, "flashinfer": 5.0})
-    assert report.as_text([result], torch.device("cpu")).split()[-4:] == ["5.00", "10.0x", "2.50x", "ok"]
+    assert bench_report.as_text([result], torch.device("cpu")).split()[-4:] == ["5.00", "10.0x", "2.50x", "ok"]
 
 
 @pytest.fixture
@@ -205,6 +219,7 @@ def real(tmp_path):
     return path, logits
 
 
+@pytest.mark.usefixtures("no_cold_build")
 def test_real_logits(device, capsys, real):
     (result,) = bench_json(capsys, "--logits", real[0], "--op", "mask_logits", "--device", device)
     assert [result[key] for key in ("dtype", "batch", "vocab", "topk", "mismatch")] == ["bf16", 3, 50, 20, None]
@@ -212,7 +227,7 @@ def test_real_logits(device, capsys, real):
 
 def test_real_rows_are_taken_in_turn_to_reach_the_batch(device, chosen, real):
     path, logits = real
-    one, five = (case.inputs(device) for case in chosen("--logits", path, "--op", "topk", "--batch", "1,5"))
+    one, five = (case.cycled(device) for case in chosen("--logits", path, "--op", "topk", "--batch", "1,5"))
     assert torch.equal(torch.cat(one[:3]).cpu(), logits)
     assert torch.equal(five[0].cpu(), logits[[0, 1, 2, 0, 1]])
 
@@ -225,33 +240,37 @@ def test_real_rows_are_taken_in_turn_to_reach_the_batch(device, chosen, real):
         ("--top-p nan", "expected numbers from 0 to 1"),
         ("--top-p x", "expected numbers from 0 to 1"),
         ("--vocab 99999999999", "--vocab must be from 1 to 16777216"),
-        ("--batch 99999999999", "--batch must be from 1 to 1766 with a vocabulary of 151936"),
+        ("--batch 99999999999", "--batch must be from 1 to 1766 for topk with these sizes"),
         ("--op topk --topk 0", "--topk must be from 1 to 151936 for topk"),
         ("--op sample --vocab 8 --topk 9", "--topk must be from 0 to 8 for sample"),
-        ("--op topk --top-p 0.5", "--top-p applies to sample and mask_logits, not to topk"),
-        ("--op topk --per-row", "--per-row applies to sample and mask_logits, not to topk"),
+        ("--op topk --top-p 0.5", "--top-p applies to --op sample, mask_logits, not to topk"),
+        ("--op topk --per-row", "--per-row applies to --op sample, mask_logits, not to topk"),
         ("--op topk --num-tokens 4", "--num-tokens"),
-        ("--batch 4 --num-experts 8", "--num-experts"),
         ("--op sample --no-renormalize", "--no-renormalize"),
     ],
 )
 def test_bad_flags(capsys, flags, message):
-    assert message in error_of(capsys, *flags.split()).partition("error:")[2]
+    assert message in error_of(*flags.split())
     with pytest.raises(SystemExit, match="2"):
-        sweep_vocab(flags.split())
+        raise SystemExit(sweep(["topk", "sample", "mask_logits"], flags.split()))  # as the script does
     assert message in capsys.readouterr().err.partition("error:")[2]
 
 
 @pytest.mark.parametrize(
     ("flags", "message"),
     [
-        ("--op topk_softmax,topk", "routing (--op topk_softmax) and the vocabulary operators (--op topk) cannot"),
-        ("--op topk_sigmoid --batch 4 --top-p 1", "the vocabulary operators (--batch, --top-p) cannot share a run"),
-        ("--logits any --vocab 8", "--vocab cannot go with --logits"),
+        (
+            "--batch 4 --num-experts 8",
+            "--batch applies to --op topk, sample, top_k_sampling, mask_logits, not to",
+        ),
+        ("--op topk,sample --batch 4 --num-experts 8", "--num-experts applies to --op route, "),
+        ("--op topk_sigmoid --batch 4 --top-p 1", "mask_logits, not to topk_sigmoid"),
+        ("--logits FILE --vocab 8", "--vocab cannot go with --logits"),
+        ("--logits FILE --num-experts 8", "--num-experts cannot go with --logits"),
     ],
 )
-def test_flags_that_exclude_each_other(capsys, flags, message):
-    assert message in error_of(capsys, *flags.split())
+def test_flags_that_exclude_each_other(real, flags, message):
+    assert message in error_of(*(real[0] if word == "FILE" else word for word in flags.split()))
 
 
 @pytest.mark.parametrize(
@@ -263,9 +282,9 @@ def test_flags_that_exclude_each_other(capsys, flags, message):
         ({"vocab_logits": torch.zeros(0, 8)}, "must have at least one row, got shape [0, 8]"),
     ],
 )
-def test_bad_files(capsys, tmp_path, content, message):
+def test_bad_files(tmp_path, content, message):
     path = tmp_path / "logits.safetensors"
     save_file(content, path)
-    error = error_of(capsys, "--op", "topk", "--logits", path)
+    error = error_of("--op", "topk", "--logits", path)
     assert str(path) in error
     assert message in error

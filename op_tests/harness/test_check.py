@@ -1,13 +1,14 @@
 """`aiter-lite check`. Nothing here asserts a speed."""
 
 import contextlib
+import functools
 import json
 import os
 import pickle
 import signal
 import time
 from argparse import Namespace
-from dataclasses import dataclass
+from dataclasses import replace
 
 import pytest
 import torch
@@ -15,17 +16,26 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from support import DTYPES, needs_gpu, output_of, start_python
 
-from aiter_lite import BuildError, capability, cli, jit
-from aiter_lite.bench import check, check_align, check_routing, check_vocab, timing, trial_process
-from aiter_lite.bench.align_case import AlignCase
-from aiter_lite.bench.trial import Trial
-from aiter_lite.capability import Row
-from aiter_lite.dispatch import Aligning, Fusing, Routing, dtype_name
-from aiter_lite.ops import loading, module_align, module_fused, module_sample, module_topk
-from aiter_lite.target import AMD_ARCHS, Target, target_named, target_of
+from aiter_lite import BuildError, cli, jit
+from aiter_lite.backends import native
+from aiter_lite.cli import bench_report, check
+from aiter_lite.core import capability, dispatch, registry
+from aiter_lite.core.capability import Row
+from aiter_lite.core.target import AMD_ARCHS, Target, target_named, target_of
+from aiter_lite.harness import timing, trial_process
+from aiter_lite.harness.inputs import hard_logits, hard_rows
+from aiter_lite.harness.trial import Trial, trials
+from aiter_lite.ops.experts.cases import AlignCase
+from aiter_lite.ops.experts.declaration import AlignKey, SumKey
+from aiter_lite.ops.fused.declaration import GateKey, RouteAndAlignKey
+from aiter_lite.ops.routing.cases import HARD_TOKENS
+from aiter_lite.ops.routing.declaration import RouteKey
+from aiter_lite.ops.sampling.cases import HARD_BATCH
+from aiter_lite.ops.sampling.declaration import SampleKey
 
 CPU, GPU = torch.device("cpu"), torch.device("cuda")
 TARGETS = [target_named(arch) for arch in ("sm_75", "sm_90", "sm_120", *AMD_ARCHS)] + [target_of(CPU)]
+OPS = list(registry.aliases())
 SOFTMAX = "topk_softmax dtype=bf16 num_experts=128 topk=8 score=softmax renormalize=True"
 
 
@@ -43,16 +53,15 @@ def errors_of(facts):
 @pytest.fixture
 def plant(monkeypatch):
     """From then on a call is `fault(module, *arguments)`."""
-    load = loading.load
+    load = native.load
 
     def planted(fault):
-        def faulty(shape, *rest):
-            module = load(shape, *rest)
+        def faulty(key, target):
+            module = load(key, target)
             return lambda *arguments: fault(module, *arguments)
 
-        monkeypatch.setattr(loading, "load", faulty)
-        for module in (module_align, module_fused, module_sample, module_topk):
-            monkeypatch.setattr(module, "_loaded", {})
+        monkeypatch.setattr(native, "load", faulty)
+        monkeypatch.setattr(dispatch, "loaded", {})
 
     return planted
 
@@ -63,7 +72,8 @@ def test_everything_passes_and_is_built_before_it_is_called(device, tmp_path):
 import os, sys
 sys.modules["pytest"] = None
 from aiter_lite import cli
-from aiter_lite.bench import check, timing
+from aiter_lite.cli import check
+from aiter_lite.harness import timing
 build, timing.CPU_SECONDS = check._build, 0
 check._build = lambda *arguments: (build(*arguments), os.environ.update(AITER_LITE_NO_JIT="1"))[0]
 sys.exit(cli.main(["check", "--json", "--device", sys.argv[1]]))
@@ -73,7 +83,7 @@ sys.exit(cli.main(["check", "--json", "--device", sys.argv[1]]))
     assert stdout, stderr
     facts = json.loads(stdout)
     assert errors_of(facts) == {}
-    assert {each["op"] for each in facts["checks"]} == set(check.OPERATORS)
+    assert {each["op"] for each in facts["checks"]} == set(OPS)
     assert [each["error"] for each in facts["timings"]] == [None] * len(check._timed_cases())
     assert (process.returncode, facts["passed"]) == (0, True)
 
@@ -99,7 +109,7 @@ def test_the_timing_can_be_skipped(capsys):
 
 
 def test_a_device_with_no_kernels_is_checked_but_not_timed(monkeypatch, capsys):
-    for module in (check, check.report):
+    for module in (check, bench_report):
         monkeypatch.setattr(module, "is_supported", lambda device: False)
     facts = checked(capsys, "--op", "moe_align", "--device", "cpu")
     assert (facts["arch"], facts["compilers"], facts["timings"]) == ("no kernels", [], [])
@@ -188,7 +198,7 @@ def cannot_launch(module, *arguments):
     ],
 )
 def test_a_planted_fault_is_found(device, plant, op, case, fault, message):
-    trial = next(each for each in check.trials(target_of(device), device) if each.case.op == op and case in str(each))
+    trial = next(each for each in trials([op], target_of(device), device) if case in str(each))
     assert trial.failure(device) is None
     plant(fault)
     assert message in trial.failure(device)
@@ -261,39 +271,35 @@ def test_bad_flags(capsys, flags, message):
 
 @pytest.fixture
 def untuned(monkeypatch):
-    monkeypatch.setattr("aiter_lite.tuned.files", list)
+    monkeypatch.setattr("aiter_lite.core.tuned.files", list)
 
 
-def rows_of(module, target):
-    if isinstance(module, Fusing):  # the last row stands for two steps
-        return [*module.variants(target), module.query().variants(target)[-1]]
-    return module.variants(target) if isinstance(module, Routing) else module.spec(target).constants["variants"]
-
-
+@functools.cache
 def reached(target):
-    """The lines of the table that the launchers choose for the cases, each with the row counts that do so."""
+    """The rows of the table that the launchers choose for the cases, each as its list and its number there."""
     counts = {}
-    for case, _ in check.trials(target, CPU):
-        if getattr(case, "layout", "packed") == "packed":  # or a router takes its first row's kernel
-            count = next(getattr(case, name) for name in ("tokens", "count", "batch") if hasattr(case, name))
-            counts.setdefault(case.module, set()).add(count)
-    lines = set()
-    for module, tried in counts.items():
-        rows = rows_of(module, target)
+    for case, _ in trials(OPS, target, CPU):
+        if case.layout == "packed":  # or a router takes its first row's kernel
+            counts.setdefault(case.key, set()).add(case.tokens)
+    found = set()
+    for key, tried in counts.items():
+        rows = capability.rows(key, target)
         assert {row.most_rows + more for row in rows[:-1] for more in (0, 1)} <= tried
-        lines |= {next(row.line for row in rows if count <= (row.most_rows or count)) for count in tried}
-    return lines
+        taken = (next(row for row in rows if count <= (row.most_rows or count)) for count in tried)
+        found |= {(key.operator.table, row.number) for row in taken}
+    return found
 
 
 @pytest.mark.usefixtures("untuned")
 def test_the_cases_reach_every_row_of_the_table():
-    assert set().union(*map(reached, TARGETS)) == {row.line for rows in capability.table().values() for row in rows}
+    every_row = {(each.table, row.number) for each in registry.operators() for row in capability.table(each)}
+    assert set().union(*map(reached, TARGETS)) == every_row
 
 
 @pytest.mark.usefixtures("untuned")
 @pytest.mark.parametrize("target", TARGETS, ids=lambda target: target.arch)
 def test_no_shape_gets_a_row_that_is_not_checked_on_its_target(target):
-    lines = reached(target)
+    found = reached(target)
 
     @settings(max_examples=60)
     @given(
@@ -306,48 +312,47 @@ def test_no_shape_gets_a_row_that_is_not_checked_on_its_target(target):
         hashed=st.booleans(),
     )
     def holds(dtype, weight, size, groups, k, bias, hashed):
-        routing = Routing(dtype, size * groups, min(k, size), "sigmoid", bias=bias, num_groups=groups, hashed=hashed)
+        routing = RouteKey(dtype, size * groups, min(k, size), "sigmoid", bias=bias, num_groups=groups, hashed=hashed)
         routing = routing.without_idle_groups()
-        shapes = [routing, Fusing("gate", routing, dtype, weight), Fusing("route_and_align", routing)]
-        rows = [row for shape in shapes for row in rows_of(shape, target)]
-        for module in ("moe_align", "moe_sum", "module_sample"):
-            rows += capability.variants(module, target, dtype_name(dtype), size)
-        assert {row.line for row in rows} <= lines
+        keys = [routing, GateKey.around(routing, dtype, weight), RouteAndAlignKey.around(routing)]
+        keys += [AlignKey(size), SumKey(dtype), SampleKey(dtype)]
+        assert {(key.operator.table, row.number) for key in keys for row in capability.rows(key, target)} <= found
 
     holds()
 
 
 @pytest.mark.usefixtures("untuned")
 def test_new_rows_are_reached_with_no_edit(monkeypatch):
+    sizes = {"num_experts": [300, 330], "k": [13, 13], "groups": [4, 4]}
     new = {
-        "route": Row("hip", "sieve", wave=64, dtypes=["float16"], experts=[300, 330], k=[13, 13], groups=[4, 4]),
-        "gate": Row("hip", "scalar", dtypes=["float32"], experts=[40, 50]),
-        "route_and_align": Row("hip", "shares", k=[3, 5], hashed=True),
-        "moe_align": Row("hip", "align", experts=[40, 50]),
-        "moe_sum": Row("hip", "sum", dtypes=["bfloat16"]),
+        "route": Row("hip", "sieve", wave=64, when={"dtype": [torch.float16], **sizes}),
+        "gate": Row("hip", "scalar", when={"dtype": [torch.float32], "num_experts": [40, 50]}),
+        "route_and_align": Row("hip", "shares", when={"k": [3, 5], "hashed": [True]}),
+        "moe_align": Row("hip", "align", when={"num_experts": [40, 50]}),
+        "moe_sum": Row("hip", "sum", when={"dtype": [torch.bfloat16]}),
         "module_sample": Row("hip", "chunks"),
     }
-    table = {
-        module: [Row(**vars(new[module]) | {"most_rows": 3, "line": -number}), *rows]
-        for number, (module, rows) in enumerate(capability.table().items(), start=1)
+    tables = {
+        each: [replace(new[each.table], most_rows=3, number=-1), *capability.table(each)]
+        for each in registry.operators()
     }
-    monkeypatch.setattr(capability, "table", lambda: table)
-    assert reached(Target("hip", "gfx942")) >= {-1, -2, -3, -4, -5, -6}
-    assert -1 not in reached(Target("hip", "gfx1100"))
+    monkeypatch.setattr(capability, "table", tables.get)
+    assert reached.__wrapped__(Target("hip", "gfx942")) >= {(table, -1) for table in new}
+    assert ("route", -1) not in reached.__wrapped__(Target("hip", "gfx1100"))
 
 
 def test_the_usual_batches_hold_every_hard_row():
-    assert len(check_routing.hard_logits(4, torch.float32)) == check_routing.TOKENS
-    assert len(check_vocab.hard_rows(4, torch.float32)) == check_vocab.BATCH
+    assert len(hard_logits(4, torch.float32)) == HARD_TOKENS
+    assert len(hard_rows(4, torch.float32)) == HARD_BATCH
 
 
 def test_a_gpu_also_gets_a_stream_and_a_graph_for_each_operator():
-    extra = {(trial.case.op, trial.mode) for trial in check.trials(TARGETS[0], GPU) if trial.mode != "eager"}
-    assert extra == {(op, mode) for op in check.OPERATORS if op != "top_k_sampling" for mode in ("stream", "graph")}
-    assert {trial.mode for trial in check.trials(TARGETS[0], CPU)} == {"eager"}
+    extra = {(trial.case.op, trial.mode) for trial in trials(OPS, TARGETS[0], GPU) if trial.mode != "eager"}
+    assert extra == {(op, mode) for op in OPS if op != "top_k_sampling" for mode in ("stream", "graph")}
+    assert {trial.mode for trial in trials(OPS, TARGETS[0], CPU)} == {"eager"}
 
 
-ALIGN = check_align.AlignCheck(Aligning("moe_align", None, 256))
+ALIGN = AlignCase("moe_align", AlignKey(256), 2001, hard=True, block_size=16)
 
 
 @pytest.mark.parametrize("mode", ["stream", "graph"])
@@ -400,9 +405,8 @@ def test_a_kernel_on_the_default_stream_is_found(plant):
     assert "sorted_token_ids differ" in Trial(ALIGN, "stream").failure(GPU)
 
 
-@dataclass(frozen=True)
-class Fatal(check_align.AlignCheck):
-    def call(self, inputs, outputs):
+class Fatal(AlignCase):
+    def run(self, inputs, outputs):
         if self.ids == "die":
             os.kill(os.getpid(), signal.SIGKILL)
         if self.ids == "hang":
@@ -416,12 +420,12 @@ def cannot_launch_anything(*arguments, **keywords):
 
 
 def fatal(experts, how):
-    return Trial(Fatal(Aligning("moe_align", None, experts), ids=how))
+    return Trial(Fatal("moe_align", AlignKey(experts), hard=True, ids=how))
 
 
 def test_a_crash_is_blamed_on_its_case_and_other_modules_go_on(device):
-    trials = [fatal(8, "die"), fatal(8, "die"), Trial(ALIGN)]
-    assert list(trial_process.answers(Trial.failure, trials, device)) == [
+    jobs = [fatal(8, "die"), fatal(8, "die"), Trial(ALIGN)]
+    assert list(trial_process.answers(Trial.failure, jobs, device)) == [
         f"the process died: {signal.strsignal(signal.SIGKILL)}",
         "not run: an earlier case of its module took its process along",
         None,
@@ -429,7 +433,7 @@ def test_a_crash_is_blamed_on_its_case_and_other_modules_go_on(device):
 
 
 class FatalToTime(AlignCase):
-    def inputs(self, device):
+    def inputs(self, device, seed):
         os.kill(os.getpid(), signal.SIGKILL)
 
 
@@ -438,9 +442,10 @@ def test_a_crash_in_a_timing_leaves_the_report_on_a_pretended_gpu(monkeypatch, c
     monkeypatch.setattr(trial_process, "answers", lambda work, jobs, device: answers(work, jobs, CPU))
     monkeypatch.setattr(check, "is_supported", lambda device: True)
     monkeypatch.setattr(check, "target_of", lambda device: target_of(CPU))
-    monkeypatch.setattr(check.report, "is_supported", lambda device: False)
-    monkeypatch.setattr(check, "trials", lambda target, device: [Trial(ALIGN)])
-    monkeypatch.setattr(check, "_timed_cases", lambda: [AlignCase(256, 8, 64, 1), FatalToTime(256, 8, 64, 2)])
+    monkeypatch.setattr(bench_report, "is_supported", lambda device: False)
+    monkeypatch.setattr(check, "trials", lambda ops, target, device: [Trial(ALIGN)])
+    timed = [AlignCase("moe_align", ALIGN.key, 1, topk=8), FatalToTime("moe_align", ALIGN.key, 2, topk=8)]
+    monkeypatch.setattr(check, "_timed_cases", lambda: timed)
     assert check.run(Namespace(device=GPU, op=None, no_timing=False, json=False)) == 1
     *_, times, error, verdict = capsys.readouterr().out.split("\n\n")
     assert len(times.splitlines()) == 3
@@ -450,14 +455,14 @@ def test_a_crash_in_a_timing_leaves_the_report_on_a_pretended_gpu(monkeypatch, c
 
 def test_the_timed_cases_can_be_sent_to_a_process():
     cases = check._timed_cases()
-    assert [case.module for case in pickle.loads(pickle.dumps(cases))] == [case.module for case in cases]
+    assert pickle.loads(pickle.dumps(cases)) == cases
 
 
 @pytest.mark.slow
 def test_a_spoilt_context_and_a_hang_each_cost_a_process(monkeypatch):
-    monkeypatch.setattr(trial_process, "MOST_LOST", 2)
-    trials = [fatal(8, "spoil"), Trial(ALIGN), fatal(9, "hang"), Trial(ALIGN)]
-    failures = trial_process.answers(Trial.failure, trials, CPU)
+    monkeypatch.setattr(trial_process, "MAX_LOST", 2)
+    jobs = [fatal(8, "spoil"), Trial(ALIGN), fatal(9, "hang"), Trial(ALIGN)]
+    failures = trial_process.answers(Trial.failure, jobs, CPU)
     assert [next(failures), next(failures)] == ["RuntimeError: illegal address", None]
     monkeypatch.setattr(trial_process, "HUNG_SECONDS", 1.0)
     assert list(failures) == ["it did not end within 1 s", "not run: 2 processes were lost"]

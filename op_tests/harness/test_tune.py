@@ -12,22 +12,27 @@ from hypothesis import strategies as st
 from platforms import emulated
 from support import needs_gpu
 
-from aiter_lite import BuildError, choices, jit, tuned
-from aiter_lite.bench import timing
-from aiter_lite.choices import Choice
-from aiter_lite.dispatch import Fusing, Routing
-from aiter_lite.jit import ffi
-from aiter_lite.ops import module_fused
-from aiter_lite.target import Target, target_named
-from aiter_lite.tuning import command as tune
-from aiter_lite.tuning import modules, workloads
-from aiter_lite.tuning.crossover import Crossover
-from aiter_lite.tuning.judge import Judge
-from aiter_lite.tuning.search import Search
+from aiter_lite import BuildError, jit
+from aiter_lite.cli import tune
+from aiter_lite.core import choices, tuned, tuned_query
+from aiter_lite.core.choices import Choice
+from aiter_lite.core.target import Target, target_named
+from aiter_lite.harness import timing
+from aiter_lite.harness.tuning import modules
+from aiter_lite.harness.tuning.crossover import Crossover
+from aiter_lite.harness.tuning.judge import Judge
+from aiter_lite.harness.tuning.search import Search
+from aiter_lite.jit import ffi, parallel
+from aiter_lite.ops.experts import declaration as experts
+from aiter_lite.ops.fused.cases import GateCase
+from aiter_lite.ops.fused.declaration import GateKey
+from aiter_lite.ops.fused.steps import TABLE_WEIGHTS
+from aiter_lite.ops.routing import declaration as routing
+from aiter_lite.ops.routing.declaration import ROUTE, RouteKey
 
 HOPPER = Target("cuda", "sm_90")
 QWEN = "--op topk_softmax --dtype bf16 --num-experts 128 --topk 8 --renormalize"
-ROUTER = Routing(torch.bfloat16, 128, 8, "softmax", True)
+ROUTER = RouteKey(torch.bfloat16, 128, 8, "softmax", True)
 
 
 @pytest.fixture(autouse=True)
@@ -77,7 +82,7 @@ def emulate(monkeypatch):
             return cost(running(specs[now[-1].library._name], now[-1].forced, len(inputs[0])), len(inputs[0]))
 
         monkeypatch.setattr(emulated, "ffi", SimpleNamespace(**vars(ffi) | {"entry_point": lambda path: path}))
-        monkeypatch.setattr(modules.prebuild, "build_all", build_all)
+        monkeypatch.setattr(parallel, "build_all", build_all)
         monkeypatch.setattr(modules.Module, "serving", lambda self, where: now.append(self) or serving(self, where))
         monkeypatch.setattr(timing, "device_us", device_us)
         monkeypatch.setattr(tune, "target_of", lambda *_: target)
@@ -89,17 +94,17 @@ def test_the_fastest_right_candidate_wins_and_calls_then_get_it(emulate, table, 
     def plant(source):
         return source.replace("queue.pop_if(queue", "queue.pop_if(LANES != 4 && queue")
 
-    monkeypatch.setattr(choices, "THREADS", (128,))  # for fewer builds
-    monkeypatch.setattr(choices, "LEAST_LANES", {"teams": 4, "sieve": 64})
+    monkeypatch.setattr(routing, "THREADS", (128,))  # for fewer builds
+    monkeypatch.setattr(routing, "MIN_LANES", {"teams": 4, "sieve": 64})
     emulate(HOPPER, lambda choice, size: choice.lanes + (choice.pdl == "late"), plant)
     shape = "--op topk_sigmoid --dtype fp16 --num-experts 24 --topk 3"
     done = command(f"tune {shape} --num-tokens 5 --device cpu --json")
-    monkeypatch.setattr(choices, "THREADS", (128, 256))
+    monkeypatch.setattr(routing, "THREADS", (128, 256))
     (result,) = done.json["shapes"]
     assert done.code == 1
     wrong = [f"teams lanes=4 threads=128 pdl={pdl}" for pdl in ("late", "early")]
     assert [failure["candidate"] for failure in result["errors"]] == wrong
-    assert f"{wrong[0]}: output 0 differs" in done.err
+    assert f"{wrong[0]}: the values of output 0 differ" in done.err
     assert [(size["num_tokens"], size["before_us"], size["after_us"]) for size in result["sizes"]] == [
         (1, 33, 8),
         (5, 33, 8),
@@ -117,7 +122,7 @@ def test_the_fastest_right_candidate_wins_and_calls_then_get_it(emulate, table, 
     ],
 )
 def test_other_operators(emulate, table, monkeypatch, shape, best):
-    monkeypatch.setattr(choices, "THREADS", (64,))
+    monkeypatch.setattr(experts, "THREADS", (64,))
     emulate(HOPPER, lambda choice, size: 1.0 if choice == best else 1.25)
     done = command(f"tune {shape} --num-tokens 3 --device cpu")
     assert done.code == 0, done.err
@@ -131,15 +136,23 @@ def test_other_operators(emulate, table, monkeypatch, shape, best):
 )
 def test_a_crossover_moves_down_and_back_up(emulate, monkeypatch, table, op, arch):
     emulate(target_named(arch), None)
-    timed, shape = Crossover._timed, "--dtype bf16 --num-experts 16 --topk 2 --renormalize"
+    timed, plan, most_rows = Crossover._timed, Crossover._plan, {}
+    shape = "--dtype bf16 --num-experts 16 --topk 2 --renormalize"
+
+    def noted(self, module, most):
+        planned = plan(self, module, most)
+        most_rows[planned] = most
+        return planned
+
+    monkeypatch.setattr(Crossover, "_plan", noted)
     monkeypatch.setattr(Crossover, "_timed", lambda self, size: (timed(self, size), size))
     for best in (2, 0, 4):
 
         def time(self, module, timed, best=best):
             (call, inputs), size = timed
-            with module.serving(self.workload.operators):
+            with module.serving(self.key.operator):
                 call(inputs[0])
-            return size if size <= module.run[0] else best + 0.5
+            return size if size <= most_rows[module] else best + 0.5
 
         monkeypatch.setattr(Crossover, "_time", time)
         done = command(f"tune --op {op} {shape} --device cpu")
@@ -152,9 +165,9 @@ def test_a_crossover_moves_down_and_back_up(emulate, monkeypatch, table, op, arc
 
 
 def test_a_large_gate_is_timed_where_it_is_still_one_launch():
-    shape = Fusing("gate", ROUTER._replace(num_experts=256), torch.bfloat16, torch.bfloat16)
-    search = Crossover(workloads.of_shape(shape, 1, 7168), HOPPER, torch.device("cpu"), None)
-    rows_per_token, limit = 256 * 7168 / module_fused.TABLE_WEIGHTS, shape.most_rows(HOPPER)
+    key = GateKey.around(ROUTER.replace(num_experts=256), torch.bfloat16, torch.bfloat16)
+    search = Crossover(GateCase("gate", key, hidden_size=7168), HOPPER, torch.device("cpu"), None)
+    rows_per_token, limit = 256 * 7168 / TABLE_WEIGHTS, key.max_rows(HOPPER)
     assert (search.spans[-1].most, search.steps()[0][0]) == (limit // rows_per_token, limit)
     for span in search.spans:
         span.chosen = choices.FUSED if span.most <= 2 else choices.APART
@@ -172,7 +185,7 @@ class Pretended:
     def _replace(self, forced):
         return Pretended(self.spec, forced)
 
-    def serving(self, operators):
+    def serving(self, operator):
         Pretended.now = self
         return contextlib.nullcontext()
 
@@ -282,10 +295,10 @@ def test_a_model_is_its_own_shapes_each_once(pretend, tmp_path, table):
 
 
 def test_another_table_is_tuned_from_its_own_rows_and_not_from_the_users(pretend, tmp_path, table):
-    other, key = tmp_path / "other", ROUTER.query().key()
+    other, query = tmp_path / "other", tuned_query.of_key(ROUTER)
     for file, lanes in ((other, 8), (table, 16)):
         rows = [{"kernel": "teams", "lanes": lanes, "threads": 64}]
-        tuned.write(file, [{"arch": "sm_90", "query": key, "rows": rows}])
+        tuned.write(file, [{"arch": "sm_90", "query": query, "rows": rows}])
     before = tuned.read(other)[0]["rows"]
     pretend(lambda *_: 1.0)
     assert not changed_sizes(f"{QWEN} --num-tokens 4 --output {other}")
@@ -340,10 +353,11 @@ def test_bad_arguments_are_refused_before_any_build(pretend, table, words, cause
 
 def test_every_router_of_a_sweep_can_be_called():
     flags = {"bias": torch.float32, "hashed": True, "capped": True, "counted": True, "num_shared": 1}
-    workload = workloads.of_shape(Routing(torch.float32, 8, 2, "softmax", dialect="sglang", **flags), 1, 1)
-    call, inputs = workload.timed(3, torch.device("cpu"))
+    key = ROUTE.tunables.representative([RouteKey(torch.float32, 8, 2, "softmax", dialect="sglang", **flags)])
+    search = Search(ROUTE.case("route", key), HOPPER, torch.device("cpu"), None)
+    call, inputs = search._timed(3)
     assert call(inputs[0])[1].shape == (3, 2)
-    assert Judge(workload.cases[0]).failure(torch.device("cpu")) is None
+    assert Judge(search._hard_cases()[0]).failure(torch.device("cpu")) is None
 
 
 @needs_gpu

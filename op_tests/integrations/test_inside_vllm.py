@@ -11,9 +11,10 @@ import pytest
 import torch
 from support import ROOT, output_of, randint, randn, start_python
 
-from aiter_lite import reference, reference_align
 from aiter_lite.integrations import vllm as plugin
-from aiter_lite.reference_sampling import Distribution
+from aiter_lite.ops.experts import reference as reference_align
+from aiter_lite.ops.routing import reference
+from aiter_lite.ops.sampling.reference import Distribution
 
 pytestmark = [
     pytest.mark.slow,

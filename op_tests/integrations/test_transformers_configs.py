@@ -9,11 +9,13 @@ from adapter_support import assert_same_routing, by_id, small_bias
 from cache_support import chosen
 from support import randn
 
-from aiter_lite import hf_config, route
-from aiter_lite.dispatch import Fusing
+from aiter_lite import route
+from aiter_lite.backends import native
+from aiter_lite.core import dispatch, registry
+from aiter_lite.core.target import Target
+from aiter_lite.integrations import hf_config
 from aiter_lite.integrations._router_forms import ROUTERS
-from aiter_lite.ops import loading
-from aiter_lite.target import Target
+from aiter_lite.ops.fused.declaration import GateKey
 
 transformers = pytest.importorskip("transformers")
 
@@ -83,8 +85,8 @@ def test_a_config_chooses_the_modules_that_its_patched_router_loads(file, monkey
     saved = json.loads(config_class().to_json_string())
     saved = {key: sizes.get(key, value) for key, value in saved.items()} | {"dtype": "bfloat16"}
     loaded = []
-    monkeypatch.setattr(loading, "target_of", lambda *_: Target("cuda", "sm_90"))
-    monkeypatch.setattr(loading, "load", lambda shape, *_: loaded.append(shape) or (lambda *_: True))
+    monkeypatch.setattr(dispatch, "target_for", lambda *_: Target("cuda", "sm_90"))
+    monkeypatch.setattr(native, "load", lambda shape, *_: loaded.append(shape) or (lambda *_: True))
     monkeypatch.setattr(integration, "_GATED_DEVICES", ("cpu",))
     monkeypatch.setattr(integration, "_loads_gate", integration._loads_gate.__wrapped__)
     for twist in TWISTS:
@@ -95,8 +97,8 @@ def test_a_config_chooses_the_modules_that_its_patched_router_loads(file, monkey
         with torch.no_grad(), monkeypatch.context() as unwritten:
             unwritten.setattr(torch.Tensor, "scatter_", lambda x, *_: x)  # nothing writes the ids
             router.to(config.dtype)(torch.zeros(1, config.hidden_size, dtype=config.dtype))
-        built = [shape.options() for model in hf_config.read(file) for shape in model.shapes()]
-        assert any(isinstance(shape, Fusing) for shape in loaded)
+        built = [shape.options() for model in hf_config.read(file) for shape in registry.for_model(model)]
+        assert any(isinstance(shape, GateKey) for shape in loaded)
         assert [shape.options() for shape in loaded if shape.options() not in built] == []
         loaded.clear()
 

@@ -17,11 +17,12 @@ from support import randn
 from torch.nn.utils import parametrize
 
 from aiter_lite import BuildError, jit
-from aiter_lite.dispatch import Fusing
+from aiter_lite.backends import native
+from aiter_lite.core import capability, dispatch
+from aiter_lite.core.target import Target
 from aiter_lite.integrations import transformers as integration
 from aiter_lite.jit.cache import entry_name
-from aiter_lite.ops import loading
-from aiter_lite.target import Target
+from aiter_lite.ops.fused.declaration import GateKey
 
 FP32, BF16 = torch.float32, torch.bfloat16
 
@@ -135,15 +136,15 @@ def test_dtypes_that_the_router_refuses_are_still_refused(gpu):
 
 @pytest.mark.parametrize("is_built", [True, False])
 def test_one_graph_serves_any_number_of_tokens(gpu, monkeypatch, is_built):
-    router, graphs, load = patched("deepseek_v3", gpu), [], loading.load
+    router, graphs, load = patched("deepseek_v3", gpu), [], native.load
 
     def load_all_but_gates(shape, *more):
-        if isinstance(shape, Fusing):
+        if isinstance(shape, GateKey):
             raise BuildError("not prebuilt")
         return load(shape, *more)
 
     if not is_built:
-        monkeypatch.setattr(loading, "load", load_all_but_gates)
+        monkeypatch.setattr(native, "load", load_all_but_gates)
     torch.compiler.reset()
     compiled = torch.compile(router, fullgraph=True, dynamic=True, backend=lambda g, _: graphs.append(g.code) or g)
     for hidden in (states(4, gpu), states(100, gpu)):
@@ -152,15 +153,13 @@ def test_one_graph_serves_any_number_of_tokens(gpu, monkeypatch, is_built):
 
 
 def test_a_frozen_folder_with_only_routes_module_still_serves(cache, device, monkeypatch, launches, caplog):
-    arch = loading.target_of(device).arch
+    arch = dispatch.target_for(device).arch
     assert command("prebuild --op route --dtype bf16 --num-experts 8 --topk 2 --renormalize --arch", arch).code == 0
     monkeypatch.setenv("AITER_LITE_NO_JIT", "1")
     if device.type == "cpu":  # the miss is a real one, of a GPU's module
-        hopper, load = Target("cuda", "sm_90"), loading.load
-        monkeypatch.setattr(loading, "most_fused_rows", lambda shape, _: shape.most_rows(hopper))
-        monkeypatch.setattr(
-            loading, "load", lambda x, *more: jit.load(x.spec(hopper)) if isinstance(x, Fusing) else load(x, *more)
-        )
+        hopper, load, rows = Target("cuda", "sm_90"), native.load, capability.rows
+        monkeypatch.setattr(capability, "rows", lambda key, on: rows(key, hopper if isinstance(key, GateKey) else on))
+        monkeypatch.setattr(native, "load", lambda key, on: load(key, hopper if isinstance(key, GateKey) else on))
     router = patched("mixtral", device)
     for tokens in (4, 100):
         check(router, states(tokens, device))
@@ -193,7 +192,7 @@ DEEPSEEK_V3 = {"n_routed_experts": 256, "num_experts_per_tok": 8, "n_group": 8, 
 )
 def test_a_models_prebuild_has_what_its_patched_router_loads(cache, monkeypatch, name, family, options, dtype):
     called = set()
-    monkeypatch.setattr(loading, "target_of", lambda *_: Target("cuda", "sm_90"))
+    monkeypatch.setattr(dispatch, "target_for", lambda *_: Target("cuda", "sm_90"))
     monkeypatch.setattr(jit, "load", lambda spec: called.add(entry_name(spec)) or (lambda *_: True))
     router = patched(family, "cpu", dtype, **options)
     monkeypatch.setattr(torch.Tensor, "scatter_", lambda x, *_: x)  # the ids are not written

@@ -19,8 +19,8 @@ from support import needs_gpu, randn, refuses
 from torch.autograd import forward_ad
 
 from aiter_lite import jit
+from aiter_lite.core import dispatch
 from aiter_lite.integrations.transformers import patch, unpatch
-from aiter_lite.ops import module_topk
 
 STATES = randn(50, HIDDEN, seed=99)
 
@@ -58,7 +58,7 @@ def test_only_modules_are_accepted(function):
 
 
 def test_patching_builds_nothing_and_draws_no_random_number(model, monkeypatch):
-    monkeypatch.setattr(module_topk, "_loaded", {})
+    monkeypatch.setattr(dispatch, "loaded", {})
     monkeypatch.delattr(jit, "load")
     state = torch.get_rng_state()
     with torch.inference_mode(), torch.autocast("cpu"):

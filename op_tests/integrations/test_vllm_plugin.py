@@ -15,10 +15,10 @@ import torch
 from support import ROOT, needs_gpu, output_of, randn, start_python
 
 import aiter_lite
-from aiter_lite import reference
 from aiter_lite.integrations import vllm as plugin
 from aiter_lite.integrations import vllm_adapters
-from aiter_lite.reference_sampling import Distribution
+from aiter_lite.ops.routing import reference
+from aiter_lite.ops.sampling.reference import Distribution
 
 OPS, MASK = "vllm._custom_ops", "vllm.v1.sample.ops.topk_topp_sampler"
 SAMPLER, LLAMA4 = "vllm.v1.worker.gpu.sample.sampler", "vllm.model_executor.models.llama4"

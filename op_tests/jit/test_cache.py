@@ -28,10 +28,11 @@ from cache_support import (
 )
 from support import ROOT, checked, fork_python, hard_logits, output_of, randn, start_python
 
-from aiter_lite import BuildError, jit, route, settings
+from aiter_lite import BuildError, jit, route
+from aiter_lite.core import settings
+from aiter_lite.core.target import Target, target_named
 from aiter_lite.jit.cache import entry_name
 from aiter_lite.jit.spec import _inline_headers
-from aiter_lite.target import Target, target_named
 
 
 def test_importing_writes_nothing_and_starts_no_cuda(tmp_path):
@@ -138,7 +139,7 @@ def test_a_damaged_entry_is_rebuilt(cache, damage, caplog):
 @pytest.mark.slow
 @pytest.mark.parametrize("copied", [["module_topk.so"], ["module_topk.so", "manifest.json"]])
 def test_another_modules_code_is_never_loaded(cache, tmp_path, copied):
-    entry, other = jit.build(SPEC).parent, jit.build(ROUTING._replace(k=3).spec(SPEC.target), tmp_path).parent
+    entry, other = jit.build(SPEC).parent, jit.build(ROUTING.replace(k=3).spec(SPEC.target), tmp_path).parent
     for name in copied:
         shutil.copy(other / name, entry / name)
     assert output_of(fork_python("-c", CALL)) == ANSWER

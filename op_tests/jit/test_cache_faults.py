@@ -16,7 +16,8 @@ from cache_support import ANSWER, CALL, CPU, SPEC, command, entries, snapshot, s
 from support import checked, fork_python, output_of, randn, refuses
 
 import aiter_lite
-from aiter_lite import BuildError, jit, settings
+from aiter_lite import BuildError, jit
+from aiter_lite.core import settings
 from aiter_lite.jit import cache as jit_cache
 from aiter_lite.jit import ffi, host, loader, locks
 from aiter_lite.jit.entry import Entry, sha256
@@ -245,7 +246,7 @@ def test_a_stopped_builder_is_named_and_passed(cache, entry, impatient, tmp_path
     with stalled_builder(tmp_path, "-c", CALL) as builder:
         builder.send_signal(signal.SIGSTOP)
         routes()
-        assert f"for process {builder.pid} on {platform.node()}, which is building" in caplog.text
+        assert f"for process {builder.pid} on {platform.node()}, which holds" in caplog.text
         (tmp_path / "go").touch()
         builder.send_signal(signal.SIGCONT)
         assert output_of(builder) == ANSWER
@@ -255,9 +256,9 @@ def test_a_stopped_builder_is_named_and_passed(cache, entry, impatient, tmp_path
 def test_locks_that_are_kept_are_named_and_passed(cache, entry, impatient, tmp_path, monkeypatch, caplog):
     cache.mkdir()
     monkeypatch.setenv("AITER_LITE_RECORD", str(manifest := tmp_path / "used.jsonl"))
-    with locks.locked(cache, entry.key), locks.appending(manifest):
+    with locks.locked(locks.path_of(cache, entry.key)), locks.locked(lock := tmp_path / ".used.jsonl.lock"):
         routes()
         assert locks.path_of(cache, entry.key).exists()
     assert f"for process {os.getpid()} on {platform.node()}" in caplog.text
-    assert f"for the process that has locked {manifest}" in caplog.text
+    assert f"which holds {lock}" in caplog.text
     assert (len(manifest.read_text().splitlines()), bool(entry.usable())) == (1, True)

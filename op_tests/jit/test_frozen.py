@@ -27,11 +27,11 @@ from serve_model import serve
 from support import ROOT, checked, fork_python, needs_cupy, output_of, randn, refuses, start_python
 
 import aiter_lite
-from aiter_lite import BuildError, jit, models, settings
+from aiter_lite import BuildError, jit
 from aiter_lite.compat import sglang
+from aiter_lite.core import dispatch, models, settings
+from aiter_lite.core.target import Target, cpu_archs, target_of
 from aiter_lite.jit.cache import entry_name
-from aiter_lite.ops import loading
-from aiter_lite.target import Target, cpu_archs, target_of
 
 BARE = {"CXX": None, "PATH": "", "HOME": None, "XDG_CACHE_HOME": None, "PYTHONDONTWRITEBYTECODE": None}
 SHARED_CACHE = settings.cache_folder()  # the one that tests without the `cache` fixture fill
@@ -184,7 +184,7 @@ def test_the_switch(cache, monkeypatch, value, is_frozen):
 @pytest.mark.parametrize("name", models.table())
 def test_a_models_prebuild_is_just_what_serving_it_calls(cache, monkeypatch, name):
     hopper, called = Target("cuda", "sm_90"), set()
-    monkeypatch.setattr(loading, "target_of", lambda *_: hopper)
+    monkeypatch.setattr(dispatch, "target_for", lambda *_: hopper)
     monkeypatch.setattr(jit, "load", lambda spec: called.add(entry_name(spec)) or (lambda *_: None))
     list(serve(models.table()[name], torch.device("cpu")))
     assert called == {module["name"] for module in command("explain --json --arch sm_90 --model", name).json["modules"]}

@@ -9,13 +9,13 @@ from hypothesis import given
 from hypothesis import strategies as st
 from support import DTYPES, ROOT, fork_python, output_of, randn, refuses, start_python
 
-from aiter_lite import BuildError, gate, jit, route, route_and_align, shapes
-from aiter_lite.dispatch import Routing, Sampling
+from aiter_lite import BuildError, gate, jit, route, route_and_align
+from aiter_lite.core import dispatch, registry
+from aiter_lite.core.target import Target
 from aiter_lite.jit import manifest
 from aiter_lite.jit.cache import entry_name
-from aiter_lite.ops import loading, module_fused
-from aiter_lite.ops.module_topk import SCORES
-from aiter_lite.target import Target
+from aiter_lite.ops.routing.declaration import SCORES, RouteKey
+from aiter_lite.ops.sampling.declaration import SampleKey
 
 LINE = {"format": 1, "arch": "sm_90", "op": "route", "dtype": "bf16", "num_experts": 8, "topk": 2}
 
@@ -48,7 +48,7 @@ def call_fused(device):
 
 def test_fused_operators_are_recorded_with_their_steps(file, monkeypatch):
     loaded = []
-    monkeypatch.setattr(loading, "target_of", lambda *_: Target("cuda", "sm_90"))
+    monkeypatch.setattr(dispatch, "target_for", lambda *_: Target("cuda", "sm_90"))
     monkeypatch.setattr(jit.cache, "_load", lambda spec: loaded.append(entry_name(spec)))
     monkeypatch.setattr(jit.cache.BACKENDS["cuda"], "bind", lambda _: lambda *_: True)
     monkeypatch.setenv("AITER_LITE_RECORD", str(file))
@@ -74,8 +74,8 @@ def test_a_recording_on_a_cpu_holds_the_fused_operators_for_a_gpu(file, monkeypa
 
 def test_a_recording_on_a_device_without_kernels_holds_its_calls(file, monkeypatch):
     monkeypatch.setenv("AITER_LITE_RECORD", str(file))
-    monkeypatch.setattr(loading, "_warn_once", lambda _: None)
-    loading.load(Sampling("sample", torch.float16), torch.device("xpu"), "logits")
+    monkeypatch.setattr(dispatch, "_warn_once", lambda _: None)
+    dispatch.load(SampleKey(torch.float16), torch.device("xpu"), "logits")
     assert json.loads(file.read_text()) == {"format": 1, "arch": CPU.arch, "op": "sample", "dtype": "fp16"}
 
 
@@ -87,7 +87,7 @@ def test_fused_operators_are_served_frozen_from_their_manifest(file, tmp_path, m
     assert done.json["built"] == (4 if device.type == "cuda" else 2)  # a CPU has only the steps
     monkeypatch.setenv("AITER_LITE_CACHE", str(tmp_path / "shipped"))
     monkeypatch.setenv("AITER_LITE_NO_JIT", "1")
-    monkeypatch.setattr(module_fused, "_loaded", {})
+    monkeypatch.setattr(dispatch, "loaded", {})
     torch.testing.assert_close(call_fused(device), expected, rtol=0, atol=0)
 
 
@@ -113,11 +113,11 @@ def test_format_1_stays_readable(cache):
     done = command("explain --json --manifest", ROOT / "op_tests/data/manifest-1.jsonl")
     fp32, fp16, bf16 = DTYPES
     routers = [
-        Routing(bf16, 128, 8, "softmax", True),
-        Routing(fp32, 256, 8, "sigmoid", True, fp32, num_groups=8, topk_groups=4, counted=True),
-        Routing(fp16, 60, 4, "softmax", False, num_shared=1),
-        Routing(fp32, 256, 6, "sqrtsoftplus", True, None, 2, capped=True, hashed=True, dialect="route"),
-        Routing(bf16, 160, 8, "sigmoid", True, bf16, 1, dialect="sglang"),
+        RouteKey(bf16, 128, 8, "softmax", True),
+        RouteKey(fp32, 256, 8, "sigmoid", True, fp32, num_groups=8, topk_groups=4, counted=True),
+        RouteKey(fp16, 60, 4, "softmax", False, num_shared=1),
+        RouteKey(fp32, 256, 6, "sqrtsoftplus", True, None, 2, capped=True, hashed=True, dialect="route"),
+        RouteKey(bf16, 160, 8, "sigmoid", True, bf16, 1, dialect="sglang"),
     ]
     names = [module["name"] for module in done.json["modules"]]
     assert names[:5] == [entry_name(router.spec(Target("cuda", "sm_90"))) for router in routers]
@@ -142,13 +142,13 @@ def routers(draw):
         "hashed": dialect == "route" and draw(st.booleans()),
         "counted": dialect != "aiter" and draw(st.booleans()),
     }
-    router = Routing(*plain, draw(st.none() | dtypes), num_groups=groups, topk_groups=kept, dialect=dialect, **steps)
+    router = RouteKey(*plain, draw(st.none() | dtypes), num_groups=groups, topk_groups=kept, dialect=dialect, **steps)
     return router.without_idle_groups()
 
 
 @given(routers(), st.sampled_from([CPU, Target("cuda", "sm_90")]))
 def test_a_routers_options_lead_back_to_its_module(router, target):
-    again = shapes.parse(json.loads(json.dumps(router.options())))
+    again = registry.parse(json.loads(json.dumps(router.options())))
     assert entry_name(again.spec(target)) == entry_name(router.spec(target))
 
 
@@ -197,7 +197,10 @@ def test_a_broken_line(file, cache, second, cause):
     [
         (None, "cannot be read (No such file"),
         (b"\n", "the manifest is empty"),
-        ("{}".encode("utf-16"), "line 1: not valid JSON (Expecting value: column 1); a manifest is UTF-8"),
+        (
+            "{}".encode("utf-16"),
+            "line 1: 'utf-8' codec can't decode byte 0xff in position 0: invalid start byte; a manifest is UTF-8",
+        ),
     ],
 )
 def test_a_file_that_is_no_manifest(file, data, cause):

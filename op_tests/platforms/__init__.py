@@ -1,6 +1,6 @@
 """What the contract tests run on, besides this machine's own devices."""
 
-from aiter_lite.target import cpu_archs
+from aiter_lite.core.target import cpu_archs
 from platforms import cpus, emulated, older_gpus, other_device
 
 ALL = {each.name: each for kind in (cpus, emulated, older_gpus, other_device) for each in kind.PLATFORMS}

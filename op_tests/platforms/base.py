@@ -3,8 +3,9 @@ from dataclasses import dataclass, field
 
 import pytest
 
-from aiter_lite.ops import loading, module_align, module_fused, module_sample, module_topk
-from aiter_lite.target import Target
+from aiter_lite.backends import native
+from aiter_lite.core import dispatch
+from aiter_lite.core.target import Target
 
 
 @dataclass
@@ -13,7 +14,7 @@ class Platform:
 
     name: str
     target: Target | None  # whose rows of the capability table it runs
-    load: Callable  # from a shape to a module
+    load: Callable  # from a key to a module
     missing: Callable[[], str | None] = lambda: None  # what this machine lacks for it
     device: str = "cpu"  # of the tensors
     slow: bool = False  # so that the tests marked `large` run only on request
@@ -24,7 +25,6 @@ class Platform:
         if missing := self.missing():
             pytest.skip(f"needs {missing}")
         if self.target:
-            monkeypatch.setattr(loading, "target_of", lambda *_: self.target)
-        monkeypatch.setattr(loading, "load", lambda shape, *_: self.load(shape))
-        for module in (module_align, module_fused, module_sample, module_topk):
-            monkeypatch.setattr(module, "_loaded", self.loaded.setdefault(module, {}))
+            monkeypatch.setattr(dispatch, "target_for", lambda *_: self.target)
+        monkeypatch.setattr(native, "load", lambda key, _: self.load(key))
+        monkeypatch.setattr(dispatch, "loaded", self.loaded)

@@ -3,7 +3,7 @@
 import platform
 
 from aiter_lite import jit
-from aiter_lite.target import CPU_MACHINES, Target, cpu_archs
+from aiter_lite.core.target import CPU_MACHINES, Target, cpu_archs
 from platforms import qemu
 from platforms.base import Platform
 

@@ -12,11 +12,13 @@ from typing import ClassVar
 import pytest
 from support import ROOT
 
-from aiter_lite import capability, jit, tuned
+from aiter_lite import jit
+from aiter_lite.core import capability, tuned
+from aiter_lite.core.target import Target
 from aiter_lite.jit import ffi, host
 from aiter_lite.jit.backends import BACKENDS
 from aiter_lite.jit.spec import _inline_headers
-from aiter_lite.target import Target
+from aiter_lite.ops.routing.declaration import ROUTE
 from platforms.base import Platform
 
 FOLDER = ROOT / "op_tests" / "emulator"
@@ -140,18 +142,18 @@ def missing(sanitized=False):
     return None if version >= 12 and platform.machine() == "x86_64" else "g++ 12 or later, on x86-64"  # for _Float16
 
 
-def with_low_thresholds(table):
+def with_low_thresholds(rows):
     """Routers change kernel at thousands of rows. Here they do, in the same order, just above `hard_logits`' count."""
-    bounds = sorted({row.most_rows for row in table["route"] if row.most_rows})
+    bounds = sorted({row.most_rows for row in rows if row.most_rows})
     lowered = {bound: 128 + rank for rank, bound in enumerate(bounds)}
-    return table | {"route": [replace(row, most_rows=lowered.get(row.most_rows)) for row in table["route"]]}
+    return [replace(row, most_rows=lowered.get(row.most_rows)) for row in rows]
 
 
 class Emulated(Platform):
     def take_over(self, monkeypatch):
         super().take_over(monkeypatch)
-        table = with_low_thresholds(capability.table())
-        monkeypatch.setattr(capability, "table", lambda: table)
+        table, rows = capability.table, with_low_thresholds(capability.table(ROUTE))
+        monkeypatch.setattr(capability, "table", lambda operator: rows if operator is ROUTE else table(operator))
         monkeypatch.setattr(tuned, "files", list)  # whose thresholds are too high to emulate
 
 

@@ -5,7 +5,7 @@ import functools
 import torch
 
 from aiter_lite import jit
-from aiter_lite.target import Target, target_of
+from aiter_lite.core.target import Target, target_of
 from platforms.base import Platform
 
 

@@ -1,10 +1,10 @@
 """The torch code that serves devices with no kernels, on CPU tensors."""
 
-from aiter_lite import fallback
-from aiter_lite.ops import loading, module_align, module_fused, module_sample, module_topk
+from aiter_lite.backends import portable
+from aiter_lite.core import dispatch
 from platforms.base import Platform
 
-OTHER_DEVICE = Platform("other-device", None, fallback.load)
+OTHER_DEVICE = Platform("other-device", None, portable.load)
 PLATFORMS = [OTHER_DEVICE]
 CHECKERS = ["kernels", "torch"]
 
@@ -12,12 +12,8 @@ CHECKERS = ["kernels", "torch"]
 def check_with(checker, monkeypatch):
     """For the tests of errors. Unlike the Platform, this leaves a meta tensor to be refused."""
     if checker == "torch":
-        load = loading.load
+        target_for = dispatch.target_for
         monkeypatch.setattr(
-            loading,
-            "load",
-            lambda shape, on, name: load(shape, on, name) if on.type == "meta" else fallback.load(shape),
+            dispatch, "target_for", lambda on, *name: target_for(on, *name) if on.type == "meta" else None
         )
-        monkeypatch.setattr(loading, "most_fused_rows", lambda *_: 0)
-        for module in (module_align, module_fused, module_sample, module_topk):
-            monkeypatch.setattr(module, "_loaded", {})
+        monkeypatch.setattr(dispatch, "loaded", {})

@@ -21,7 +21,7 @@ from aiter_lite.jit.backends import BACKENDS
 
 # The plain ARMv8.0 core would trap on any later instruction.
 QEMU = ["qemu-aarch64", "-cpu", "cortex-a72", "-L", "/usr/aarch64-linux-gnu"]
-MOST_BYTES = 2**30
+MAX_BYTES = 2**30
 NONE, INT, BOOL, FLOAT, TENSOR = 0, 1, 2, 3, 70  # tvm-ffi's type indices
 _one_call = threading.Lock()
 
@@ -53,7 +53,7 @@ def runner():
 def call(library, *arguments):
     tensors = [each for each in arguments if isinstance(each, torch.Tensor)]
     sizes = {(storage := each.untyped_storage()).data_ptr(): storage.nbytes() for each in tensors}
-    if sum(sizes.values()) > MOST_BYTES:
+    if sum(sizes.values()) > MAX_BYTES:
         pytest.skip("too large to copy into qemu")
     storages = [(ctypes.c_char * size).from_address(address) for address, size in sizes.items()]
     request = [words(len(bytes(library))), bytes(library), words(len(storages), len(arguments))]

@@ -6,7 +6,7 @@ from adapter_support import DEEPSEEK_V3, router_outputs, small_bias
 from support import assert_same_bits, hard_logits, is_untouched, poisoned, randn
 
 import aiter_lite as aiter
-from aiter_lite import reference
+from aiter_lite.ops.routing import reference
 
 pytestmark = pytest.mark.contract
 

@@ -6,7 +6,7 @@ import pytest
 import torch
 from support import INF, NAN
 
-from aiter_lite import reference
+from aiter_lite.ops.routing import reference
 
 LOGITS = torch.tensor([[2.0, 1e-20, 4.0, 2.0, 0.0]]).log()
 WEIGHTS, IDS = [0.5, 0.25, 0.25, 1.25e-21], [2, 0, 3, 1]

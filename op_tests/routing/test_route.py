@@ -20,8 +20,10 @@ from support import (
     routed,
 )
 
-from aiter_lite import Router, capability, reference, route
-from aiter_lite.ops import loading, module_topk
+from aiter_lite import Router, route
+from aiter_lite.core import capability, dispatch
+from aiter_lite.ops.routing import reference
+from aiter_lite.ops.routing.declaration import ROUTE
 
 pytestmark = pytest.mark.contract
 SCORES = ["softmax", "sigmoid"]
@@ -30,8 +32,8 @@ SCORES = ["softmax", "sigmoid"]
 def table_edges():
     """(E, k) on both sides of every bound in the capability table."""
     edges = collections.defaultdict(set)
-    for row in capability.table()["route"]:
-        experts, (least, most) = (row.experts or [1, 100])[1], row.k or [1, 1]
+    for row in capability.table(ROUTE):
+        experts, (least, most) = row.when.get("num_experts", [1, 100])[1], row.when.get("k", [1, 1])
         for edge in [(experts, most), (experts + 1, most), (experts, most + 1), (experts, max(least - 1, 1))]:
             edges[edge].add(row.backend)
     return [
@@ -48,24 +50,24 @@ def test_both_sides_of_every_threshold(device, dtype, experts, k):
 
 def distinct_kernels():
     """A table row for each kernel with the largest shape it takes; the general ones need two pages of ranks."""
-    rows = {(row.backend, row.wave, row.symbol, bool(row.groups)): row for row in capability.table()["route"]}
-    return [(row, (row.experts or [0, 4200])[1], (row.k or [0, 4100])[1]) for row in rows.values()]
+    rows = {(row.backend, row.wave, row.symbol, "groups" in row.when): row for row in capability.table(ROUTE)}
+    return [(row, row.when.get("num_experts", [0, 4200])[1], row.when.get("k", [0, 4100])[1]) for row in rows.values()]
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
 @pytest.mark.parametrize(("row", "experts", "k"), distinct_kernels(), ids=lambda part: getattr(part, "symbol", None))
 def test_each_kernel_on_a_few_rows(monkeypatch, device, dtype, row, experts, k):
     """Small enough for compute-sanitizer's racecheck."""
-    if not row.serves(loading.target_of(device)):
+    if not row.serves(dispatch.target_for(device)):
         pytest.skip("a kernel of another target")
-    monkeypatch.setattr(capability, "variants", lambda *shape: [replace(row, most_rows=None)])
-    monkeypatch.setattr(module_topk, "_loaded", {})
+    monkeypatch.setattr(capability, "rows", lambda *shape: [replace(row, most_rows=None)])
+    monkeypatch.setattr(dispatch, "loaded", {})
     logits = hard_logits(experts, dtype, device)[:: 40 if row.kernel == "general" else 1]
-    options = {"num_groups": 4, "topk_groups": 2} if row.groups else {}
-    if row.hashed:
+    options = {"num_groups": 4, "topk_groups": 2} if "groups" in row.when else {}
+    if "hashed" in row.when:
         tokens = torch.arange(len(logits), device=device)
         options = {"hash_table": tokens[:, None] + torch.arange(k, device=device), "token_ids": tokens}
-    checked(logits, k // 2 if row.groups else k, renormalize=dtype == torch.float32, **options)
+    checked(logits, k // 2 if "groups" in row.when else k, renormalize=dtype == torch.float32, **options)
 
 
 @pytest.mark.sweep

@@ -12,7 +12,7 @@ from support import INF, NAN, is_untouched, randn, refuses
 import aiter_lite
 from aiter_lite import Router, jit, route
 from aiter_lite.compat import sglang, vllm
-from aiter_lite.ops import module_topk
+from aiter_lite.core import dispatch
 
 I32 = torch.int32
 ID_DTYPES = "torch.int32, torch.uint32 or torch.int64"
@@ -169,7 +169,7 @@ def assert_refused(device, good, monkeypatch):
     """Tries changed arguments on first use, then on the fast path, with the good arguments' module loaded."""
 
     def check(entry_point, changes, exception, message):
-        monkeypatch.setattr(module_topk, "_loaded", {})
+        monkeypatch.setattr(dispatch, "loaded", {})
         for _ in range(2):
             with refuses(exception, message):
                 call(entry_point, good, **changes)
@@ -269,7 +269,7 @@ def test_a_router_checks_a_call_against_its_options(good):
 @pytest.mark.parametrize("entry_point", ENTRY_POINTS)
 def test_a_new_batch_size_scale_cap_or_table_size_compiles_nothing(device, monkeypatch, entry_point):
     requested, load = [], jit.load
-    monkeypatch.setattr(module_topk, "_loaded", {})
+    monkeypatch.setattr(dispatch, "loaded", {})
     monkeypatch.setattr(jit, "load", lambda spec: requested.append(spec.label) or load(spec))
     for tokens, scale, cap, vocab in [(1, 1.0, 30.0, 1), (70, 2.5, 0.5, 50), (5000, -3, 7, 3000)]:
         values = good_values(device)

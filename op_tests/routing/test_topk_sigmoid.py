@@ -7,7 +7,7 @@ import torch
 from support import DTYPES, hard_logits, poisoned
 
 import aiter_lite as aiter
-from aiter_lite import reference
+from aiter_lite.ops.routing import reference
 
 pytestmark = pytest.mark.contract
 

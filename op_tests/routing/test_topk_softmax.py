@@ -5,7 +5,7 @@ import torch
 from support import DTYPES, hard_logits, poisoned, randn, token_expert_indices
 
 import aiter_lite as aiter
-from aiter_lite import reference
+from aiter_lite.ops.routing import reference
 
 pytestmark = pytest.mark.contract
 

@@ -13,7 +13,7 @@ from vocab_support import FILTERS, assert_follows, assert_identical, framed, har
 
 import aiter_lite
 import aiter_lite.distributed
-from aiter_lite.reference_sampling import Distribution
+from aiter_lite.ops.sampling.reference import Distribution
 
 # One way through each kind of exchange.
 EXCHANGES = [{"top_k": 7, "top_p": 0.9}, {"top_k": 7, "raw_logprobs": True}, {"temperature": 0}, {"top_p": 0.9}]

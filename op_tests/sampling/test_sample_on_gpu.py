@@ -27,7 +27,7 @@ def test_calls_queue_on_the_current_stream_and_do_not_wait():
 def test_the_first_call_ever_can_be_captured(tmp_path):
     script = """
 import torch, aiter_lite
-from aiter_lite.reference_sampling import Distribution
+from aiter_lite.ops.sampling.reference import Distribution
 logits, graph = torch.zeros(4, 40000, device="cuda"), torch.cuda.CUDAGraph()
 with torch.cuda.graph(graph):
     out = aiter_lite.sample(logits, top_k=50)

@@ -8,7 +8,7 @@ from support import DTYPES, INF, NAN, randn, random_bits
 from vocab_support import checked_topk, hard_rows
 
 import aiter_lite
-from aiter_lite.reference_sampling import check_topk
+from aiter_lite.ops.sampling.reference import check_topk
 
 pytestmark = pytest.mark.contract
 MOJO_SHAPES = [

@@ -13,14 +13,17 @@ import torch
 from launcher_support import needs_clang
 from support import DTYPES, gpu_compiler_version, needs_cupy
 
-from aiter_lite import BuildError, capability, jit
-from aiter_lite.dispatch import Aligning, Fusing, Routing, Sampling
+from aiter_lite import BuildError, jit
+from aiter_lite.core import capability, registry, settings
+from aiter_lite.core.target import AMD_ARCHS, target_named
 from aiter_lite.jit.cuda import Cuda
 from aiter_lite.jit.hip import Hip
-from aiter_lite.target import AMD_ARCHS, target_named
+from aiter_lite.ops.experts.declaration import AlignKey, SumKey
+from aiter_lite.ops.fused.declaration import GateKey, RouteAndAlignKey
+from aiter_lite.ops.routing.declaration import ROUTE, RouteKey
 
 MATRIX = ["sm_75", "sm_80", "sm_89", "sm_90", "sm_100", "sm_120", "gfx90a", "gfx942", "gfx950", "gfx1100", "gfx1201"]
-LISTED = list(itertools.chain(*tomllib.loads(capability.FILE.read_text(encoding="utf-8"))["targets"].values()))
+LISTED = list(itertools.chain(*tomllib.loads((settings.CONFIGS / "targets.toml").read_text(encoding="utf-8")).values()))
 GPUS = [arch for arch in LISTED if arch.startswith(("sm_", "gfx"))]
 
 
@@ -89,22 +92,22 @@ def overflows_in(text, source, target):
 
 def hardest_routing(row):
     """The largest shape that the row takes, with the widest keys, the most steps, and lanes that are not full."""
-    experts, k = (row.experts or [0, 4224])[1], (row.k or [0, 4100])[1]
-    groups = min(row.groups[1], 64) if row.groups else 1
-    if row.dtypes and "computed" not in row.dtypes:
-        return Routing(getattr(torch, row.dtypes[0]), experts - 1, k, "softmax")
-    routing = Routing(torch.float32, experts - groups, k, "softmax", True, torch.float32, capped=True)
-    return routing._replace(hashed=bool(row.hashed), num_groups=groups, topk_groups=max(groups - 1, 1))
+    experts, k = row.when.get("num_experts", [0, 4224])[1], row.when.get("k", [0, 4100])[1]
+    groups = min(row.when.get("groups", [1, 1])[1], 64)
+    if "computed" not in row.when.get("dtype", ["computed"]):
+        return RouteKey(row.when["dtype"][0], experts - 1, k, "softmax")
+    routing = RouteKey(torch.float32, experts - groups, k, "softmax", True, torch.float32, capped=True)
+    return routing.replace(hashed="hashed" in row.when, num_groups=groups, topk_groups=max(groups - 1, 1))
 
 
 @pytest.mark.slow
 @each_of(MATRIX)
 def test_each_router(target, overflows, monkeypatch):
-    rows = [row for row in capability.table()["route"] if row.serves(target)]
+    rows = [row for row in capability.table(ROUTE) if row.serves(target)]
     rows = {(row.symbol, row.threads, hardest_routing(row)): row for row in rows}
     for (*_, routing), row in rows.items():
         # On sm_90 this also gives the kernel's copy for strided rows. Elsewhere one kernel takes every layout.
-        monkeypatch.setattr(capability, "variants", lambda *_, row=row: [replace(row, most_rows=None)])
+        monkeypatch.setattr(capability, "rows", lambda *_, row=row: [replace(row, most_rows=None)])
         found = overflows(routing.spec(target).render("device"))
         assert not found or row.kernel == "general", (row, routing)  # which is not tuned
 
@@ -112,29 +115,29 @@ def test_each_router(target, overflows, monkeypatch):
 @pytest.mark.slow
 @each_of(MATRIX)
 def test_align_and_sum(target, overflows):
-    for shape in [*(Aligning("moe_align", None, n) for n in (8, 896)), *(Aligning("moe_sum", t) for t in DTYPES)]:
+    for shape in [*(AlignKey(n) for n in (8, 896)), *(SumKey(t) for t in DTYPES)]:
         assert not overflows(shape.spec(target).render("device")), shape
 
 
 def hardest_fusings():
     """Each kind of tile and each picker, at the table's limits. docs/targets.md lists the shapes known to spill."""
     fp32, bf16 = torch.float32, torch.bfloat16
-    router = Routing(fp32, 1023, 63, "softmax", True, fp32, 1, capped=True, counted=True, dialect="route")
-    grouped = router._replace(num_experts=992, k=64, num_shared=0, num_groups=32, topk_groups=31)
+    router = RouteKey(fp32, 1023, 63, "softmax", True, fp32, 1, capped=True, counted=True, dialect="route")
+    grouped = router.replace(num_experts=992, k=64, num_shared=0, num_groups=32, topk_groups=31)
     return [
-        Fusing("gate", router, bf16, bf16),
-        Fusing("gate", grouped, fp32, fp32),
-        Fusing("route_and_align", router._replace(k=23)),
-        Fusing("route_and_align", router._replace(k=23, hashed=True)),
+        GateKey.around(router, bf16, bf16),
+        GateKey.around(grouped, fp32, fp32),
+        RouteAndAlignKey.around(router.replace(k=23)),
+        RouteAndAlignKey.around(router.replace(k=23, hashed=True)),
     ]
 
 
 @pytest.mark.slow
 @each_of(MATRIX)
 def test_the_fused_operators(target, overflows, monkeypatch):
-    monkeypatch.setattr("aiter_lite.tuned.files", list)
+    monkeypatch.setattr("aiter_lite.core.tuned.files", list)
     for shape in hardest_fusings():
-        assert shape.most_rows(target)
+        assert shape.max_rows(target)
         found = overflows(shape.spec(target).render("device"))
         # Waves of 64 run out of scalar registers. Those spill to the lanes of a vector register, and not to memory.
         assert all(target.wave_size == 64 and use[0] == "sgpr_spill_count" for use in found), (shape, found)
@@ -145,12 +148,12 @@ def test_the_fused_operators(target, overflows, monkeypatch):
 @pytest.mark.parametrize("operator", ["topk", "sample", "mask_logits"])
 @each_of(MATRIX)
 def test_each_vocabulary_operator(target, operator, dtype, overflows):
-    assert not overflows(Sampling(operator, dtype).spec(target).render("device"))
+    assert not overflows(registry.parse({"op": operator, "dtype": dtype}).spec(target).render("device"))
 
 
 @each_of(["sm_90", "gfx942"])
 def test_a_list_that_leaves_the_registers_is_found(target, overflows):
-    source = Routing(torch.float32, 1024, 64, "softmax").spec(target).render("device")
+    source = RouteKey(torch.float32, 1024, 64, "softmax").spec(target).render("device")
     assert not overflows(source)
     planted = source.replace("pick<FIRST, at_most(LANES, K - FIRST)>(ranked, lane)", "ranked[(FIRST + lane) % K]")
     assert overflows(planted)
@@ -159,7 +162,7 @@ def test_a_list_that_leaves_the_registers_is_found(target, overflows):
 @pytest.mark.slow
 @each_of(GPUS)
 def test_each_listed_gpu_gets_a_module_of_its_own_code(target):
-    library = jit.build(Routing(torch.bfloat16, 64, 4, "softmax").spec(target)).read_bytes()
+    library = jit.build(RouteKey(torch.bfloat16, 64, 4, "softmax").spec(target)).read_bytes()
     binary = library[library.index(b"\x7fELF", 1) :]
     if target.backend == "cuda":
         assert int(target.arch.removeprefix("sm_")) in binary[48:50]  # the ELF flags

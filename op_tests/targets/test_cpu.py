@@ -20,10 +20,13 @@ from support import (
 )
 from vocab_support import FILTERS, assert_identical, checked_mask, checked_sample, checked_topk, hard_rows
 
-from aiter_lite import jit, moe_sum, reference_align
-from aiter_lite.dispatch import Aligning, Routing, Sampling
+from aiter_lite import jit, moe_sum
+from aiter_lite.core.target import CPU_MACHINES, Target, cpu_archs
 from aiter_lite.jit import host
-from aiter_lite.target import CPU_MACHINES, Target, cpu_archs
+from aiter_lite.ops.experts import reference as reference_align
+from aiter_lite.ops.experts.declaration import SumKey
+from aiter_lite.ops.routing.declaration import RouteKey
+from aiter_lite.ops.sampling.declaration import SampleKey
 
 
 def check_every_path():
@@ -82,10 +85,10 @@ def test_arm_modules_see_the_callers_aliasing_and_alignment():
 @pytest.mark.parametrize(
     ("shape", "instructions"),
     [
-        (Routing(torch.float32, 100, 6, "softmax"), "scvtf fmaxnm fminnm fmla trn1"),
-        (Routing(torch.float16, 96, 5, "sqrtsoftplus"), "smax smin fsqrt"),
-        (Aligning("moe_sum", torch.bfloat16), "uxtl fadd xtn"),
-        (Sampling("sample", torch.float16), "uxtl fcmgt fmla fcvtzs"),
+        (RouteKey(torch.float32, 100, 6, "softmax"), "scvtf fmaxnm fminnm fmla trn1"),
+        (RouteKey(torch.float16, 96, 5, "sqrtsoftplus"), "smax smin fsqrt"),
+        (SumKey(torch.bfloat16), "uxtl fadd xtn"),
+        (SampleKey(torch.float16), "uxtl fcmgt fmla fcvtzs"),
     ],
 )
 def test_arm_modules_use_neon(shape, instructions):

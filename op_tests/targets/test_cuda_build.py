@@ -6,28 +6,30 @@ from support import DTYPES, needs_cupy, randn
 
 import aiter_lite
 from aiter_lite import BuildError, jit
-from aiter_lite.dispatch import Aligning, Routing, Sampling
+from aiter_lite.core import dispatch
+from aiter_lite.core.target import Target
 from aiter_lite.jit import cuda
-from aiter_lite.ops import module_sample
-from aiter_lite.target import Target
+from aiter_lite.ops.experts.declaration import AlignKey, SumKey
+from aiter_lite.ops.routing.declaration import RouteKey
+from aiter_lite.ops.sampling.declaration import MaskKey, SampleKey, TopkKey
 
 ROUTINGS = [
-    Routing(torch.bfloat16, 8, 2, "softmax", True),
-    Routing(torch.float16, 60, 4, "softmax", num_shared=1),
-    Routing(torch.bfloat16, 128, 1, "sigmoid"),
-    Routing(torch.float32, 256, 8, "softmax", True),
-    Routing(torch.bfloat16, 512, 10, "softmax", True),
-    Routing(torch.float32, 896, 16, "sigmoid", True, torch.bfloat16),
-    Routing(torch.float32, 1024, 64, "softmax", True, torch.float32),
-    Routing(torch.float16, 65536, 5000, "softmax", True, torch.float16),
-    Routing(torch.float32, 256, 7, "sigmoid", True, torch.float32, num_groups=8, topk_groups=4, counted=True),
-    Routing(torch.bfloat16, 384, 6, "sqrtsoftplus", True, num_shared=1, capped=True, hashed=True, dialect="route"),
-    Routing(torch.float16, 4100, 9, "softmax", True, torch.float32, 2, 2050, 7, dialect="sglang"),
+    RouteKey(torch.bfloat16, 8, 2, "softmax", True),
+    RouteKey(torch.float16, 60, 4, "softmax", num_shared=1),
+    RouteKey(torch.bfloat16, 128, 1, "sigmoid"),
+    RouteKey(torch.float32, 256, 8, "softmax", True),
+    RouteKey(torch.bfloat16, 512, 10, "softmax", True),
+    RouteKey(torch.float32, 896, 16, "sigmoid", True, torch.bfloat16),
+    RouteKey(torch.float32, 1024, 64, "softmax", True, torch.float32),
+    RouteKey(torch.float16, 65536, 5000, "softmax", True, torch.float16),
+    RouteKey(torch.float32, 256, 7, "sigmoid", True, torch.float32, num_groups=8, topk_groups=4, counted=True),
+    RouteKey(torch.bfloat16, 384, 6, "sqrtsoftplus", True, num_shared=1, capped=True, hashed=True, dialect="route"),
+    RouteKey(torch.float16, 4100, 9, "softmax", True, torch.float32, 2, 2050, 7, dialect="sglang"),
 ]
 SAMPLING_BUILDS = [
-    ("sm_75", Sampling("topk", torch.float16)),
-    ("sm_80", Sampling("mask_logits", torch.bfloat16)),
-    ("sm_90", Sampling("sample", torch.float32)),
+    ("sm_75", TopkKey(torch.float16)),
+    ("sm_80", MaskKey(torch.bfloat16)),
+    ("sm_90", SampleKey(torch.float32)),
 ]
 
 
@@ -50,7 +52,7 @@ def test_a_small_module_that_links_no_runtime(arch, routing):
 
 @needs_cupy
 @pytest.mark.parametrize(
-    ("arch", "sampling"), SAMPLING_BUILDS, ids=lambda part: part if isinstance(part, str) else "{}-{}".format(*part)
+    ("arch", "sampling"), SAMPLING_BUILDS, ids=lambda part: part if isinstance(part, str) else part.label
 )
 def test_a_vocabulary_module_that_links_no_runtime(arch, sampling):
     check_build(sampling, arch, 300_000)
@@ -59,7 +61,7 @@ def test_a_vocabulary_module_that_links_no_runtime(arch, sampling):
 @needs_cupy
 @pytest.mark.parametrize("arch", ["sm_75", "sm_90"])
 def test_small_align_modules_that_link_no_runtime(arch):
-    for aligning in [*(Aligning("moe_align", None, n) for n in (8, 896)), *(Aligning("moe_sum", t) for t in DTYPES)]:
+    for aligning in [*(AlignKey(n) for n in (8, 896)), *(SumKey(t) for t in DTYPES)]:
         check_build(aligning, arch, 100_000)
 
 
@@ -72,7 +74,7 @@ def test_an_arch_that_nvrtc_lacks(tmp_path):
 
 def test_a_new_shape_or_option_of_a_vocabulary_operator_compiles_nothing(device, monkeypatch):
     requested, load = [], jit.load
-    monkeypatch.setattr(module_sample, "_loaded", {})
+    monkeypatch.setattr(dispatch, "loaded", {})
     monkeypatch.setattr(jit, "load", lambda spec: requested.append(spec.label) or load(spec))
     for seed, (batch, vocab, k, p) in enumerate([(1, 50, 1, 1.0), (17, 5000, 65, 0.9), (70, 9001, 2000, 0.1)]):
         logits = randn(batch, vocab, device=device)
@@ -90,7 +92,7 @@ def test_a_new_shape_or_option_of_a_vocabulary_operator_compiles_nothing(device,
 @pytest.mark.parametrize(("arch", "built"), [("sm_103", 100), ("sm_121", 120), ("sm_110", None)])
 def test_an_arch_that_nvrtc_lacks_gets_the_binary_of_its_family(cache, monkeypatch, arch, built):
     monkeypatch.setattr(cuda._nvrtc(), "getSupportedArchs", lambda: (75, 80, 86, 89, 90, 100, 120))
-    spec = Aligning("moe_sum", torch.float32).spec(Target("cuda", arch))
+    spec = SumKey(torch.float32).spec(Target("cuda", arch))
     if built is None:
         with pytest.raises(BuildError, match=r"NVRTC [0-9.]+ cannot compile for sm_110, only for sm_75, "):
             jit.build(spec)

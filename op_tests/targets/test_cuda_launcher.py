@@ -5,12 +5,12 @@ import torch
 from launcher_support import STAND_IN, both_sides_of_each_threshold, numbers_in, printed_by_calls, shared_library
 from support import needs_cupy
 
-from aiter_lite import capability
-from aiter_lite.dispatch import Routing, Sampling
-from aiter_lite.target import Target
+from aiter_lite.core.target import Target
+from aiter_lite.ops.routing.declaration import RouteKey
+from aiter_lite.ops.sampling.declaration import SampleKey
 
 pytestmark = needs_cupy
-ROUTING, SAMPLING = Routing(torch.float32, 128, 8, "softmax"), Sampling("sample", torch.float32)
+ROUTING, SAMPLING = RouteKey(torch.float32, 128, 8, "softmax"), SampleKey(torch.float32)
 LONG_ROW = 151936
 
 
@@ -51,7 +51,7 @@ def test_no_rows_launch_nothing(launch):
 
 @pytest.mark.parametrize(("arch", "pdl"), [("sm_90", 1), ("sm_75", 0)])
 def test_the_row_count_picks_the_tables_kernel(launch, arch, pdl):
-    rows = capability.variants("route", Target("cuda", arch), "float32", 128, 8)
+    rows = RouteKey(torch.float32, 128, 8).variants(Target("cuda", arch))
     sides = both_sides_of_each_threshold(rows)
     assert len({row.lanes for _, row in sides}) > 1
     lines = launch(*({"device": 0, "tokens": tokens} for tokens, _ in sides), arch=arch)
@@ -78,7 +78,7 @@ def sample_launches(launch, arch, shapes):
 
 
 def sample_rows(arch):
-    return capability.variants("module_sample", Target("cuda", arch), "float32")
+    return SampleKey(torch.float32).variants(Target("cuda", arch))
 
 
 def test_the_row_count_picks_the_tables_cluster(launch):

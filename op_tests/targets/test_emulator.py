@@ -9,7 +9,8 @@ from platforms import emulated
 from support import ROOT, checked, hard_logits, output_of, randint, randn, refuses, start_python
 from vocab_support import checked_sample, checked_topk, hard_rows
 
-from aiter_lite import moe_align, reference_align
+from aiter_lite import moe_align
+from aiter_lite.ops.experts import reference as reference_align
 
 pytestmark = pytest.mark.skipif(bool(emulated.missing()), reason=f"needs {emulated.missing()}")
 

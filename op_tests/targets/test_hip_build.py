@@ -15,13 +15,14 @@ from launcher_support import CLANG, needs_clang
 from support import fork_python, output_of, refuses
 
 from aiter_lite import BuildError, jit
-from aiter_lite.dispatch import Aligning, Fusing, Routing
+from aiter_lite.backends import native
+from aiter_lite.core import dispatch, registry
+from aiter_lite.core.target import Target, is_supported, target_of
 from aiter_lite.jit import hip
-from aiter_lite.ops import loading
-from aiter_lite.target import Target, is_supported, target_of
+from aiter_lite.ops.experts.declaration import AlignKey, SumKey
 
 pytestmark = pytest.mark.usefixtures("cache")
-SUM, SUM_FLAGS = Aligning("moe_sum", torch.float32), "--op moe_sum --dtype fp32"
+SUM, SUM_FLAGS = SumKey(torch.float32), "--op moe_sum --dtype fp32"
 GPU = torch.device("cuda", 0)
 # What clang 19 and 16 print, and clang 22 without lld.
 UNKNOWN_ARCH = "clang: error: invalid target ID 'gfx950'; format is a processor name followed by"
@@ -159,13 +160,13 @@ def test_prebuild_without_a_clang_says_what_to_install(cache, tmp_path, monkeypa
 def test_a_frozen_miss_is_mended_by_its_command_and_loads_with_no_clang(rocm, cache, monkeypatch):
     monkeypatch.setenv("AITER_LITE_NO_JIT", "1")
     with refuses(BuildError, "module_align-moe_sum-float32-gfx942 is not prebuilt") as miss:
-        loading.load(SUM, GPU, "input")
+        dispatch.load(SUM, GPU, "input")
     flags = str(miss.value).rpartition("aiter-lite ")[2]
     assert flags == f"prebuild --arch gfx942 {SUM_FLAGS}"
     assert "1 built" in command(flags).out
 
     monkeypatch.setattr(hip, "_candidates", lambda: pytest.fail("looked for clang"))
-    run = loading.load(SUM, GPU, "input")
+    run = dispatch.load(SUM, GPU, "input")
     with refuses(RuntimeError, "this module was built for another input"):
         run(torch.ones(1, 2, 3), torch.ones(1, 3), None, None, 4)
 
@@ -197,19 +198,20 @@ def test_a_model_is_prebuilt_with_no_gpu_and_no_cupy(cache):
     words = "prebuild --model deepseek-v3 --arch gfx942 --json"
     script = f"{NO_CUPY}from aiter_lite import cli; sys.exit(cli.main({words.split()}))"
     assert json.loads(output_of(fork_python("-c", script)))["built"] == len(entries(cache)) > 3
-    assert jit.build(Aligning("moe_align", None, 256).spec(Target("hip", "gfx942"))).parent in entries(cache)
+    assert jit.build(AlignKey(256).spec(Target("hip", "gfx942"))).parent in entries(cache)
 
 
 @needs_clang
 @pytest.mark.slow
-@pytest.mark.parametrize(("operator", "dtype"), [("gate", torch.bfloat16), ("route_and_align", None)])
+@pytest.mark.parametrize(("operator", "dtype"), [("gate", torch.bfloat16), ("route_and_align", torch.float32)])
 def test_a_fused_module_builds_and_loads(rocm, operator, dtype):
-    shape = Fusing(operator, Routing(torch.float32, 8, 2, "softmax"), dtype, dtype)
-    assert loading.most_fused_rows(shape, GPU)
+    key, target = (
+        registry.parse({"op": operator, "dtype": dtype, "num_experts": 8, "topk": 2}),
+        dispatch.target_for(GPU),
+    )
+    assert key.max_rows(target)
     with refuses(RuntimeError, "this module was built for other logits"):
-        loading.load(shape, GPU, "logits")(
-            torch.ones(1, 8), *[None] * 5, 1.0, True, *[None] * 5, *[torch.ones(8, 8)] * 9
-        )
+        native.load(key, target)(torch.ones(1, 8), *[None] * 5, 1.0, True, *[None] * 5, *[torch.ones(8, 8)] * 9)
 
 
 def test_without_an_arch_gpus_with_no_kernels_are_skipped_unless_all_are_such(rocm, cache):

@@ -16,13 +16,15 @@ from launcher_support import (
     shared_library,
 )
 
-from aiter_lite import settings
-from aiter_lite.dispatch import Aligning, Routing, Sampling
+from aiter_lite.core import settings
+from aiter_lite.core.target import Target
 from aiter_lite.jit.hip import Hip
-from aiter_lite.target import Target
+from aiter_lite.ops.experts.declaration import SumKey
+from aiter_lite.ops.routing.declaration import RouteKey
+from aiter_lite.ops.sampling.declaration import SampleKey
 
 pytestmark = needs_clang
-ROUTING, SUM = Routing(torch.float32, 128, 8, "softmax"), Aligning("moe_sum", torch.float32)
+ROUTING, SUM = RouteKey(torch.float32, 128, 8, "softmax"), SumKey(torch.float32)
 MACHINES = {"gfx90a": 0x3F, "gfx942": 0x4C, "gfx950": 0x4F, "gfx1100": 0x41, "gfx1201": 0x4E}  # EF_AMDGPU_MACH
 BUNDLED = "libamdhip64-1a2b3c.so"
 
@@ -154,8 +156,8 @@ def test_the_row_count_picks_the_tables_kernel(launch, arch):
     ("module", "more", "input_bytes", "output_bytes"),
     [
         (ROUTING, {}, 128 * 4, 8 * 4),
-        pytest.param(ROUTING._replace(k=65), {"k": 65}, 128 * 4, 65 * 4, marks=pytest.mark.slow),
-        pytest.param(Sampling("sample", torch.float32), {"vocab": 3}, 3 * 4, 4, marks=pytest.mark.slow),
+        pytest.param(ROUTING.replace(k=65), {"k": 65}, 128 * 4, 65 * 4, marks=pytest.mark.slow),
+        pytest.param(SampleKey(torch.float32), {"vocab": 3}, 3 * 4, 4, marks=pytest.mark.slow),
     ],
     ids=["teams", "general", "sample"],
 )

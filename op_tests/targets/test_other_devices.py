@@ -24,13 +24,15 @@ from support import (
 from vocab_support import FILTERS, checked_sample, hard_rows
 
 import aiter_lite
-from aiter_lite import reference, reference_align, reference_gate, target
 from aiter_lite.compat import sglang, vllm
-from aiter_lite.fallback import philox as fallback_philox
-from aiter_lite.fallback.checks import Call
+from aiter_lite.core import target
 from aiter_lite.integrations import vllm_patching
-from aiter_lite.reference_random import philox, uniforms
-from aiter_lite.reference_sampling import Distribution, check_topk
+from aiter_lite.ops.experts import reference as reference_align
+from aiter_lite.ops.fused import reference as reference_gate
+from aiter_lite.ops.routing import reference
+from aiter_lite.ops.routing.declaration import RouteArgs
+from aiter_lite.ops.sampling import philox as portable_philox
+from aiter_lite.ops.sampling.reference import Distribution, check_topk, philox, uniforms
 
 LOGITS, BIAS = hard_logits(64, torch.bfloat16), small_bias(64, "cpu")
 
@@ -176,9 +178,9 @@ def test_a_bad_output_is_refused_before_any_is_written(on_npu):
 
 def test_without_addresses_overlap_is_found_within_a_storage():
     memory, other = torch.empty(8, device="meta"), torch.empty(8, device="meta")
-    Call(logits=memory[:4], bias=other, weights=memory[4:]).check_apart("weights")
+    RouteArgs.of_call((memory[:4], memory[4:], other)).check_apart("weights")
     with pytest.raises(ValueError, match="must have memory of its own"):
-        Call(logits=memory[:5], weights=memory[4:]).check_apart("weights")
+        RouteArgs.of_call((memory[:5], memory[4:])).check_apart("weights")
 
 
 def test_torchs_lazy_device_gives_the_cpus_values():
@@ -186,7 +188,7 @@ def test_torchs_lazy_device_gives_the_cpus_values():
     script = """
 import torch, torch._lazy.ts_backend
 import aiter_lite as ops
-from aiter_lite.bench.hard_inputs import randint, randn
+from aiter_lite.harness.inputs import randint, randn
 
 def results(device):
     logits, ids, slots = randn(5, 60, device=device), randint(-1, 9, 5, 3, device=device), randn(5, 3, 7, device=device)
@@ -221,7 +223,7 @@ def test_the_integrations_do_not_count_them_as_supported(device_type):
 @given(st.lists(st.tuples(*[st.integers(0, 2**63 - 1) | st.just(2**63 - 1)] * 3), min_size=1))
 def test_philox(triples):
     expected = [philox(*triple) % 2**64 >> 2 for triple in triples]
-    assert fallback_philox.philox(*torch.tensor(triples).T).tolist() == expected
+    assert portable_philox.philox(*torch.tensor(triples).T).tolist() == expected
 
 
 def test_a_seed_draws_the_cpu_kernels_token(monkeypatch):

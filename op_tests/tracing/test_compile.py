@@ -12,7 +12,7 @@ from torch.utils.checkpoint import checkpoint
 
 from aiter_lite import Router, gate, jit, mask_logits, moe_align, moe_sum, route, route_and_align, sample, topk
 from aiter_lite.compat import vllm
-from aiter_lite.ops import module_align, module_fused, module_sample, module_topk
+from aiter_lite.core import dispatch
 
 os.environ.setdefault("TORCHINDUCTOR_COMPILE_THREADS", "1")  # or each worker of pytest starts a pool of compilers
 
@@ -53,8 +53,7 @@ def assert_one_graph_acts_as_eager(function, make_inputs, backend="aot_eager", r
 def forget_modules(monkeypatch):
     """Returns the dict that notes each module that is called from now on."""
     loaded = {}
-    for module in (module_align, module_fused, module_sample, module_topk):
-        monkeypatch.setattr(module, "_loaded", loaded)
+    monkeypatch.setattr(dispatch, "loaded", loaded)
     return loaded
 
 

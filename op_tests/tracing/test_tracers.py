@@ -11,7 +11,7 @@ from torch.utils._mode_utils import no_dispatch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.checkpoint import CheckpointPolicy, checkpoint, create_selective_checkpoint_contexts
 
-from aiter_lite import moe_sum, route, sample, topk
+from aiter_lite import moe_sum, route, route_and_align, sample, topk
 from tracing.test_compile import EXPERTS, assert_identical, layer, routing
 from tracing.test_compile_operators import CASES, ONE_FOR_EACH_OP, each_operator, each_operator_most_slow, inputs_of
 
@@ -47,6 +47,31 @@ def test_make_fx_records_every_operator(device, operator):
     case = CASES[operator]
     graph = make_fx(case)(*[tensor.roll(1, 0) for tensor in inputs_of(case, 7, device)])
     assert_acts_as_eager(graph, case, lambda: inputs_of(case, 7, device))
+
+
+@pytest.mark.parametrize("shape", [(200000, 64), (2, 3)], ids=str)
+def test_a_graph_of_fixed_sizes_refuses_rows_that_its_results_cannot_hold(place, shape):
+    graph = make_fx(lambda x: topk(x, 8))(randn(2, 64, device=place))
+    with refuses(ValueError, "k must be from 1 to 3" if shape[1] == 3 else "x must have the rows and dtype"):
+        graph(torch.zeros(shape, device=place))
+
+
+def test_a_graph_picks_its_module_by_the_tensors_that_it_is_given(place):
+    def step(logits):
+        return *route(logits, 2), *sample(logits, temperature=0.0)
+
+    graph = make_fx(step)(randn(3, 4, device=place))
+    wider = torch.arange(8.0, device=place).expand(3, -1).bfloat16()
+    assert graph(wider)[1].tolist() == [[7, 6]] * 3
+    assert_identical(graph(wider), step(wider))
+    with refuses(ValueError, "logits must have at least one dimension"):
+        graph(wider[0, 0])
+
+
+def test_a_graph_that_aligns_refuses_other_experts(place):
+    graph = make_fx(lambda x: route_and_align(x, 2, 4))(randn(3, 4, device=place))
+    with refuses(ValueError, "logits must have shape [..., 4], got [3, 8]"):
+        graph(randn(3, 8, device=place))
 
 
 def test_a_symbolic_graph_takes_any_rows(device):

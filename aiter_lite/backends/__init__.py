@@ -1,0 +1,1 @@
+"""How an operator runs: as a native module, or in plain torch. Each has a `load`."""

@@ -1,1 +1,0 @@
-"""The measurements behind `aiter-lite bench` and the op_tests sweeps."""

@@ -1,1 +1,0 @@
-"""The commands that fill, inspect and empty the cache, and what they share with `bench`."""

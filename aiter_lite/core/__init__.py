@@ -1,0 +1,1 @@
+"""What every operator stands on. Nothing here knows one."""

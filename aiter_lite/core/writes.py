@@ -1,0 +1,20 @@
+"""Tells autograd that an operator has written to a tensor, which it cannot see for itself."""
+
+import math
+
+import torch
+from torch import Tensor
+from torch.autograd import forward_ad
+
+
+def replace_history(output: Tensor, masked: Tensor | None = None) -> None:
+    """No gradient may reach what was overwritten. If the output holds `masked` logits, it reaches those that stayed."""
+    whole = output if output._base is None else output._base
+    backward = whole.grad_fn is not None and torch.is_grad_enabled()
+    if not backward and forward_ad.unpack_dual(output).tangent is None:
+        return
+    with torch.set_grad_enabled(backward):  # torch would refuse to write a leaf
+        if masked is None:
+            output.copy_(output.detach())
+        else:
+            output.copy_(masked.reshape(output.shape).masked_fill(output.isneginf(), -math.inf))

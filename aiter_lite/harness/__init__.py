@@ -1,0 +1,1 @@
+"""`check`, `bench` and `tune`, written once over the cases of any operator."""

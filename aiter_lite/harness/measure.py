@@ -1,0 +1,132 @@
+"""Checks a case against the reference and times it."""
+
+import contextlib
+import functools
+import sys
+import tempfile
+import time
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from aiter_lite import jit
+from aiter_lite.core import settings
+from aiter_lite.core.key import Key
+from aiter_lite.core.target import Target, target_of
+from aiter_lite.harness import floor, timing
+from aiter_lite.harness.case import Case, Makers
+from aiter_lite.harness.floor import Floor
+from aiter_lite.harness.timing import Call
+
+MANY_LAUNCHES = {"torch", "flashinfer"}  # they fill the GPU's queue, so their host time cannot be taken
+GEMM_DEPTH = 2048
+
+
+@dataclass
+class Result:
+    """Times are microseconds a call, by contender. The fields after `case` are keys of `aiter-lite bench --json`."""
+
+    case: Case
+    mismatch: str | None
+    device_us: dict[str, float] = field(default_factory=dict)
+    behind_gemm_us: dict[str, float] = field(default_factory=dict)  # "gemm" is the GEMM alone
+    host_us: dict[str, float] = field(default_factory=dict)  # "torch.sigmoid" is the yardstick
+    build_seconds: float | None = None
+    module_bytes: int | None = None
+    peers_not_run: dict[str, str] = field(default_factory=dict)
+    bandwidth: dict[str, float] | None = None  # of the bytes read plus those written; a key only where a case shows it
+    floor: Floor | None = None  # on a GPU
+
+
+def calls_of(case: Case, device: torch.device) -> dict[str, Call]:
+    """Ours, and its rivals that are not peers."""
+    inputs, outputs = case.inputs(device), case.outputs(device)
+    return {"aiter_lite": case.bind(inputs, outputs), **case.rivals(inputs, outputs)}
+
+
+def check_and_time(case: Case, device: torch.device, *, peers: bool, thorough: bool) -> Result:
+    """Our time and torch's. If `peers`, theirs and the floor. If `thorough`, the GEMM, host and build times."""
+    cycled, inputs, outputs = case.cycled(device), case.inputs(device), case.outputs(device)
+    # Real inputs differ in their ties, so each is checked.
+    result = Result(case, _mismatch(case, device, 1 if case.logits is None else len(cycled)))
+    calls, bytes_moved = calls_of(case, device), case.bytes_moved(inputs, outputs)
+    if peers:
+        calls |= _peers(case.peers(inputs, outputs), cycled[0], result.peers_not_run)
+    if thorough and not settings.is_frozen():
+        result.build_seconds, result.module_bytes = _cold_build(case.key, target_of(device))
+    result.device_us = {name: timing.device_us(call, cycled) for name, call in calls.items()}
+    if peers and device.type == "cuda" and not settings.is_frozen():  # the floor needs a module of its own
+        result.floor = floor.of(bytes_moved, sum(each.nbytes for each in cycled), device)
+    if case.SHOWS_BANDWIDTH:
+        ours, copy = bytes_moved / result.device_us["aiter_lite"] / 1e3, floor.copy_gb_per_s(device)
+        result.bandwidth = {"gb_per_s": ours, "copy_gb_per_s": copy, "share_of_copy": ours / copy}
+    if thorough and device.type == "cuda":
+        result.behind_gemm_us = _behind_gemm(calls, cycled[0]) if case.FOLLOWS_GEMM else {}
+        result.host_us = _host(calls, cycled[0])
+    return result
+
+
+def behind_gemm(calls: dict[str, Call], hidden: Tensor) -> dict[str, Call]:
+    """Calls that take a weight: `linear` alone, and with each of those after it."""
+    gemm = functools.partial(torch.nn.functional.linear, hidden)
+    return {"gemm": gemm} | {name: chain(gemm, call) for name, call in calls.items()}
+
+
+def chain(first: Callable[[Tensor], Tensor], second: Call) -> Call:
+    return lambda input: second(first(input))
+
+
+def _mismatch(case: Case, device: torch.device, sets: int) -> str | None:
+    try:
+        for seed in range(sets):
+            inputs, outputs = case.inputs(device, seed), case.outputs(device)
+            case.run(inputs, outputs)
+            case.verify(inputs, outputs)
+    except AssertionError as error:
+        return str(error)
+    return None
+
+
+def _peers(makers: Makers, input: Tensor, not_run: dict[str, str]) -> dict[str, Call]:
+    calls = {}
+    for name, make in makers.items():
+        if not input.is_cuda:
+            not_run[name] = "it needs a GPU"
+            continue
+        try:
+            # What a peer prints while it compiles must stay out of the JSON.
+            with torch.cuda.device(input.device), contextlib.redirect_stdout(sys.stderr):
+                call = make()
+                call(input)
+        except Exception as error:  # absent, of another version, or without this shape
+            not_run[name] = f"{type(error).__name__}: {error}".splitlines()[0]
+        else:
+            calls[name] = call
+    return calls
+
+
+@functools.cache
+def _cold_build(key: Key, target: Target) -> tuple[float, int]:
+    with tempfile.TemporaryDirectory() as empty_cache:
+        started = time.perf_counter()
+        libraries = [jit.build(part.spec(target), Path(empty_cache)) for part in key.modules(target)]
+        return time.perf_counter() - started, sum(library.stat().st_size for library in libraries)
+
+
+def _behind_gemm(calls: dict[str, Call], like: Tensor) -> dict[str, float]:
+    """With one weight, which stays in the cache."""
+    hidden, weight = (like.new_empty(size, GEMM_DEPTH).normal_() for size in like.shape)
+    weight *= GEMM_DEPTH**-0.5
+    return {name: timing.device_us(call, [weight]) for name, call in behind_gemm(calls, hidden).items()}
+
+
+def _host(calls: dict[str, Call], input: Tensor) -> dict[str, float]:
+    floats = input if input.is_floating_point() else input.float()
+    scores = torch.empty_like(floats)
+    timed = {name: call for name, call in calls.items() if name not in MANY_LAUNCHES}
+    timed["torch.sigmoid"] = lambda _: torch.sigmoid(floats, out=scores)
+    issued: list[Callable[[], object]] = [functools.partial(call, input) for call in timed.values()]
+    return dict(zip(timed, timing.host_us(issued, input.device), strict=True))

@@ -1,0 +1,222 @@
+"""The cases of `gate` and `route_and_align`. Their routing is judged as `route`'s is."""
+
+import functools
+import math
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any, ClassVar, Self
+
+import torch
+from torch import Tensor
+
+import aiter_lite
+from aiter_lite.core import arguments, capability
+from aiter_lite.core.arguments import FLOAT_DTYPES
+from aiter_lite.core.target import Target
+from aiter_lite.harness import timing
+from aiter_lite.harness.case import Flags, Grid, Makers, Tensors
+from aiter_lite.harness.compare import require_equal
+from aiter_lite.harness.inputs import CPU, INPUT_SETS, MAX_LOGITS, normal, poisoned, randint, randn
+from aiter_lite.harness.measure import behind_gemm, chain
+from aiter_lite.harness.timing import Call
+from aiter_lite.ops.experts.cases import AlignCase, BlockSize, HiddenSize
+from aiter_lite.ops.experts.declaration import AlignKey
+from aiter_lite.ops.fused import reference
+from aiter_lite.ops.fused.declaration import GATE, ROUTE_AND_ALIGN, FusedKey, GateKey, RouteAndAlignKey
+from aiter_lite.ops.fused.steps import MIN_COLUMNS, TABLE_WEIGHTS
+from aiter_lite.ops.routing.cases import BF16, FP16, FP32, GROUPED, PLAIN, SCALE, RouteCase, candidates, grid_of
+
+CACHES_OF_WEIGHTS = 2.5
+MIN_WEIGHTS, MAX_WEIGHTS = 2**13, 2**26  # in a matrix. With fewer, no graph of a sane length outgrows the cache
+
+
+class FusedCase(RouteCase):
+    key: FusedKey
+
+    SPOT_TIMINGS: ClassVar[list[tuple[str, Flags]]] = []
+    FOLLOWS_GEMM: ClassVar[bool] = False
+
+    @property
+    def router(self) -> RouteCase:
+        return RouteCase("route", self.key.router, self.tokens, self.hard, scale=self.scale)
+
+    @classmethod
+    def grids(cls, op: str, flags: Flags) -> list[Grid]:
+        plain = RouteCase.grids("route", {})[0] | {"num_experts": [128, 256]}
+        routers = list(map(grid_of, flags.get("model", []))) or [plain]
+        return [{n: v for n, v in grid.items() if n not in ("logits", "num_tokens")} | cls.GRID for grid in routers]
+
+    @classmethod
+    def implied(cls, flags: Flags) -> list[str]:
+        return []
+
+
+class GateCase(FusedCase):
+    """Its inputs are weights: each layer of a model has its own, and the experts push them out of the cache."""
+
+    key: GateKey
+    hidden_size: HiddenSize = 2072  # whole runs of 8, which fill neither the last slice nor a step
+
+    GRID: ClassVar[Grid] = {"hidden_size": [2048], "num_tokens": [1, 4, 16, 64]}
+
+    def inputs(self, device: torch.device = CPU, seed: int = 0) -> Tensors:
+        key, depth, inputs = self.key, self.hidden_size, self.router.inputs(device)
+        columns = inputs.pop("logits").shape[-1]
+        weight = normal(columns, depth, dtype=key.weight, device=device, seed=seed + 4) * depth**-0.5
+        hidden = normal(self.tokens, depth, dtype=key.hidden, device=device, seed=3)
+        linear_bias = {"linear_bias": randn(columns, dtype=key.weight, seed=5)} if self.hard else {}
+        return {"weight": weight, "hidden": hidden} | linear_bias | inputs
+
+    def cycled(self, device: torch.device) -> list[Tensor]:
+        like = self.inputs(device)["weight"]
+        needed = math.ceil(CACHES_OF_WEIGHTS * timing.cache_bytes(device) / max(like.nbytes, MIN_WEIGHTS))
+        return list(
+            normal(max(INPUT_SETS, needed), *like.shape, dtype=like.dtype, device=device).mul_(self.hidden_size**-0.5)
+        )
+
+    def outputs(self, device: torch.device = CPU) -> list[Tensor]:
+        columns = self.key.num_experts + self.key.num_shared
+        return [*super().outputs(device), poisoned(self.tokens, columns, dtype=self.key.dtype, device=device)]
+
+    def bind(self, inputs: Tensors, outputs: list[Tensor]) -> Callable[..., Any]:
+        options = {"k": self.key.k, "logits_dtype": self.key.dtype, "linear_bias": inputs.get("linear_bias")}
+        out = outputs[0], outputs[1]
+        return functools.partial(aiter_lite.gate, inputs["hidden"], out=out, **options, **self.keywords(inputs))
+
+    def run(self, inputs: Tensors, outputs: list[Tensor]) -> None:
+        outputs[2].copy_(self.bind(inputs, outputs)(inputs["weight"], return_logits=True)[2])
+
+    def verify(self, inputs: Tensors, outputs: list[Tensor]) -> None:
+        reference.check_logits(inputs["hidden"], inputs["weight"], outputs[2], inputs.get("linear_bias"))
+        self.router.verify(inputs | {"logits": outputs[2]}, outputs[:2])
+        if not self.hard:  # the timed call does not return its logits, and must still give route's bits
+            routed = aiter_lite.route(outputs[2], self.key.k, **self.keywords(inputs))
+            for results in outputs, self.bind(inputs, self.outputs(outputs[0].device))(inputs["weight"]):
+                for name, got, wanted in zip(("weights", "ids"), results, routed, strict=False):
+                    require_equal(f"route's {name}", got, wanted)
+
+    def rivals(self, inputs: Tensors, outputs: list[Tensor]) -> dict[str, Call]:
+        """They route logits in `linear`'s own dtype."""
+        calls = {"two_calls": self.router.bind(inputs, outputs), **self.router.rivals(inputs, outputs)}
+        return behind_gemm(calls, inputs["hidden"])
+
+    def peers(self, inputs: Tensors, outputs: list[Tensor]) -> Makers:
+        def after_gemm(make: Callable[[], Call]) -> Call:
+            return behind_gemm({"peer": make()}, inputs["hidden"])["peer"]
+
+        return {name: functools.partial(after_gemm, make) for name, make in self.router.peers(inputs, outputs).items()}
+
+    def bytes_moved(self, inputs: Tensors, outputs: list[Tensor]) -> int:
+        return super().bytes_moved(inputs, outputs[:2])
+
+    @classmethod
+    def keys(cls, op: str, target: Target) -> Iterable[FusedKey]:
+        usual = [(PLAIN.replace(dtype=FP32), FP16, FP16), (GROUPED, BF16, BF16), (PLAIN, BF16, FP32)]
+        products = [*((dtype, dtype) for dtype in FLOAT_DTYPES), (BF16, FP32)]
+        others = (GateKey.around(key, *dtypes) for key in candidates(GATE, target) for dtypes in products)
+        return _reaching_every_row([GateKey.around(*each) for each in usual], others, target)
+
+    @classmethod
+    def hard_cases(cls, op: str, key: Any) -> list[Self]:
+        return [cls(op, key, tokens, hard=True, scale=SCALE) for tokens in (3, 1)]
+
+    @classmethod
+    def grids(cls, op: str, flags: Flags) -> list[Grid]:
+        grids = super().grids(op, flags)
+        if "model" in flags:  # whose dtype is that of its logits
+            return [grid | {"dtype": BF16} for grid in grids]
+        large = grids[0] | {"num_experts": [256], "hidden_size": [7168]}
+        return grids if flags.keys() & {"num_experts", "hidden_size"} else [*grids, large]
+
+    def check_limits(self) -> None:
+        experts = self.key.num_experts
+        least, context = -(-MIN_WEIGHTS // experts), f" for gate with {experts} experts"
+        arguments.integer("--hidden-size", self.hidden_size, least, MAX_WEIGHTS // experts, context)
+        super().check_limits()
+
+    def limits(self) -> Iterator[tuple[str, int]]:
+        yield "hidden_size", MAX_WEIGHTS // self.key.num_experts
+        yield "tokens", MAX_LOGITS // max(self.hidden_size, self.key.num_experts)
+
+    @property
+    def rows_per_token(self) -> float:
+        return max(max(self.key.query().num_experts, MIN_COLUMNS) * self.hidden_size / TABLE_WEIGHTS, 1)
+
+    def built_for(self) -> dict[str, object]:
+        return super().built_for() | {"hidden_size": self.hidden_size}
+
+
+class RouteAndAlignCase(FusedCase):
+    block_size: BlockSize = 64
+
+    GRID: ClassVar[Grid] = {"block_size": [64], "num_tokens": [1, 16, 64]}
+
+    @property
+    def aligner(self) -> AlignCase:
+        experts, k = (size + self.key.num_shared for size in (self.key.num_experts, self.key.k))
+        return AlignCase("moe_align", AlignKey(experts), self.tokens, topk=k, block_size=self.block_size)
+
+    def inputs(self, device: torch.device = CPU, seed: int = 0) -> Tensors:
+        """Odd hard batches get a map, which skips some experts and joins others."""
+        experts, mapped = self.aligner.key.num_experts, self.hard and self.tokens % 2
+        return super().inputs(device, seed) | ({"expert_map": randint(-1, experts, experts)} if mapped else {})
+
+    def outputs(self, device: torch.device = CPU) -> list[Tensor]:
+        return super().outputs(device) + self.aligner.outputs(device)
+
+    def bind(self, inputs: Tensors, outputs: list[Tensor]) -> Call:
+        options: dict[str, Any] = self.keywords(inputs) | {
+            "expert_map": inputs.get("expert_map"),
+            "out": tuple(outputs),
+        }
+        return functools.partial(aiter_lite.route_and_align, k=self.key.k, block_size=self.block_size, **options)
+
+    def verify(self, inputs: Tensors, outputs: list[Tensor]) -> None:
+        self.router.verify(inputs, outputs[:2])
+        mapping = {name: inputs[name] for name in inputs.keys() & {"expert_map"}}
+        self.aligner.verify({"topk_ids": outputs[1]} | mapping, outputs[2:])
+
+    def rivals(self, inputs: Tensors, outputs: list[Tensor]) -> dict[str, Call]:
+        router, aligner, lists = self.router, self.aligner, outputs[2:]
+        return {
+            "two_calls": _paired(router.bind(inputs, outputs), outputs[1], aligner.bind({}, lists)),
+            "torch": _paired(router.rivals(inputs, outputs)["torch"], outputs[1], aligner.rivals({}, lists)["torch"]),
+        }
+
+    def peers(self, inputs: Tensors, outputs: list[Tensor]) -> Makers:
+        """Each peer's router with each peer's align."""
+
+        def pair(make_router: Callable[[], Call], make_align: Callable[[], Call]) -> Call:
+            return _paired(make_router(), outputs[1], make_align())
+
+        return {
+            f"{router}+{align}": functools.partial(pair, make_router, make_align)
+            for router, make_router in self.router.peers(inputs, outputs).items()
+            for align, make_align in self.aligner.peers({}, outputs[2:]).items()
+        }
+
+    @classmethod
+    def keys(cls, op: str, target: Target) -> Iterable[FusedKey]:
+        others = map(RouteAndAlignKey.around, candidates(ROUTE_AND_ALIGN, target))
+        return _reaching_every_row([RouteAndAlignKey.around(key) for key in (PLAIN, GROUPED)], others, target)
+
+    @classmethod
+    def hard_cases(cls, op: str, key: Any) -> list[Self]:
+        return [cls(op, key, tokens, hard=True, scale=SCALE, block_size=16) for tokens in (3, 1)]
+
+    def limits(self) -> Iterator[tuple[str, int]]:
+        yield "block_size", MAX_LOGITS // self.key.num_experts
+        yield from super().limits()
+
+
+def _paired(router: Call, ids: Tensor, align: Call) -> Call:
+    """A router either returns its weights and ids, or writes them."""
+    return chain(lambda logits: picks[1] if isinstance(picks := router(logits), tuple | list) else ids, align)
+
+
+def _reaching_every_row(usual: list[FusedKey], others: Iterable[FusedKey], target: Target) -> Iterator[FusedKey]:
+    yield from usual
+    reached = {0} | {row.number for key in usual for row in capability.rows(key, target)}
+    for key in others:
+        if new := {row.number for row in capability.rows(key, target)} - reached:
+            reached |= new
+            yield key

@@ -1,0 +1,169 @@
+"""`gate` and `route_and_align`: the router in one launch with the step before it, or after it."""
+
+from typing import Any, Literal, overload
+
+import torch
+from torch import Tensor
+
+from aiter_lite.core import arguments, cupy_arrays
+from aiter_lite.core.arguments import MAX_EXPERTS
+from aiter_lite.ops.experts import functions as experts
+from aiter_lite.ops.experts.declaration import count_blocks
+from aiter_lite.ops.fused.declaration import GATE, ROUTE_AND_ALIGN, check_projection
+from aiter_lite.ops.fused.steps import empty_logits
+from aiter_lite.ops.routing import call
+from aiter_lite.ops.routing.declaration import SCORES, check_k, count_experts
+from aiter_lite.ops.routing.functions import NAMES, outputs
+
+_ALIGN_NAMES = NAMES | {"sorted_ids": "out[2]", "block_experts": "out[3]", "padded_total": "out[4]"}
+_RESULTS = ("weights", "ids", "sorted_token_ids", "expert_ids", "num_tokens_post_pad")
+
+
+@overload
+def gate(
+    hidden: Tensor, weight: Tensor, k: int, *, return_logits: Literal[False] = False, **options: Any
+) -> tuple[Tensor, Tensor]: ...
+@overload
+def gate(
+    hidden: Tensor, weight: Tensor, k: int, *, return_logits: Literal[True], **options: Any
+) -> tuple[Tensor, Tensor, Tensor]: ...
+@overload
+def gate(hidden: Tensor, weight: Tensor, k: int, *, return_logits: bool, **options: Any) -> tuple[Tensor, ...]: ...
+def gate(  # type: ignore[misc]  # the overloads leave the options unlisted
+    hidden: Tensor,
+    weight: Tensor,
+    k: int,
+    *,
+    linear_bias: Tensor | None = None,
+    return_logits: bool = False,
+    logits_dtype: torch.dtype = torch.float32,
+    score: str = "softmax",
+    bias: Tensor | None = None,
+    renormalize: bool = False,
+    scale: float = 1.0,
+    num_groups: int = 1,
+    topk_groups: int = 1,
+    is_padding: Tensor | None = None,
+    index_dtype: torch.dtype = torch.int32,
+    out: tuple[Tensor, Tensor] | None = None,
+    num_valid: Tensor | None = None,
+    softcap: float = 0.0,
+    num_shared_experts: int = 0,
+    hash_table: Tensor | None = None,
+    token_ids: Tensor | None = None,
+) -> tuple[Tensor, ...]:
+    """Routes by the logits `hidden @ weight.T + linear_bias`, summed in float32. Returns (weights, ids).
+
+    For few tokens on a GPU that is one launch; otherwise it is torch's GEMM and then `route`. The last bits of the
+    logits may differ between the two, and more if torch is allowed TF32, which only its GEMM uses.
+    The results are always exactly `route`'s for the logits.
+
+    Args:
+        hidden: [..., H] in float32, float16 or bfloat16.
+        weight: [E, H], in any of the three. Shared experts have its last rows.
+        k: from 1 to E.
+        linear_bias: [E], added to the logits. `bias` is the router's, as for `route`.
+        return_logits: return (weights, ids, logits).
+        logits_dtype: the logits are rounded to it before they are routed, as a model's own GEMM may do.
+
+    The other options are `route`'s.
+    """
+    if not isinstance(hidden, Tensor) and cupy_arrays.is_array(hidden):
+        return cupy_arrays.call(gate, hidden, locals(), has_scratch=True)
+    columns = check_projection(hidden, weight, linear_bias)
+    if logits_dtype is not torch.float32:
+        arguments.one_of("logits_dtype", logits_dtype, arguments.FLOAT_DTYPES)
+    shared = arguments.integer("num_shared_experts", num_shared_experts, 0, min(max(columns - 1, 0), MAX_EXPERTS))
+    if not 1 <= columns - shared <= MAX_EXPERTS:
+        raise ValueError(f"weight must have a row for each of 1 to {MAX_EXPERTS} experts, got {list(weight.shape)}")
+    k = check_k("k", k, columns - shared)
+    extras = call.extras(NAMES, "route", num_groups, topk_groups, num_valid, hash_table, token_ids, softcap)
+    weights, ids = outputs(hidden, k + shared, index_dtype, out)
+    fields, routed = _routing(weights, ids, is_padding, bias, score, renormalize, scale, shared, extras)
+    logits = None
+    if return_logits is not False and arguments.flag("return_logits", return_logits):
+        logits = empty_logits(hidden, columns, logits_dtype)
+    signature = (logits_dtype, columns - shared, k, *fields, hidden.dtype, weight.dtype)
+    GATE.run(NAMES, signature, hidden, *routed, weight, linear_bias, logits, None)
+    return (weights, ids) if logits is None else (weights, ids, logits)
+
+
+def route_and_align(
+    logits: Tensor,
+    k: int,
+    block_size: int,
+    *,
+    expert_map: Tensor | None = None,
+    score: str = "softmax",
+    bias: Tensor | None = None,
+    renormalize: bool = False,
+    scale: float = 1.0,
+    num_groups: int = 1,
+    topk_groups: int = 1,
+    is_padding: Tensor | None = None,
+    index_dtype: torch.dtype = torch.int32,
+    out: tuple[Tensor, Tensor, Tensor, Tensor, Tensor] | None = None,
+    num_valid: Tensor | None = None,
+    softcap: float = 0.0,
+    num_shared_experts: int = 0,
+    hash_table: Tensor | None = None,
+    token_ids: Tensor | None = None,
+) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor]:
+    """`route`, and then `moe_align` of its ids, bit for bit. For few tokens on a GPU that is one launch.
+
+    Returns (weights, ids, sorted_token_ids, expert_ids, num_tokens_post_pad). Every column of the logits is an expert
+    to align, shared ones included.
+
+    Args:
+        block_size: as for `moe_align`.
+        expert_map: as for `moe_align`. The ids that are returned are not mapped.
+        out: five tensors to write to and return.
+
+    The other arguments are `route`'s.
+    """
+    if not isinstance(logits, Tensor) and cupy_arrays.is_array(logits):
+        return cupy_arrays.call(route_and_align, logits, locals())
+    shared = num_shared_experts
+    if type(shared) is not int or shared:
+        shared = call.count_shared("logits", logits, shared)
+    columns = count_experts("logits", logits)
+    k = check_k("k", k, columns - shared)
+    extras = call.extras(NAMES, "route", num_groups, topk_groups, num_valid, hash_table, token_ids, softcap)
+    given = None if out is None else arguments.parts("out", out, _RESULTS)
+    weights, ids = outputs(logits, k + shared, index_dtype, given and given[:2])
+    fields, routed = _routing(weights, ids, is_padding, bias, score, renormalize, scale, shared, extras)
+    _, block_size, blocks = count_blocks(ids, columns, block_size, "the ids")
+    if expert_map is not None:
+        arguments.tensor("expert_map", expert_map)
+    if given is None:
+        lists = experts.empty_outputs(ids, blocks, block_size)
+    else:
+        experts.check_outputs(_ALIGN_NAMES, lists := (given[2], given[3], given[4]))
+    aligned = (expert_map, *lists, None, columns, block_size, False)
+    signature = (logits.dtype, columns - shared, k, *fields)
+    ROUTE_AND_ALIGN.run(_ALIGN_NAMES, signature, logits, *routed, *aligned, out is not None)
+    return weights, ids, *lists
+
+
+def _routing(
+    weights: Any,
+    ids: Any,
+    padding: Any,
+    bias: Any,
+    score: Any,
+    renormalize: Any,
+    scale: Any,
+    shared: int,
+    extras: call.Extras,
+) -> tuple[tuple[Any, ...], tuple[Any, ...]]:
+    """The router's fields of the key from its score on, and its arguments. It checks types; modules check the rest."""
+    if type(score) is not str or score not in SCORES:
+        score = arguments.one_of("score", score, SCORES)
+    arguments.tensor("out[0]", weights)
+    arguments.tensor("out[1]", ids)
+    if padding is not None:
+        arguments.tensor("is_padding", padding)
+    bias_dtype = None if bias is None else arguments.float_tensor("bias", bias).dtype
+    renormalize = renormalize if type(renormalize) is bool else arguments.flag("renormalize", renormalize)
+    routed = (weights, ids, None, padding, bias, arguments.finite("scale", scale), True, *extras.args)
+    return (score, renormalize, bias_dtype, shared, *extras.fields), routed

@@ -1,0 +1,1 @@
+"""MoE routing: `route`, which every router's signature comes to."""

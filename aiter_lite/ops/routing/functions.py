@@ -1,0 +1,185 @@
+"""`route` and `Router`."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from aiter_lite.core import arguments, cupy_arrays
+from aiter_lite.core.arguments import MAX_EXPERTS
+from aiter_lite.ops.routing import call
+from aiter_lite.ops.routing.declaration import SCORES, check_groups, check_k, count_experts
+
+NAMES = {"weights": "out[0]", "ids": "out[1]", "padding": "is_padding"} | {
+    name: name
+    for name in ("logits", "k", "bias", "num_groups", "topk_groups", "num_valid", "softcap", "hash_table", "token_ids")
+}
+
+
+def route(
+    logits: Tensor,
+    k: int,
+    *,
+    score: str = "softmax",
+    bias: Tensor | None = None,
+    renormalize: bool = False,
+    scale: float = 1.0,
+    num_groups: int = 1,
+    topk_groups: int = 1,
+    is_padding: Tensor | None = None,
+    index_dtype: torch.dtype = torch.int32,
+    out: tuple[Tensor, Tensor] | None = None,
+    num_valid: Tensor | None = None,
+    softcap: float = 0.0,
+    num_shared_experts: int = 0,
+    hash_table: Tensor | None = None,
+    token_ids: Tensor | None = None,
+) -> tuple[Tensor, Tensor]:
+    """Picks each token's k best experts, and returns their float32 weights and their ids, both [..., k].
+
+    Results descend by key, ties go to the lower id, and a NaN logit ranks as -inf, whatever its bias.
+
+    Args:
+        logits: [..., E] in float32, float16 or bfloat16, with any strides.
+        k: from 1 to E.
+        score: "softmax", "sigmoid", "sqrtsoftplus" or "identity". The picked scores are the weights.
+        bias: [E]. With it the key is score + bias, else the logit. It never enters a weight.
+        renormalize: divide a row's weights by their sum, where that is positive.
+        scale: multiplies the weights last.
+        num_groups: splits the experts into equal runs. A group's key is the sum of its two best keys with a bias,
+            else its best key.
+        topk_groups: only experts of so many best groups can be picked.
+        is_padding: bool, [...]. Rows where it is set get ids -1 and weights 0.
+        index_dtype: torch.int32, torch.uint32 or torch.int64. The default also takes `out` ids of the others.
+        out: a (weights, ids) pair to write to and return.
+        num_valid: one int32 or int64 on the logits' device. Rows from that number on are padding.
+        softcap: c > 0 first replaces the logits x with c * tanh(x / c).
+        num_shared_experts: so many last columns of the logits take no part in routing. Their sigmoids, neither
+            renormalised nor scaled, and their column numbers follow the k picks in results that are so much wider.
+        hash_table: [V, k] integers. A token's ids are its row, in place of its best keys.
+        token_ids: [...] integers, each row's place in `hash_table`. Out of range, as for an expert there, gives id -1
+            and weight 0.
+    """
+    if not isinstance(logits, Tensor) and cupy_arrays.is_array(logits):
+        return cupy_arrays.call(route, logits, locals())
+    # The guards, here and below, only spare ordinary values the cost of the full checks.
+    shared, extras = num_shared_experts, None
+    if not (
+        type(num_groups) is type(topk_groups) is type(shared) is int
+        and type(softcap) is float
+        and num_groups == topk_groups == 1
+        and shared == softcap == 0
+        and num_valid is hash_table is token_ids is None
+    ):
+        extras = call.extras(NAMES, "route", num_groups, topk_groups, num_valid, hash_table, token_ids, softcap)
+        if type(shared) is not int or shared:
+            shared = call.count_shared("logits", logits, shared)
+    return _route(logits, k, score, bias, renormalize, scale, is_padding, index_dtype, out, shared, extras)
+
+
+def _route(
+    logits: Tensor,
+    k: int,
+    score: str,
+    bias: Tensor | None,
+    renormalize: bool,
+    scale: float,
+    is_padding: Tensor | None,
+    index_dtype: torch.dtype,
+    out: tuple[Tensor, Tensor] | None,
+    shared: int,
+    extras: call.Extras | None,
+) -> tuple[Tensor, Tensor]:
+    if type(k) is not int or k < 1 or out is None:
+        k = check_k("k", k, count_experts("logits", logits, shared))
+    if type(scale) is not float or scale != 1.0:
+        scale = arguments.finite("scale", scale)
+    weights, ids = outputs(logits, k + shared, index_dtype, out)
+    call.run(NAMES, score, logits, weights, ids, k, renormalize, None, bias, is_padding, scale, True, shared, extras)
+    return weights, ids
+
+
+def outputs(rows: Tensor, width: int, index_dtype: torch.dtype, out: Sequence[Tensor] | None) -> tuple[Tensor, Tensor]:
+    """The caller's weights and ids, or new ones for each of the rows."""
+    if index_dtype is not torch.int32:
+        arguments.one_of("index_dtype", index_dtype, arguments.INDEX_DTYPES)
+    if out is None:
+        return call.empty_outputs(rows, width, index_dtype)
+    weights, ids = out if type(out) is tuple and len(out) == 2 else arguments.parts("out", out, ("weights", "ids"))
+    if index_dtype is not torch.int32 and arguments.tensor("out[1]", ids).dtype != index_dtype:
+        raise TypeError(f"out[1] must have dtype {index_dtype}, the index_dtype, got {ids.dtype}")
+    return weights, ids
+
+
+class Router:
+    """`route` with one layer's options, checked once.
+
+    `num_experts` counts the routed experts, so the logits have `num_shared_experts` more columns. The router refers
+    to `bias` and `hash_table`, so it sees updates made in place.
+    """
+
+    def __init__(
+        self,
+        num_experts: int,
+        k: int,
+        *,
+        score: str = "softmax",
+        bias: Tensor | None = None,
+        renormalize: bool = False,
+        scale: float = 1.0,
+        num_groups: int = 1,
+        topk_groups: int = 1,
+        index_dtype: torch.dtype = torch.int32,
+        softcap: float = 0.0,
+        num_shared_experts: int = 0,
+        hash_table: Tensor | None = None,
+    ) -> None:
+        bias, hash_table = cupy_arrays.as_tensor("bias", bias), cupy_arrays.as_tensor("hash_table", hash_table)
+        self.num_experts = arguments.integer("num_experts", num_experts, 1, MAX_EXPERTS)
+        self.k = check_k("k", k, self.num_experts)
+        self.score = arguments.one_of("score", score, SCORES)
+        self.bias = bias
+        self.renormalize = arguments.flag("renormalize", renormalize)
+        self.scale = arguments.finite("scale", scale)
+        extras = call.extras(NAMES, "route", num_groups, topk_groups, softcap=softcap)
+        self.num_groups, self.topk_groups, self.softcap = *extras.fields[:2], float(softcap)
+        self.index_dtype = arguments.one_of("index_dtype", index_dtype, arguments.INDEX_DTYPES)
+        self.num_shared_experts = arguments.integer("num_shared_experts", num_shared_experts, 0, MAX_EXPERTS)
+        self.hash_table = hash_table
+        if bias is not None and arguments.float_tensor("bias", bias).shape != (num_experts,):
+            raise ValueError(f"bias must have shape [{num_experts}], a value for each expert, got {list(bias.shape)}")
+        if hash_table is not None and arguments.id_tensor("hash_table", hash_table).shape[1:] != (k,):
+            raise ValueError(
+                f"hash_table must have shape [V, {k}], a row of k experts for each token, got {list(hash_table.shape)}"
+            )
+        check_groups(NAMES, self.num_experts, self.k, self.num_groups, self.topk_groups, hash_table is not None)
+
+    def __call__(
+        self,
+        logits: Tensor,
+        is_padding: Tensor | None = None,
+        out: tuple[Tensor, Tensor] | None = None,
+        *,
+        num_valid: Tensor | None = None,
+        token_ids: Tensor | None = None,
+    ) -> tuple[Tensor, Tensor]:
+        if not isinstance(logits, Tensor) and cupy_arrays.is_array(logits):
+            return cupy_arrays.call(Router.__call__, logits, locals())
+        columns = self.num_experts + self.num_shared_experts
+        if not (isinstance(logits, Tensor) and logits.ndim and logits.shape[-1] == columns):
+            shape = list(arguments.tensor("logits", logits).shape)
+            raise ValueError(f"logits must have shape [..., {columns}], got {shape}")
+        extras, table, shared = None, self.hash_table, self.num_shared_experts
+        if self.num_groups > 1 or self.softcap or shared or not (num_valid is table is token_ids is None):
+            groups, best = self.num_groups, self.topk_groups
+            extras = call.extras(NAMES, "route", groups, best, num_valid, table, token_ids, self.softcap)
+        k, score, bias, renormalize, scale = self.k, self.score, self.bias, self.renormalize, self.scale
+        return _route(logits, k, score, bias, renormalize, scale, is_padding, self.index_dtype, out, shared, extras)
+
+    def __repr__(self) -> str:
+        options = [
+            f"{name}=<{value.dtype} on {value.device}>" if isinstance(value, Tensor) else f"{name}={value!r}"
+            for name, value in vars(self).items()
+            if name not in ("num_experts", "k")
+        ]
+        return f"Router({self.num_experts}, {self.k}, {', '.join(options)})"

@@ -1,0 +1,1 @@
+"""Selection from a vocabulary: `topk`, `sample` and `mask_logits`."""

@@ -1,1 +1,0 @@
-"""`aiter-lite tune`, which measures what aiter_lite/tuned.py then reads."""
