@@ -5,6 +5,8 @@ import inspect
 import re
 import textwrap
 
+import torch
+
 MODULES = [
     "aiter_lite",
     "aiter_lite.compat.vllm",
@@ -20,12 +22,19 @@ These names are the public API. `python scripts/api_reference.py > docs/api.md` 
 The [guides and reference pages](../README.md#docs) have the examples, guarantees and limits."""
 
 
+def is_literal(default: object) -> bool:
+    """Other defaults, such as functions and paths, would print differently on each machine."""
+    return default is inspect.Parameter.empty or isinstance(default, int | float | str | torch.dtype | None)
+
+
 def signature(name: str, function: object) -> str:
     """Without annotations, whose text depends on the versions of Python and torch."""
-    found = inspect.signature(function)
-    bare = [each.replace(annotation=each.empty) for each in found.parameters.values() if each.name != "self"]
-    text = name + str(inspect.Signature(bare))
-    text = re.sub(r"<function (\S+) at 0x\w+>", r"\1", text)
+    parameters = [
+        each.replace(annotation=each.empty, default=each.default if is_literal(each.default) else ...)
+        for each in inspect.signature(function).parameters.values()
+        if each.name != "self"
+    ]
+    text = name + str(inspect.Signature(parameters)).replace("=Ellipsis", "=...")
     return f"```text\n{textwrap.fill(text, 116, subsequent_indent='    ')}\n```"
 
 
