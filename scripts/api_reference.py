@@ -4,6 +4,7 @@ import importlib
 import inspect
 import re
 import textwrap
+import typing
 
 import torch
 
@@ -41,18 +42,23 @@ def signature(name: str, function: object) -> str:
 def prose(thing: object) -> str:
     """Its own docstring, never an inherited one, with the arguments as a list."""
     text = inspect.cleandoc(thing.__doc__ or "").replace("Args:\n", "")
+    if text.startswith(f"{thing.__name__}("):  # what Python makes up for a dataclass that has none
+        return ""
     return re.sub(r"(?m)^ {8}", "  ", re.sub(r"(?m)^ {4}(\w+):", r"- `\1`:", text))
 
 
 def describe(name: str, thing: object) -> list[str]:
-    if not callable(thing):
-        return []
-    if not inspect.isclass(thing):
+    if inspect.isfunction(thing) or inspect.ismethod(thing):
         return [signature(name, thing), prose(thing)]
+    if inspect.ismodule(thing):
+        return [prose(thing)]
+    if not inspect.isclass(thing):
+        return ["A type alias." if typing.get_origin(thing) else "A constant."]
     parts = [prose(thing)] if issubclass(thing, Exception) else [signature(name, thing), prose(thing)]
-    for attribute, method in vars(thing).items():
-        if inspect.isfunction(method) and (attribute == "__call__" or not attribute.startswith("_")):
-            parts += describe(f"{name}.{attribute}", method)
+    for attribute, member in vars(thing).items():
+        is_method = inspect.isfunction(member) or isinstance(member, classmethod | staticmethod)
+        if is_method and member.__name__ == attribute and (attribute == "__call__" or not attribute.startswith("_")):
+            parts += describe(f"{name}.{attribute}", getattr(thing, attribute))
     return parts
 
 
@@ -61,9 +67,10 @@ def reference() -> str:
     for module in map(importlib.import_module, MODULES):
         links, entries = [], []
         for name in module.__all__:
-            if inspect.ismodule(thing := getattr(module, name)):
+            thing, path = getattr(module, name), f"{module.__name__}.{name}"
+            if any(f"{other}.".startswith(f"{path}.") for other in MODULES):
                 continue
-            title = f"{module.__name__}.{name}".removeprefix("aiter_lite.")
+            title = path.removeprefix("aiter_lite.")
             links.append(link := f"[`{name}`](#{title.replace('.', '').lower()})")
             first = first_links.setdefault(id(thing), link)
             entries += [f"### {title}", *(describe(name, thing) if first == link else [f"The same as {first}."])]
