@@ -55,10 +55,11 @@ def describe(name: str, thing: object) -> list[str]:
     if not inspect.isclass(thing):
         return ["A type alias." if typing.get_origin(thing) else "A constant."]
     parts = [prose(thing)] if issubclass(thing, Exception) else [signature(name, thing), prose(thing)]
-    for attribute, member in vars(thing).items():
-        is_method = inspect.isfunction(member) or isinstance(member, classmethod | staticmethod)
-        if is_method and member.__name__ == attribute and (attribute == "__call__" or not attribute.startswith("_")):
-            parts += describe(f"{name}.{attribute}", getattr(thing, attribute))
+    for attribute in vars(thing):
+        if attribute == "__call__" or not attribute.startswith("_"):
+            method = getattr(thing, attribute)
+            if getattr(method, "__name__", None) == attribute:  # a field's default may be a function too
+                parts += describe(f"{name}.{attribute}", method)
     return parts
 
 
