@@ -16,6 +16,7 @@ MODULES = [
     "aiter_lite.distributed",
     "aiter_lite.integrations.transformers",
     "aiter_lite.integrations.vllm",
+    "aiter_lite.extend",
 ]
 INTRODUCTION = """# API reference
 
@@ -52,13 +53,12 @@ def describe(name: str, thing: object) -> list[str]:
         return [signature(name, thing), prose(thing)]
     if inspect.ismodule(thing):
         return [prose(thing)]
-    if not inspect.isclass(thing):
-        return ["A type alias." if typing.get_origin(thing) else "A constant."]
     parts = [prose(thing)] if issubclass(thing, Exception) else [signature(name, thing), prose(thing)]
     for attribute in vars(thing):
         if attribute == "__call__" or not attribute.startswith("_"):
             method = getattr(thing, attribute)
-            if getattr(method, "__name__", None) == attribute:  # a field's default may be a function too
+            # A field's default may be a function too. A method without a docstring is not promised.
+            if getattr(method, "__name__", None) == attribute and (method.__doc__ or attribute == "__call__"):
                 parts += describe(f"{name}.{attribute}", method)
     return parts
 
@@ -70,6 +70,9 @@ def reference() -> str:
         for name in module.__all__:
             thing, path = getattr(module, name), f"{module.__name__}.{name}"
             if any(f"{other}.".startswith(f"{path}.") for other in MODULES):
+                continue
+            if typing.get_origin(thing) or not (callable(thing) or inspect.ismodule(thing)):  # an alias or a constant
+                links.append(f"`{name}`")
                 continue
             title = path.removeprefix("aiter_lite.")
             links.append(link := f"[`{name}`](#{title.replace('.', '').lower()})")

@@ -72,10 +72,12 @@ class Args(Record):
         return self.leading.numel()
 
     def require(self, holds: bool, role: str, rule: str, got: str = "shape") -> None:
+        """Raises "<name> must <rule>, got <its shape, dtype or strides>" unless it holds."""
         if not holds:
             raise (TypeError if got == "dtype" else ValueError)(f"{{{role}.name}} must {rule}, got {{{role}.{got}}}")
 
     def check_dtype(self, role: str, *allowed: torch.dtype) -> None:
+        """It has one of them."""
         self.require(self.tensors[role].dtype in allowed, role, f"have dtype {arguments.either(allowed)}", "dtype")
 
     def check_dtype_of_input(self, role: str) -> None:
@@ -89,11 +91,13 @@ class Args(Record):
         self.require(self.tensors[role].shape in (flat, (*self.leading, *columns)), role, rule)
 
     def check_apart(self, role: str, but: str = "") -> None:
+        """It shares no byte with another tensor of the call."""
         for other, tensor in self.tensors.items():
             if other not in (role, but) and share_memory(self.tensors[role], tensor):
                 raise ValueError(f"{{{role}.name}} must have memory of its own, got that of {{{other}.name}}")
 
     def check_output_rows(self, role: str, columns: int) -> None:
+        """It has a contiguous row of its own for each of the input's."""
         self.check_per_row(role, "row", columns)
         if (output := self.tensors[role]).numel():
             self.check_apart(role)

@@ -1,4 +1,8 @@
-"""Checks of Python arguments, and the wording of the errors that native code raises about tensors."""
+"""Checks of Python arguments, and the wording of the errors that native code raises about tensors.
+
+`tensor`, `float_tensor`, `id_tensor`, `integer`, `finite`, `flag` and `one_of` take the name to blame and the value,
+and return it checked.
+"""
 
 import numbers
 import operator

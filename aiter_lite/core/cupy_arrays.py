@@ -1,4 +1,7 @@
-"""Runs an operator on CuPy arrays: they are viewed as tensors, and torch's current stream becomes CuPy's."""
+"""Runs an operator on CuPy arrays: they are viewed as tensors, and torch's current stream becomes CuPy's.
+
+A public function starts with `if is_array(x): return call(function, x, locals())`. A decorator would slow every call.
+"""
 
 import sys
 from collections.abc import Callable, Mapping

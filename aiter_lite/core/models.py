@@ -11,7 +11,7 @@ from aiter_lite.core import names, settings
 
 @dataclass(frozen=True)
 class Model:
-    """One entry of the table, whose header explains the fields. A dense model has no experts."""
+    """The header of configs/models.toml explains the fields. A dense model has no experts."""
 
     name: str
     num_experts: int = 0

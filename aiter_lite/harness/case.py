@@ -137,11 +137,8 @@ class Case(Record, abc.ABC):
 
     def called_with(self) -> dict[str, object]:
         """The run-time values, likewise."""
-        values = {name: getattr(self, field.name) for name, field in self.option_fields().items()}
-        size = next(iter(values))
-        return {name: values[name] for name in [*list(values)[1:], size]} | (
-            {"layout": self.layout} if self.hard else {}
-        )
+        size, *others = [(name, getattr(self, field.name)) for name, field in self.option_fields().items()]
+        return dict([*others, size] + [("layout", self.layout)] * self.hard)
 
 
 def edges(ranges: Iterable[list[int] | None], usual: int, most: int) -> list[int]:

@@ -84,7 +84,7 @@ def gate(  # type: ignore[misc]  # the overloads leave the options unlisted
     if return_logits is not False and arguments.flag("return_logits", return_logits):
         logits = empty_logits(hidden, columns, logits_dtype)
     signature = (logits_dtype, columns - shared, k, *fields, hidden.dtype, weight.dtype)
-    GATE.run(NAMES, signature, hidden, *routed, weight, linear_bias, logits, None)
+    GATE.run(NAMES, signature, hidden, *routed, weight, linear_bias, logits)
     return (weights, ids) if logits is None else (weights, ids, logits)
 
 

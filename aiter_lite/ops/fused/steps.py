@@ -21,8 +21,11 @@ _NOT_TENSORS = {type(None), bool, int, float}  # quicker to ask than isinstance
 
 
 def gate(key: Any, max_rows: int, one_launch: Module | None, route: Module) -> Module:
+    count = len(key.operator.args.declared()) - 1  # without the scratch memory, which a graph passes as None
+
     def run(*args: Any) -> None:
-        hidden, *routed, weight, linear_bias, logits = args = args[:-1]  # without the place of the scratch memory
+        args = args[:count]
+        hidden, weight = args[0], args[-3]
         columns, depth = weight.shape
         rows, weights = depth and hidden.numel() // depth, max(columns, MIN_COLUMNS) * depth
         if one_launch and 0 < rows * max(weights, TABLE_WEIGHTS) <= max_rows * TABLE_WEIGHTS:
@@ -30,6 +33,7 @@ def gate(key: Any, max_rows: int, one_launch: Module | None, route: Module) -> M
             if one_launch(*args, scratch):
                 return
         _check_together(key, args)
+        _, *routed, _, linear_bias, logits = args
         logits = empty_logits(hidden, columns, key.dtype) if logits is None else logits
         _project(hidden, weight, linear_bias, logits)
         try:

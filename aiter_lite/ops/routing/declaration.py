@@ -58,8 +58,8 @@ class RouteKey(Key):
     num_experts: Annotated[int, Option("routed experts", most=MAX_EXPERTS)]
     k: Annotated[int, Option("picks from each row, without shared experts", "topk")]
     score: Annotated[str, Option("(default: the operator's)", choices=SCORES, always=True)] = "softmax"
-    renormalize: Annotated[bool, Option("divide weights by their sum", always=True, sweep=(False, True))] = False
-    bias: Annotated[torch.dtype | None, Option("the bias's dtype, or none")] = None
+    renormalize: Annotated[bool, Option("(prebuild's default: both)", always=True, sweep=(False, True))] = False
+    bias: Annotated[torch.dtype | None, Option("its dtype, or none (default: fp32 for biased_grouped_topk)")] = None
     num_shared: Annotated[int, Option("also SGLang's fused ones", "num_shared_experts", 0, MAX_EXPERTS)] = 0
     num_groups: Annotated[int, Option("equal runs of experts", most=MAX_EXPERTS)] = 1
     topk_groups: Annotated[int, Option("groups to pick from")] = 1
