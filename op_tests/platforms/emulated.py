@@ -83,9 +83,11 @@ class Sources(jit.Spec):
     instantiate = render
 
 
-def pasted(text, replaced=()):
+def pasted(text, replaced=(), root=ROOT):
     """`text` with its headers, but for those that the emulator has replaced."""
-    return _inline_headers(f'#include "{FOLDER}/machine.h"\n{text}', "emulated", {"machine.h", *replaced})
+    return _inline_headers(
+        f'#include "{FOLDER}/machine.h"\n{text}', "emulated", {"machine.h", *replaced}, root / "kernels"
+    )
 
 
 @functools.cache
@@ -109,8 +111,10 @@ def load(shape, target, sanitized, edit):
     # AddressSanitizer guards a template's static variables, the shared ones, only if they have internal linkage.
     unit = f"namespace {{\n{includes}{device}}}\nconstexpr Entry ENTRIES[] = {{{''.join(entries)}}};"
     sources = {
-        "device": edit(pasted(unit, ["common/gpu_no_cluster.h"] * target.has_clusters)),
-        "launcher": pasted(spec.instantiate("launcher").replace(f"{backend}_launcher.h", f"{FOLDER}/launcher.h")),
+        "device": edit(pasted(unit, ["common/gpu_no_cluster.h"] * target.has_clusters, spec.root)),
+        "launcher": pasted(
+            spec.instantiate("launcher").replace(f"{backend}_launcher.h", f"{FOLDER}/launcher.h"), (), spec.root
+        ),
     }
     arch = f"wave{target.wave_size}{'-sanitized' * sanitized}"
     start_machine()
