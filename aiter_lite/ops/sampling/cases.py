@@ -49,7 +49,7 @@ class VocabCase(Case):
     tokens: Annotated[int, Option("rows of a vocabulary's logits", "batch")] = 1
     vocab: Annotated[int, Option("columns of those logits")] = VOCAB
     topk: Annotated[int, Option(least=0)] = 20
-    top_p: Annotated[float, Option("of sample and mask_logits; 1 for none")] = 0.9
+    top_p: Annotated[float, Option("of sample and mask_logits; 1 for none", most=1)] = 0.9
     per_row: Annotated[bool, Option("pass their options as tensors, not numbers")] = False
     path: dict[str, Any] | None = None  # a hard case's options. With none, each row has its own, from all of FILTERS
 
