@@ -129,11 +129,12 @@ def device_with_kernels(text: str) -> torch.device:
 
 
 def add_device(parser: argparse.ArgumentParser, parse: Callable[[str], torch.device]) -> None:
+    others = "; or any other device of torch" * (parse is any_device)
     parser.add_argument(
         "--device",
         type=parse,
         default="cuda" if torch.cuda.is_available() else "cpu",
-        help="cpu, cuda:N for a GPU of NVIDIA or AMD, or cuda for the first that has kernels (default: %(default)s)",
+        help=f"cpu; cuda:N for a GPU of NVIDIA or AMD; cuda for the first with kernels{others} (default: %(default)s)",
     )
 
 

@@ -37,6 +37,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     parsing.add_device(parser, parsing.any_device)
     add = parser.add_argument
     text = "the sizes to measure, as `most_rows` counts them; larger ones keep their kernels (default: a range)"
+    text += ". Fused operators always measure their own"
     add("--num-tokens", type=parsing.comma_list(parsing.count), metavar="T,...", help=text)
     sizes = {name: size for each in registry.operators() for name, size in each.tunables.timed_with.items()}
     # One that is also an option of some key has its flag already.

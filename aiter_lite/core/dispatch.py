@@ -21,7 +21,7 @@ BACKENDS = {"native": native, "torch": portable}  # by a row's `implementation`
 NEVER_FALL_BACK = ("cpu", "cuda", "meta")
 
 loaded: dict[object, Module] = {}  # by operator, device and signature
-_lent: dict[object, Module] = {}  # by operator
+_overrides: dict[object, Module] = {}  # by operator
 
 
 def target_for(device: torch.device, argument: str = "device") -> Target | None:
@@ -30,8 +30,8 @@ def target_for(device: torch.device, argument: str = "device") -> Target | None:
 
 
 def load(key: Key, device: torch.device, argument: str) -> Module:
-    if key.operator in _lent:
-        return _lent[key.operator]
+    if key.operator in _overrides:
+        return _overrides[key.operator]
     target = target_for(device, argument)
     implementation = capability.rows(key, target)[0].implementation if target else "torch"
     if device.type not in NEVER_FALL_BACK:
@@ -54,15 +54,15 @@ def record(key: Key, target: Target | None) -> None:
 
 
 @contextlib.contextmanager
-def lending(operator: object, module: Module) -> Iterator[None]:
+def overridden(operator: object, module: Module) -> Iterator[None]:
     """Meanwhile every call of the operator goes to that module, as `tune` needs."""
     global loaded
-    before, loaded, _lent[operator] = loaded, {}, module
+    before, loaded, _overrides[operator] = loaded, {}, module
     try:
         yield
     finally:
         loaded = before
-        del _lent[operator]
+        del _overrides[operator]
 
 
 @functools.cache

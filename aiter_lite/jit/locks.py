@@ -28,8 +28,7 @@ def locked(path: Path, wait: bool = True, keep_file: bool = False) -> Iterator[b
     """
     import filelock  # not at import, since a call that finds its module takes no lock
 
-    # A soft lock would outlive its process. A file that stays must open for its next user too.
-    lock = filelock.FileLock(path, fallback_to_soft=False, mode=0o666 if keep_file else -1)
+    lock = filelock.FileLock(path, fallback_to_soft=False)  # a soft lock would outlive its process
     try:
         is_ours = _acquire(lock, path, wait)
     except OSError:  # a file system without locks, or a folder that is not ours

@@ -19,8 +19,8 @@ from aiter_lite.core.choices import Choice
 from aiter_lite.core.target import Target, target_named
 from aiter_lite.harness import timing
 from aiter_lite.harness.tuning import modules
+from aiter_lite.harness.tuning.checker import Checker
 from aiter_lite.harness.tuning.crossover import Crossover
-from aiter_lite.harness.tuning.judge import Judge
 from aiter_lite.harness.tuning.search import Search
 from aiter_lite.jit import ffi, parallel
 from aiter_lite.ops.experts import declaration as experts
@@ -201,8 +201,8 @@ def pretend(monkeypatch):
         monkeypatch.setattr(modules, "load_all", lambda specs, *_: list(map(build, specs)))
         monkeypatch.setattr(timing, "device_us", device_us)
         monkeypatch.setattr(Search, "_timed", lambda self, size: (None, size))
-        monkeypatch.setattr(Judge, "__init__", lambda *_, **__: None)
-        monkeypatch.setattr(Judge, "failure", lambda *_: failure(Pretended.now.spec))
+        monkeypatch.setattr(Checker, "__init__", lambda *_, **__: None)
+        monkeypatch.setattr(Checker, "failure", lambda *_: failure(Pretended.now.spec))
         monkeypatch.setattr(tune, "target_of", lambda *_: HOPPER)
 
     return pretend
@@ -357,7 +357,7 @@ def test_every_router_of_a_sweep_can_be_called():
     search = Search(ROUTE.case("route", key), HOPPER, torch.device("cpu"), None)
     call, inputs = search._timed(3)
     assert call(inputs[0])[1].shape == (3, 2)
-    assert Judge(search._hard_cases()[0]).failure(torch.device("cpu")) is None
+    assert Checker(search._hard_cases()[0]).failure(torch.device("cpu")) is None
 
 
 @needs_gpu

@@ -13,7 +13,7 @@ from pathlib import Path
 
 import pytest
 from cache_support import ANSWER, CALL, CPU, SPEC, command, entries, snapshot, stalled_builder
-from support import checked, fork_python, output_of, randn, refuses
+from support import checked, output_of, randn, refuses, start_python
 
 import aiter_lite
 from aiter_lite import BuildError, jit
@@ -122,7 +122,7 @@ def test_prebuild_does_not_publish_what_cannot_load(cache, monkeypatch, source, 
 
 def test_a_loaded_module_does_not_depend_on_its_file(published):
     script = f"{CALL}; open({str(published.library)!r}, 'w').close(); {CALL}"
-    assert output_of(fork_python("-c", script)) == ANSWER * 2
+    assert output_of(start_python("-c", script)) == ANSWER * 2  # not forked, which would skip a crash at exit
 
 
 @pytest.mark.parametrize("exists", [True, False])

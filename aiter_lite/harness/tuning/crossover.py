@@ -14,7 +14,7 @@ from aiter_lite.core.errors import BuildError
 from aiter_lite.core.target import Target
 from aiter_lite.core.tuned import Steps
 from aiter_lite.harness.case import Case
-from aiter_lite.harness.tuning.judge import Judge
+from aiter_lite.harness.tuning.checker import Checker
 from aiter_lite.harness.tuning.modules import Module
 from aiter_lite.harness.tuning.search import SAME, WINS, Search, Span
 
@@ -48,7 +48,7 @@ class Crossover(Search):
         self._old = self._plan(old, self._most())
         ways = {FUSED: self._plan(whole, self._limit), APART: self._plan(whole, 0)}
         sizes = [self.spans[-1].most]
-        if not all(self._passes(str(way), module, self._judges_of(sizes)) for way, module in ways.items()):
+        if not all(self._passes(str(way), module, self._checkers_of(sizes)) for way, module in ways.items()):
             return False
 
         def other_way_wins(span: Span) -> bool:
@@ -71,15 +71,15 @@ class Crossover(Search):
 
     def _is_right(self, new: Module, changed: list[Span]) -> bool:
         tokens = self._tokens(self._most())
-        return self._passes("the chosen rows", new, self._judges_of([tokens or 1, tokens + 1]))
+        return self._passes("the chosen rows", new, self._checkers_of([tokens or 1, tokens + 1]))
 
     def _give_up(self, spans: list[Span]) -> bool:
         """All or none, since there is one crossover."""
         return super()._give_up(self.spans if spans else [])
 
-    def _judges_of(self, sizes: list[int]) -> list[Judge]:
+    def _checkers_of(self, sizes: list[int]) -> list[Checker]:
         """New ones, which ask the reference: a GEMM does not round as `gate` does."""
-        return [Judge(self._hard(size)) for size in [1, *sizes]]
+        return [Checker(self._hard(size)) for size in [1, *sizes]]
 
     def _most(self) -> int:
         """The `most_rows` of what is chosen so far."""

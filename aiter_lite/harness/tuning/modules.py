@@ -1,4 +1,4 @@
-"""Modules that are on trial: built outside the cache, told which of their rows to launch, and lent to an operator."""
+"""Modules that are on trial: built outside the cache, told which of their rows to launch, and run as an operator."""
 
 import contextlib
 import ctypes
@@ -41,7 +41,7 @@ class Module(NamedTuple):
         """Meanwhile, every call of the operator comes here."""
         if self.forced:
             self.library.force(self.forced)
-        return dispatch.lending(operator, self.run)
+        return dispatch.overridden(operator, self.run)
 
 
 def load_all(specs: list[jit.Spec], folder: Path, jobs: int) -> list[Module | BuildError]:

@@ -15,7 +15,7 @@ from aiter_lite.core.target import Target
 from aiter_lite.core.tuned import Steps
 from aiter_lite.harness import timing
 from aiter_lite.harness.case import Case
-from aiter_lite.harness.tuning.judge import Judge
+from aiter_lite.harness.tuning.checker import Checker
 from aiter_lite.harness.tuning.modules import Forceable, Module
 
 Timed = tuple[timing.Call, list[torch.Tensor]]  # with the inputs that it cycles through
@@ -24,7 +24,7 @@ Timed = tuple[timing.Call, list[torch.Tensor]]  # with the inputs that it cycles
 WINS = 0.98
 WINS_AS_A_NEW_KERNEL = 0.95  # which adds to every build, and to the size of a prebuild
 SAME = 1.01
-HOPELESS = 1.4  # no other threads or pdl will make up for this
+TOO_SLOW = 1.4  # no other threads or pdl will make up for this
 FINALISTS, ROUNDS = 3, 2
 
 
@@ -71,10 +71,10 @@ class Search:
 
     def choose(self, old: Module | BuildError, built: list[Module | BuildError]) -> bool:
         """Takes the modules of `spec` and `candidate_specs`. Returns False if the current one is itself wrong."""
-        self._judges = list(map(Judge, self._hard_cases()[:3]))
+        self._checkers = list(map(Checker, self._hard_cases()[:3]))
         if isinstance(old, BuildError):
             return self._fail("the current rows", old)
-        if not self._passes("the current rows", old, self._judges):
+        if not self._passes("the current rows", old, self._checkers):
             return False
         self._old, right = old, {}
         for group, module in zip(self._groups(), built, strict=True):
@@ -83,7 +83,7 @@ class Search:
                 continue
             for number, choice in enumerate(group):
                 forced = module._replace(forced=len(group) - number)
-                if self._passes(str(choice), forced, self._judges[:1]):
+                if self._passes(str(choice), forced, self._checkers[:1]):
                     right[choice] = forced
         previous = None
         for span in self.spans:
@@ -134,7 +134,7 @@ class Search:
         firsts: dict[object, float] = {}
         for choice, module in right.items():
             family = choice.kernel, choice.lanes, choice.cluster
-            if choice != span.current and firsts.get(family, 0) < before * HOPELESS:
+            if choice != span.current and firsts.get(family, 0) < before * TOO_SLOW:
                 times[choice] = self._time(module, timed)
                 firsts.setdefault(family, times[choice])
         faster = [choice for choice in times if times[choice] < before * bars[choice]]
@@ -151,15 +151,15 @@ class Search:
 
     def _is_right(self, new: Module, changed: list[Span]) -> bool:
         """Large batches only repeat the hard rows, for which the old module has passed the reference."""
-        sized = (Judge(self._hard(span.most), trusted=True) for span in changed)
-        return self._passes("the chosen rows", new, self._judges) and all(
-            self._passes("the current rows", self._old, [judge]) and self._passes("the chosen rows", new, [judge])
-            for judge in sized
+        sized = (Checker(self._hard(span.most), trusted=True) for span in changed)
+        return self._passes("the chosen rows", new, self._checkers) and all(
+            self._passes("the current rows", self._old, [checker]) and self._passes("the chosen rows", new, [checker])
+            for checker in sized
         )
 
-    def _passes(self, name: str, module: Module, judges: list[Judge]) -> bool:
+    def _passes(self, name: str, module: Module, checkers: list[Checker]) -> bool:
         with module.serving(self.key.operator):
-            error = next(filter(None, (judge.failure(self.device) for judge in judges)), None)
+            error = next(filter(None, (checker.failure(self.device) for checker in checkers)), None)
         return not error or self._fail(name, error)
 
     def _fail(self, name: str, error: object) -> bool:

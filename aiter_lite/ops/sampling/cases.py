@@ -21,14 +21,14 @@ from aiter_lite.ops.sampling.declaration import TOPK, VocabKey
 from aiter_lite.ops.sampling.options import MAX_COLUMNS, Options, count_columns
 
 HARD_BATCH = 48  # all of hard_rows
-HARD_VOCAB = 33000  # enough for the largest cluster, and for more chunks than a shortlist holds
+HARD_VOCAB = 33000  # enough for the largest cluster, and for more chunks than the list of candidates holds
 SHORT_VOCAB, VOCAB = 1001, 151936
 SEED, OFFSET = 7, 2**40 + 3
 FILTERING = ("sample", "mask_logits")
 STANDARD_SHAPES = [(1, 151936, 20), (15, 155136, 50), (120, 151936, 20)]  # batch, vocabulary, k
 LOGITS_CHECKED_AT_ONCE = 2**22  # the float64 reference needs some 100 bytes for each
 
-# What takes each of a GPU's paths: a few candidates, a full shortlist, more than one holds, and the histograms.
+# What takes each of a GPU's paths: a few candidates, a full list of them, more than it holds, and the histograms.
 FILTERS: list[dict[str, Any]] = [
     {"top_k": 40, "top_p": 0.9},
     {"top_k": 700},

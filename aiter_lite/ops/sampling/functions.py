@@ -23,7 +23,7 @@ _TOPK_NAMES = {"logits": "x"}
 SAMPLE_NAMES = {"ids": "out[0]", "values": "out[1]"}
 _MASK_NAMES = {"values": "out"}
 # Made once, since each would cost a few percent of a call.
-_AFTER_TOP_K, _REPORTS = Options()[2:], (Report.LOGPROB.value, Report.RAW_LOGPROB.value)
+_AFTER_TOP_K, _LOGPROB, _RAW_LOGPROB = Options()[2:], Report.LOGPROB.value, Report.RAW_LOGPROB.value
 
 
 def topk(x: Tensor, k: int, *, largest: bool = True) -> tuple[Tensor, Tensor]:
@@ -79,7 +79,7 @@ def sample(
     raw = raw_logprobs is not False and arguments.flag("raw_logprobs", raw_logprobs)
     temperature, top_k, top_p, min_p, seed, offset = draw_options(temperature, top_k, top_p, min_p, seed, offset)
     options = (temperature, top_k, top_p, min_p, seed, offset, entropy(generator, logits.device, temperature, seed))
-    SAMPLE.run(SAMPLE_NAMES, (logits.dtype,), logits, logprobs, tokens, *options, _REPORTS[raw])
+    SAMPLE.run(SAMPLE_NAMES, (logits.dtype,), logits, logprobs, tokens, *options, _RAW_LOGPROB if raw else _LOGPROB)
     return tokens, logprobs
 
 

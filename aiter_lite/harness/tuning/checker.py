@@ -10,7 +10,7 @@ from aiter_lite.harness.compare import require_equal
 from aiter_lite.harness.trial import Trial
 
 
-class Judge:
+class Checker:
     """A Case whose first outputs go to the reference, unless they are `trusted`. Later ones must equal those."""
 
     def __init__(self, case: Case, trusted: bool = False) -> None:
