@@ -30,7 +30,8 @@ class Ranks:
         self.size, self.pipes, self.processes = size, [], []
         for rank in range(size):
             ours, theirs = CONTEXT.Pipe()
-            process = CONTEXT.Process(target=_serve, args=(theirs, backend, str(store), rank, size), daemon=True)
+            arguments = theirs, backend, str(store), rank, size, os.environ | LOOPBACK
+            process = CONTEXT.Process(target=_serve, args=arguments, daemon=True)
             process.start()
             theirs.close()
             self.pipes.append(ours)
@@ -72,8 +73,9 @@ class Ranks:
         return call
 
 
-def _serve(pipe, backend, store, rank, size):
-    os.environ.update(LOOPBACK)
+def _serve(pipe, backend, store, rank, size, environment):
+    os.environ.clear()  # the fork server has the variables of whichever test started it
+    os.environ.update(environment)
     torch.set_num_threads(1)
     timeout = datetime.timedelta(seconds=PATIENCE)
     dist.init_process_group(backend, store=dist.FileStore(store, size), rank=rank, world_size=size, timeout=timeout)

@@ -2,7 +2,6 @@
 
 import argparse
 import json
-import os
 import shlex
 import sys
 import tempfile
@@ -85,18 +84,10 @@ def _show_saved(flags: argparse.Namespace) -> int:
 
 
 def _chart_path(text: str) -> Path:
-    """Tried now, since measuring takes minutes."""
-    typed = parsing.path(text)
-    path = Path(os.path.realpath(typed))  # a link stays one
-    try:
-        if not typed.name.lower().endswith(".svg"):
-            raise ValueError("its name must end in .svg")
-        if path.exists() and not (path.is_file() and os.access(path, os.W_OK)):
-            raise ValueError("it is not a writable file")
-        tempfile.TemporaryFile(dir=path.parent).close()
-    except (OSError, ValueError) as error:
-        raise argparse.ArgumentTypeError(f"cannot write {text}: {getattr(error, 'strerror', error)}") from error
-    return path
+    path = parsing.path(text)
+    if not path.name.lower().endswith(".svg") or not path.parent.is_dir():
+        raise argparse.ArgumentTypeError(f"cannot write {text}: it must end in .svg, and be in a folder that exists")
+    return path.resolve()  # a link stays one
 
 
 def _write(path: Path, text: str) -> None:

@@ -161,17 +161,25 @@ def test_the_versions_of_the_peers_that_ran_are_kept(monkeypatch):
 @pytest.mark.parametrize(
     ("name", "message"),
     [
-        ("absent/a.svg", "No such file or directory"),
-        ("run.json/a.svg", "Not a directory"),
-        ("folder.svg", "not a writable file"),
+        ("absent/a.svg", "be in a folder that exists"),
+        ("run.json/a.svg", "be in a folder that exists"),
         ("run.json", "must end in .svg"),
-        ("a" * 300 + ".svg", "File name too long"),
     ],
 )
-def test_an_unwritable_chart_is_refused_before_measuring(saved, monkeypatch, name, message):
+def test_a_charts_name_and_folder_are_checked_before_measuring(saved, monkeypatch, name, message):
     monkeypatch.delattr(measure, "check_and_time")
-    (saved.parent / "folder.svg").mkdir()
     assert message in error_of("--chart", saved.parent / name)
+
+
+@pytest.mark.parametrize(
+    ("name", "cause"), [("folder.svg", "Is a directory"), ("a" * 300 + ".svg", "File name too long")]
+)
+def test_an_unwritable_chart_leaves_the_tables(tmp_path, capsys, name, cause):
+    (tmp_path / "folder.svg").mkdir()
+    assert cli.main(["bench", *SMALL, "--op", "topk_softmax", "--quick", "--chart", str(tmp_path / name)]) == 1
+    printed = capsys.readouterr()
+    assert "Device time" in printed.out
+    assert f"cannot write {tmp_path / name}: {cause}" in printed.err
 
 
 def test_a_full_disk_leaves_the_old_chart(saved, capsys, monkeypatch):
