@@ -17,7 +17,7 @@ from aiter_lite.core import settings
 from aiter_lite.core.key import Key
 from aiter_lite.core.target import Target, target_of
 from aiter_lite.harness import floor, timing
-from aiter_lite.harness.case import Case, Makers
+from aiter_lite.harness.case import Case, Makers, Tensors
 from aiter_lite.harness.floor import Floor
 from aiter_lite.harness.timing import Call
 
@@ -43,7 +43,10 @@ class Result:
 
 def calls_of(case: Case, device: torch.device) -> dict[str, Call]:
     """Ours, and its rivals that are not peers."""
-    inputs, outputs = case.inputs(device), case.outputs(device)
+    return _calls_on(case, case.inputs(device), case.outputs(device))
+
+
+def _calls_on(case: Case, inputs: Tensors, outputs: list[Tensor]) -> dict[str, Call]:
     return {"aiter_lite": case.bind(inputs, outputs), **case.rivals(inputs, outputs)}
 
 
@@ -52,7 +55,7 @@ def check_and_time(case: Case, device: torch.device, *, peers: bool, thorough: b
     cycled, inputs, outputs = case.cycled(device), case.inputs(device), case.outputs(device)
     # Real inputs differ in their ties, so each is checked.
     result = Result(case, _mismatch(case, device, 1 if case.logits is None else len(cycled)))
-    calls, bytes_moved = calls_of(case, device), case.bytes_moved(inputs, outputs)
+    calls, bytes_moved = _calls_on(case, inputs, outputs), case.bytes_moved(inputs, outputs)
     if peers:
         calls |= _peers(case.peers(inputs, outputs), cycled[0], result.peers_not_run)
     if thorough and not settings.is_frozen():
