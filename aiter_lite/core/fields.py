@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import typing
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from types import UnionType
 from typing import Annotated, Any, NamedTuple, Self, dataclass_transform
 
@@ -82,6 +82,11 @@ class Record:
     def option_fields(cls) -> dict[str, Field]:
         """By the names of their flags."""
         return {field.option.name or name: field for name, field in cls.fields().items() if field.option}
+
+    @classmethod
+    def spelt(cls, spell: Callable[[str], str]) -> Names:
+        """What errors call each option, such as its flag."""
+        return {field.name: spell(name) for name, field in cls.option_fields().items()}
 
     @classmethod
     def of(cls, values: Mapping[str, Any]) -> Self:

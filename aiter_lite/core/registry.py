@@ -88,8 +88,7 @@ def parse(options: Mapping[str, Any], spell: Callable[[str], str] = '"{}"'.forma
 def key_of(op: str, values: Mapping[str, Any], spell: Callable[[str], str]) -> "Key":
     """`parse`, for values that are in their own types."""
     operator, alias = aliases(installed=False)[op]
-    spelt = {field.name: spell(name) for name, field in operator.key.option_fields().items()}
-    return operator.key.parse({**alias.defaults, **values}, spelt)
+    return operator.key.parse({**alias.defaults, **values}, operator.key.spelt(spell))
 
 
 @functools.cache

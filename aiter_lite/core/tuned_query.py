@@ -35,9 +35,7 @@ def subject(arch: str, query: dict[str, Any]) -> Subject:
         raise ValueError(f'a query of {table} has no "{unknown[0]}", only {", ".join(["module", *fields])}')
     values = {n: fields[n].parse(f'"{n}"', _whole(value)) for n, value in query.items() if n in fields}
     try:
-        return target.arch, _stored(
-            table, kinds[table].of(values).checked({f.name: f'"{n}"' for n, f in fields.items()})
-        )
+        return target.arch, _stored(table, kinds[table].of(values).checked(kinds[table].spelt('"{}"'.format)))
     except TypeError as error:
         raise ValueError(str(error)) from error
 

@@ -112,7 +112,7 @@ class Case(Record, abc.ABC):
 
     def check_limits(self) -> None:
         """Raises ValueError for a size that cannot be timed, which `bench` refuses."""
-        flags = {field.name: names.flag(name) for name, field in self.option_fields().items()}
+        flags = self.spelt(names.flag)
         for name, most in self.limits():
             arguments.integer(flags[name], getattr(self, name), 1, most, f" for {self.op} with these sizes")
         self.checked(flags)
