@@ -20,7 +20,10 @@ from aiter_lite.core.errors import BuildError
 from aiter_lite.ops.experts.functions import moe_align, moe_sum
 from aiter_lite.ops.fused.functions import gate, route_and_align
 from aiter_lite.ops.routing.functions import Router, route
-from aiter_lite.ops.sampling.functions import mask_logits, sample, top_k_sampling, topk
+from aiter_lite.ops.sampling.edits import LogitBias, Penalties, pack_tokens
+from aiter_lite.ops.sampling.functions import mask_logits, sample, sampling_probs, top_k_sampling
+from aiter_lite.ops.sampling.ranking import token_logprobs, topk
+from aiter_lite.ops.sampling.speculative import verify
 
 if typing.TYPE_CHECKING:
     __version__: str
@@ -35,6 +38,8 @@ else:
 
 __all__ = [
     "BuildError",
+    "LogitBias",
+    "Penalties",
     "Router",
     "biased_grouped_topk",
     "biased_grouped_topk_hip",
@@ -48,9 +53,12 @@ __all__ = [
     "moe_align",
     "moe_fused_gate",
     "moe_sum",
+    "pack_tokens",
     "route",
     "route_and_align",
     "sample",
+    "sampling_probs",
+    "token_logprobs",
     "top_k_sampling",
     "topk",
     "topk_gating",
@@ -58,4 +66,5 @@ __all__ = [
     "topk_softmax",
     "topk_softmax_asm",
     "topk_softplus",
+    "verify",
 ]

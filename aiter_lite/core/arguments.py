@@ -78,6 +78,10 @@ def parts(name: str, value: Any, names: Sequence[str]) -> Sequence[Any]:
     raise TypeError(f"{name} must be a ({', '.join(names)}) {kind}, got {type(value).__name__}{length}")
 
 
+def output_tensors(out: object, names: Sequence[str]) -> list[Tensor]:
+    return [tensor(f"out[{place}]", part) for place, part in enumerate(parts("out", out, names))]
+
+
 def integer(name: str, value: Any, least: int, most: int, limit: str = "") -> int:
     if type(value) is int and least <= value <= most:
         return value

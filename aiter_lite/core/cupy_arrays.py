@@ -39,6 +39,8 @@ def call(operator: Callable[..., Any], first: Any, given: Mapping[str, Any], has
     cupy, originals = sys.modules["cupy"], {}
 
     def view(name: str, value: Any) -> Any:
+        if isinstance(value, tuple) and hasattr(value, "_fields"):
+            return type(value)(*(view(f"{name}.{field}", getattr(value, field)) for field in value._fields))
         if type(value) in (tuple, list):
             return tuple(view(f"{name}[{place}]", part) for place, part in enumerate(value))
         originals[id(tensor := as_tensor(name, value))] = value

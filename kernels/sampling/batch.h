@@ -1,44 +1,104 @@
-// What the kernels of topk, sample and mask_logits are given.
+// What the kernels of the vocabulary's operators are given.
 #pragma once
 #include "common/rows.h"
 
 namespace sampling {
 
-enum class Operator { topk, sample, mask_logits };
+enum class Operator { topk, token_logprobs, sample, verify, mask_logits, sampling_probs };
+
+// Whose order of edits and filters to follow.
+enum class Order { transformers, vllm, sglang };
 
 // What `sample` gives beside the token.
 enum class Report { logprob, raw_logprob, probability };
 
-// A number, or a tensor with one for each row.
+// A number, or a tensor with one for each row or slot.
 struct Option {
   enum Type { float64, float32, float16, bfloat16, int64, int32 };
   Rows values;
-  u64 number;
+  u64 number;  // which also stands in where the index is negative
   Type type;
 
-  INLINE u64 bits(u32 row) const {
-    if (!values.data) return number;
-    if (type == float64 || type == int64) return *reinterpret_cast<const u64*>(values[row]);
-    if (type == float32 || type == int32) return *reinterpret_cast<const u32*>(values[row]);
-    return *reinterpret_cast<const u16*>(values[row]);
+  INLINE u64 bits(i64 index) const {
+    if (!values.data || index < 0) return number;
+    const char* address = values.data + index * values.stride;
+    if (type == float64 || type == int64) return *reinterpret_cast<const u64*>(address);
+    if (type == float32 || type == int32) return *reinterpret_cast<const u32*>(address);
+    return *reinterpret_cast<const u16*>(address);
+  }
+  INLINE i64 integer_of(u64 bits) const { return type == int32 ? int(bits) : i64(bits); }
+  INLINE i64 integer(i64 index) const { return integer_of(bits(index)); }
+};
+
+// ENTROPY is one number from the caller's generator, which stands in for a negative seed. token_logprobs has its
+// token in place of a seed. Only a module with edits reads those from PLAIN_OPTIONS on.
+enum {
+  TEMPERATURE, TOP_K, TOP_P, MIN_P, SEED, TOKEN = SEED, ENTROPY, OFFSET, PLAIN_OPTIONS,
+  MASK_ROW = PLAIN_OPTIONS, BIAS_LENGTH, BIAS_START, REPETITION, FREQUENCY, PRESENCE, OPTIONS
+};
+
+// Says which entry of some tensors a row takes. Without `values`, its own.
+struct Index {
+  Option values;
+  i64 count;  // of the entries
+
+  INLINE bool is_given() const { return values.values.data; }
+  INLINE i64 checked(i64 entry) const { return u64(entry) < u64(count) ? entry : -1; }
+  INLINE i64 of(i64 row) const { return is_given() ? checked(values.integer(row)) : row; }
+};
+
+// A tensor of two dimensions, with strides in bytes. Its data is null if it was not passed, or has no elements.
+struct Matrix {
+  char* data;
+  i64 stride, step, columns;
+  bool wide;  // whether its items have 64 bits
+
+  INLINE char* at(i64 row, i64 column = 0) const { return data + row * stride + column * step; }
+  INLINE int id(i64 row, i64 column, int count) const { return load_id(at(row, column), wide, count); }
+  INLINE void store_id(i64 row, i64 column, i64 id) const {
+    if (wide) *reinterpret_cast<i64*>(at(row, column)) = id;
+    else *reinterpret_cast<int*>(at(row, column)) = id;
   }
 };
 
-// ENTROPY is one number from the caller's generator, which stands in for a negative seed.
-enum { TEMPERATURE, TOP_K, TOP_P, MIN_P, SEED, OFFSET, ENTROPY, OPTIONS };
+constexpr int MAX_BIASES = 1024, MAX_DRAFTS = 256;
+
+struct EditTensors {
+  Matrix bitmask, bias_ids, bias_values, counts, prompt_mask;
+  i64 bitmasks;  // which is 0 without a bitmask
+  Index penalty_rows;
+};
+
+// Request r has `count` + 1 rows, from number r * (count + 1) of a Batch on. They lie `logit_stride` apart.
+struct Drafts {
+  Matrix tokens;  // in flat inputs there is one row, and a request's drafts begin after its start
+  Matrix probs;   // the first draft's of each request
+  i64 logit_stride, prob_stride;
+  Option starts;  // of flat inputs
+  i64 flat_rows;
+  int count;
+  bool has_probs;
+  bool has_own_offsets;  // one for each flat row
+};
 
 struct Batch {
   Rows logits;
-  Rows values, ids;  // topk's results; the logprobs and tokens; or the masked logits alone
-  i64 logit_step, value_step;  // from one column to the next
-  i64 first_row, row_step;     // where the rows lie among all the call's
+  i64 logit_step;           // from one column to the next
+  i64 first_row, row_step;  // where the rows, or verify's requests, lie among all the call's
   u32 rows;
   int columns;
   int part_shift;  // on a GPU, 2^part_shift clusters share the ranks of a row's topk
-  Option options[OPTIONS];
+  Order order;
   Report report;
   bool negate;         // rank the smallest first
   bool release_early;  // let the next kernel start at once
+
+  // `values` holds topk's values, the logprobs, verify's counts, the masked logits or the probabilities.
+  Matrix values, ids, ranks;
+  Index slots;
+  Option options[OPTIONS];
+  EditTensors edits;
+  Drafts drafts;
 };
 
 constexpr int THREADS = 512;  // of a GPU block

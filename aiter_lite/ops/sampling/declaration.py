@@ -1,17 +1,21 @@
-"""The keys, arguments and declarations of the vocabulary's operators. Its size and k are run-time values."""
+"""The keys and declarations of the vocabulary's operators. Its size and k are run-time values."""
 
-import torch
-from torch import Tensor
+from collections.abc import Callable
+from typing import Annotated
 
 from aiter_lite.core import arguments
-from aiter_lite.core.args import Args, Out
+from aiter_lite.core.args import Args
 from aiter_lite.core.choices import Choice, Tunables
-from aiter_lite.core.fields import Dtype, Names
+from aiter_lite.core.fields import Dtype, Names, Option, Record
 from aiter_lite.core.key import Key
 from aiter_lite.core.names import dtype_name
 from aiter_lite.core.operator import Alias, Operator, Values
-from aiter_lite.core.overlap import overlaps_itself
-from aiter_lite.ops.sampling.options import OPTION_DTYPES, count_columns
+from aiter_lite.ops.sampling.args import LogprobArgs, SampleArgs, TopkArgs, VerifyArgs
+from aiter_lite.ops.sampling.options import count_columns
+
+
+class VocabQuery(Record):
+    dtype: Dtype
 
 
 class VocabKey(Key):
@@ -25,102 +29,95 @@ class VocabKey(Key):
     def label(self) -> str:
         return f"{self.operator.name}-{dtype_name(self.dtype)}"
 
+    def query(self) -> Record:
+        return VocabQuery(self.dtype)
+
     def constants(self) -> dict[str, object]:
-        return super().constants() | {"kernel_name": f"vocab_{self.operator.name}"}
+        return {"edits": False} | super().constants() | {"kernel_name": f"vocab_{self.operator.name}"}
+
+
+class EditableKey(VocabKey):
+    edits: Annotated[bool, Option("for calls with a bitmask, a logit_bias or penalties")] = False
+
+    @property
+    def label(self) -> str:
+        return super().label + "-edits" * self.edits
 
 
 class TopkKey(VocabKey): ...
 
 
-class SampleKey(VocabKey): ...
+class LogprobKey(VocabKey): ...
 
 
 class MaskKey(VocabKey): ...
 
 
-class VocabArgs(Args):
-    logits: Tensor
-    values: Out
-    ids: Out | None
-    temperature: float | Tensor
-    top_k: int | Tensor
-    top_p: float | Tensor
-    min_p: float | Tensor
-    seed: int | Tensor
-    offset: int | Tensor
-    entropy: int | Tensor
-    variant: int  # whether topk ranks the smallest first, or sample's Report
+class SampleKey(EditableKey): ...
 
-    def check(self, key: VocabKey) -> None:
-        super().check(key)
-        for role, dtypes in OPTION_DTYPES.items():
-            if role in self.tensors:
-                self.check_dtype(role, *dtypes)
-                self.check_per_row(role, "value")
-        if isinstance(key, SampleKey):
-            self.check_dtype("ids", torch.int64)
-            self.check_per_row("ids", "token")
-            self.check_dtype("values", torch.float32)
-            self.check_per_row("values", "value")
-            self._check_writable("values")
-            self._check_writable("ids")
-        elif isinstance(key, MaskKey):
-            self.check_dtype_of_input("values")
-            self.check_per_row("values", "row", self.logits.shape[-1])
-            layout, own = ((t.storage_offset(), t.shape, t.squeeze().stride()) for t in (self.logits, self.values))
-            self._check_writable("values", but="logits" if own == layout else "")
 
-    def _check_writable(self, role: str, but: str = "") -> None:
-        if self.rows:
-            self.check_apart(role, but)
-            self.require(not overlaps_itself(self.tensors[role]), role, "have elements that do not overlap", "strides")
+class ProbsKey(EditableKey): ...
+
+
+class VerifyKey(EditableKey): ...
 
 
 def _guard(names: Names, signature: Values, values: Values) -> Values:
     count_columns(names.get("logits", "logits"), values[0])
-    return (values[0].dtype,)
+    return (values[0].dtype, *signature[1:])
 
 
-def _guard_topk(names: Names, signature: Values, values: Values) -> Values:
-    """Its module trusts the outputs, which `topk` makes."""
-    args, name = VocabArgs.of_call(values), names.get("logits", "logits")
-    k = arguments.integer("k", args.top_k, 1, count_columns(name, args.logits), f" (the last dimension of {name})")
-    for output, dtype in ((values[1], args.logits.dtype), (values[2], torch.int64)):
-        if (output.shape, output.dtype) != ((*args.leading, k), dtype):
-            raise ValueError(
-                f"{name} must have the rows and dtype that this graph was traced with, got shape "
-                f"{list(args.logits.shape)} in {args.logits.dtype} for results {list(output.shape)} in {output.dtype}"
-            )
-    return (args.logits.dtype,)
+def _guard_ranks(name: str, least: int, args: type[TopkArgs | LogprobArgs]) -> Callable[..., Values]:
+    def guard(names: Names, signature: Values, values: Values) -> Values:
+        logits = names.get("logits", "logits")
+        most, limit = count_columns(logits, values[0]), f" (the last dimension of {logits})"
+        arguments.integer(name, args.of_call(values).top_k, least, most, limit)
+        return (values[0].dtype,)
+
+    return guard
 
 
-# The three share their kernels' rows, and `sample` stands for all when they are tuned.
+# All share their kernels' rows, and `sample` stands for them when they are tuned.
 _TUNABLES = Tunables(
     [4, 15, 30, 66, 132, 264],
     lambda *_: [Choice("chunks", cluster=cluster) for cluster in (1, 2, 4, 8)],
     timed_with={"vocab": 151936},
     for_model=lambda model: map(SampleKey, reversed(model.dtypes)),
-    representative=lambda keys: max(keys, key=lambda key: isinstance(key, SampleKey)),
+    representative=lambda keys: max(keys, key=lambda key: key == SampleKey(key.dtype)),
 )
 
 
-def _declare(name: str, key: type[VocabKey], *aliases: Alias, masks: bool = False) -> Operator:
+def _declare(
+    name: str,
+    key: type[VocabKey],
+    args: type[Args],
+    *aliases: Alias,
+    guard: Callable[..., Values] = _guard,
+    for_models: bool = True,
+) -> Operator:
     return Operator(
         name=name,
         family="sampling",
         table="module_sample",
         key=key,
-        args=VocabArgs,
-        guard=_guard_topk if key is TopkKey else _guard,
+        query=VocabQuery,
+        args=args,
+        guard=guard,
         portable=f"aiter_lite.ops.sampling.portable:{name}",
         cases="aiter_lite.ops.sampling.cases:VocabCase",
-        for_model=lambda model: map(key, model.dtypes),
+        for_model=lambda model: map(key, model.dtypes if for_models else []),
         tunables=_TUNABLES,
         aliases=list(aliases),
-        masks=masks,
+        masks=key is MaskKey,
     )
 
 
-TOPK = _declare("topk", TopkKey)
-SAMPLE = _declare("sample", SampleKey, Alias("top_k_sampling"))
-MASK_LOGITS = _declare("mask_logits", MaskKey, masks=True)
+TOPK = _declare("topk", TopkKey, TopkArgs, guard=_guard_ranks("k", 1, TopkArgs))
+SAMPLE = _declare("sample", SampleKey, SampleArgs, Alias("top_k_sampling", takes=()))
+MASK_LOGITS = _declare("mask_logits", MaskKey, SampleArgs)
+# A model's prebuild holds what the engines' plugins call, and they do not call these.
+SAMPLING_PROBS = _declare("sampling_probs", ProbsKey, SampleArgs, for_models=False)
+TOKEN_LOGPROBS = _declare(
+    "token_logprobs", LogprobKey, LogprobArgs, guard=_guard_ranks("n", 0, LogprobArgs), for_models=False
+)
+VERIFY = _declare("verify", VerifyKey, VerifyArgs, for_models=False)

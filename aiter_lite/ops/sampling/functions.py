@@ -1,107 +1,139 @@
-"""`topk`, `sample`, `mask_logits` and `top_k_sampling`."""
+"""`sample`, and the functions that share its filters: `sampling_probs`, `mask_logits` and `top_k_sampling`."""
 
 import math
 import numbers
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from aiter_lite.core import arguments, cupy_arrays
 from aiter_lite.core.arguments import LARGEST_INT64
-from aiter_lite.ops.sampling.declaration import MASK_LOGITS, SAMPLE, TOPK
-from aiter_lite.ops.sampling.options import (
-    Options,
-    Report,
-    count_columns,
-    draw_options,
-    entropy,
-    integer_option,
-    real_option,
-)
+from aiter_lite.ops.sampling.declaration import MASK_LOGITS, SAMPLE, SAMPLING_PROBS
+from aiter_lite.ops.sampling.edits import EDIT_NAMES, Edits, LogitBias, Penalties, checked_edits
+from aiter_lite.ops.sampling.options import Options, Report, count_columns, filter_options, flattened, random_options
 
-_TOPK_NAMES = {"logits": "x"}
-SAMPLE_NAMES = {"ids": "out[0]", "values": "out[1]"}
-_MASK_NAMES = {"values": "out"}
+SAMPLE_NAMES = {"ids": "out[0]", "values": "out[1]"} | EDIT_NAMES
+_ROW_NAMES = {"values": "out"} | EDIT_NAMES
 # Made once, since each would cost a few percent of a call.
-_AFTER_TOP_K, _LOGPROB, _RAW_LOGPROB = Options()[2:], Report.LOGPROB.value, Report.RAW_LOGPROB.value
-
-
-def topk(x: Tensor, k: int, *, largest: bool = True) -> tuple[Tensor, Tensor]:
-    """The k largest (or smallest) values of each row of x, sorted, and their int64 indices, both [..., k].
-
-    Ties go to the lower index, and NaN ranks last.
-    """
-    if not isinstance(x, Tensor) and cupy_arrays.is_array(x):
-        return cupy_arrays.call(topk, x, locals())
-    k = arguments.integer("k", k, 1, count_columns("x", x), " (the last dimension of x)")
-    negate = largest is not True and not arguments.flag("largest", largest)
-    shape = (*x.shape[:-1], k)
-    values = torch.empty(*shape, dtype=x.dtype, device=x.device)
-    indices = torch.empty(*shape, dtype=torch.int64, device=x.device)
-    TOPK.run(_TOPK_NAMES, (x.dtype,), x, values, indices, 1.0, k, *_AFTER_TOP_K, int(negate))
-    return values, indices
+_LOGPROB, _RAW_LOGPROB, _NO_DRAW = Report.LOGPROB.value, Report.RAW_LOGPROB.value, Options()[6:]
+_ROLES = Options._fields + Edits._fields
+_MATRICES = ("bitmask", "bias_ids", "bias_values", "counts", "prompt_mask")
 
 
 def sample(
     logits: Tensor,
     *,
     temperature: float | Tensor = 1.0,
-    top_k: int | Tensor = 0,
-    top_p: float | Tensor = 1.0,
-    min_p: float | Tensor = 0.0,
+    top_k: int | Tensor | None = 0,
+    top_p: float | Tensor | None = 1.0,
+    min_p: float | Tensor | None = 0.0,
     seed: int | Tensor | None = None,
     offset: int | Tensor = 0,
     generator: torch.Generator | None = None,
     raw_logprobs: bool = False,
-    out: tuple[Tensor, Tensor] | None = None,
+    out: tuple[Tensor, Tensor | None] | None = None,
+    order: str = "transformers",
+    slots: Tensor | None = None,
+    bitmask: Tensor | None = None,
+    bitmask_rows: Tensor | None = None,
+    logit_bias: LogitBias | None = None,
+    penalties: Penalties | None = None,
 ) -> tuple[Tensor, Tensor]:
-    """Draws a token from each row, and returns the int64 tokens and their float32 logprobs, both [...].
+    """Edits and filters each row, draws a token, and returns the int64 tokens and their float32 logprobs, both [...].
 
-    Each numeric option is a number, or a tensor with one for each row. The filters apply in the order below, and
-    the best token always stays. A row with nothing above -inf gives token 0 and logprob -inf.
+    Each numeric option is a number, or a tensor with one for each row. The best token always stays. A row with nothing
+    above -inf gives token 0 and logprob -inf. The logits are never written.
 
     Args:
         logits: [..., V] in float32, float16 or bfloat16, with any strides.
-        temperature: divides the logits. 0 takes the first largest.
-        top_k: keeps exactly so many tokens. 0 or less keeps all.
+        temperature: divides the edited logits. 0 takes the first largest.
+        top_k: keeps exactly so many tokens. None, 0 or less keeps all.
         top_p: keeps the fewest best tokens whose probabilities reach it.
         min_p: keeps the tokens that are at least this many times as likely as the best.
         seed: with `offset`, fixes the draw. Where it is None, -1 or negative in a tensor, `generator` does.
         offset: counts the draws made with one seed.
         generator: on the device of the logits. The default is torch's.
-        raw_logprobs: give the logprob under softmax(logits), rather than under the distribution drawn from.
-        out: a (tokens, logprobs) pair to write to and return.
+        raw_logprobs: give the logprob under the softmax of the untouched logits, not the distribution drawn from.
+        out: a (tokens, logprobs) pair to write to and return. The tokens may be int32, and the logprobs None.
+        order: whose order of edits and filters to follow: "transformers", "vllm" or "sglang".
+        slots: each row's index into the option tensors, `seed`, `logit_bias` and `penalties`. A row whose slot is out
+            of range gives token 0 and logprob -inf.
+        bitmask: int32 [M, W]. Bit t % 32 of word t // 32 allows token t, and tokens from 32 W on are forbidden.
+        bitmask_rows: each row's index into `bitmask`, or one out of range for no mask. Without it M counts the rows.
+        logit_bias: a `LogitBias`.
+        penalties: a `Penalties`.
     """
     if not isinstance(logits, Tensor) and cupy_arrays.is_array(logits):
         return cupy_arrays.call(sample, logits, locals())
     count_columns("logits", logits)
     tokens, logprobs = sample_outputs(logits, out)
-    raw = raw_logprobs is not False and arguments.flag("raw_logprobs", raw_logprobs)
-    temperature, top_k, top_p, min_p, seed, offset = draw_options(temperature, top_k, top_p, min_p, seed, offset)
-    options = (temperature, top_k, top_p, min_p, seed, offset, entropy(generator, logits.device, temperature, seed))
-    SAMPLE.run(SAMPLE_NAMES, (logits.dtype,), logits, logprobs, tokens, *options, _RAW_LOGPROB if raw else _LOGPROB)
+    report = _RAW_LOGPROB if raw_logprobs is not False and arguments.flag("raw_logprobs", raw_logprobs) else _LOGPROB
+    filters = filter_options(temperature, top_k, top_p, min_p, order, slots)
+    edits = checked_edits(bitmask, bitmask_rows, logit_bias, penalties) or ()
+    given = (*filters, *random_options(seed, offset, generator, logits, filters[0]), report, *edits)
+    if logits.dim() > 2:
+        given = by_row_number(given, logits)
+    SAMPLE.run(SAMPLE_NAMES, (logits.dtype, len(edits) > 0), logits, logprobs, tokens, *given)
     return tokens, logprobs
+
+
+def sampling_probs(
+    logits: Tensor,
+    *,
+    temperature: float | Tensor = 1.0,
+    top_k: int | Tensor | None = 0,
+    top_p: float | Tensor | None = 1.0,
+    min_p: float | Tensor | None = 0.0,
+    out: Tensor | None = None,
+    order: str = "transformers",
+    slots: Tensor | None = None,
+    bitmask: Tensor | None = None,
+    bitmask_rows: Tensor | None = None,
+    logit_bias: LogitBias | None = None,
+    penalties: Penalties | None = None,
+) -> Tensor:
+    """The float32 probabilities [..., V] that `sample` draws from with these options. A row that has no token gets 0s.
+
+    `out` may be the logits themselves, if they are float32.
+    """
+    if not isinstance(logits, Tensor) and cupy_arrays.is_array(logits):
+        return cupy_arrays.call(sampling_probs, logits, locals())
+    count_columns("logits", logits)
+    edits = checked_edits(bitmask, bitmask_rows, logit_bias, penalties) or ()
+    given = (*filter_options(temperature, top_k, top_p, min_p, order, slots), *_NO_DRAW, *edits)
+    if logits.dim() > 2:
+        given = by_row_number(given, logits)
+    if out is None:
+        out = torch.empty(*logits.shape, dtype=torch.float32, device=logits.device)
+    SAMPLING_PROBS.run(_ROW_NAMES, (logits.dtype, len(edits) > 0), logits, arguments.tensor("out", out), None, *given)
+    return out
 
 
 def mask_logits(
     logits: Tensor,
     *,
-    top_k: int | Tensor = 0,
-    top_p: float | Tensor = 1.0,
-    min_p: float | Tensor = 0.0,
+    top_k: int | Tensor | None = 0,
+    top_p: float | Tensor | None = 1.0,
+    min_p: float | Tensor | None = 0.0,
     out: Tensor | None = None,
+    temperature: float | Tensor = 1.0,
+    order: str = "transformers",
+    slots: Tensor | None = None,
 ) -> Tensor:
-    """The logits of the tokens that `sample` keeps with these filters, and -inf for the rest and for NaN.
+    """The logits of the tokens that `sample` keeps with these options, and -inf for the rest and for NaN.
 
-    `out` has the shape and dtype of the logits, and may be the logits themselves.
+    What stays is not scaled. `out` has the shape and dtype of the logits, and may be the logits themselves.
     """
     if not isinstance(logits, Tensor) and cupy_arrays.is_array(logits):
         return cupy_arrays.call(mask_logits, logits, locals())
     count_columns("logits", logits)
-    filters = integer_option("top_k", top_k), real_option("top_p", top_p), real_option("min_p", min_p)
+    given = filter_options(temperature, top_k, top_p, min_p, order, slots)
+    if logits.dim() > 2:
+        given = by_row_number(given, logits)
     if out is None:
         out = torch.empty(*logits.shape, dtype=logits.dtype, device=logits.device)
-    MASK_LOGITS.run(_MASK_NAMES, (logits.dtype,), logits, arguments.tensor("out", out), None, 1.0, *filters, 0, 0, 0, 0)
+    MASK_LOGITS.run(_ROW_NAMES, (logits.dtype,), logits, arguments.tensor("out", out), None, *given)
     return out
 
 
@@ -127,17 +159,25 @@ def top_k_sampling(
         raise ValueError(f"top_k or min_tokens_to_keep must be at least 1, got {top_k} and {min_tokens_to_keep}")
     if not isinstance(filter_value, numbers.Real):
         raise TypeError(f"filter_value must be a number, got {type(filter_value).__name__}")
-    options = Options(top_k=k, seed=-1, entropy=entropy(generator, logits.device, temperature=1.0, seed=-1))
+    seed, _, entropy = random_options(None, 0, generator, logits, temperature=1.0)
+    options = Options(top_k=k, seed=seed, entropy=entropy, report=Report.PROBABILITY.value)
     tokens, probabilities = sample_outputs(logits, None)
-    SAMPLE.run(SAMPLE_NAMES, (logits.dtype,), logits, probabilities, tokens, *options, Report.PROBABILITY.value)
+    SAMPLE.run(SAMPLE_NAMES, (logits.dtype, False), logits, probabilities, tokens, *options)
     return probabilities.unsqueeze(-1), tokens.unsqueeze(-1)
 
 
-def sample_outputs(logits: Tensor, out: object) -> tuple[Tensor, Tensor]:
+def sample_outputs(logits: Tensor, out: object) -> tuple[Tensor, Any]:
     """New tensors for the tokens and their logprobs, or the pair that the caller gave."""
     if out is None:
-        shape, device = logits.shape[:-1], logits.device
-        tokens = torch.empty(shape, dtype=torch.int64, device=device)
-        return tokens, torch.empty(shape, dtype=torch.float32, device=device)
+        shape, device = logits.shape, logits.device
+        size: Any = shape[0] if len(shape) == 2 else shape[:-1]  # torch parses a number more quickly
+        tokens = torch.empty(size, dtype=torch.int64, device=device)
+        return tokens, torch.empty(size, dtype=torch.float32, device=device)
     tokens, logprobs = arguments.parts("out", out, ("tokens", "logprobs"))
-    return arguments.tensor("out[0]", tokens), arguments.tensor("out[1]", logprobs)
+    return arguments.tensor("out[0]", tokens), None if logprobs is None else arguments.tensor("out[1]", logprobs)
+
+
+def by_row_number(given: tuple[Any, ...], logits: Tensor) -> tuple[Any, ...]:
+    """Options and Edits, with the logits' leading dimensions flattened in each tensor that has them."""
+    leading = logits.shape[:-1]
+    return tuple([flattened(value, leading, int(_ROLES[place] in _MATRICES)) for place, value in enumerate(given)])

@@ -1,4 +1,5 @@
-"""The options of the vocabulary's operators, and their checks."""
+"""The options of the vocabulary's operators, and their checks. Engines call these outside their graphs, so each check
+starts with a quick test for the usual values."""
 
 import enum
 import numbers
@@ -6,11 +7,15 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.compiler import is_dynamo_compiling
 
 from aiter_lite.core import arguments
-from aiter_lite.core.arguments import FLOAT_DTYPES, LARGEST_FLOAT32, LARGEST_INT64
+from aiter_lite.core.arguments import LARGEST_FLOAT32, LARGEST_INT64
 
 MAX_COLUMNS = 2**24
+MAX_DRAFTS = 256
+LARGEST_SEED = 2**64 - 1
+ORDERS = {"transformers": 0, "vllm": 1, "sglang": 2}  # as in kernels/sampling/batch.h
 
 
 class Report(enum.IntEnum):
@@ -28,17 +33,12 @@ class Options(NamedTuple):
     top_k: int | Tensor = 0
     top_p: float | Tensor = 1.0
     min_p: float | Tensor = 0.0
-    seed: int | Tensor = 0
+    order: int = 0
+    slots: Tensor | None = None
+    seed: int | Tensor = 0  # a number from 2^63 on is less 2^64
     offset: int | Tensor = 0
-    entropy: int | Tensor = 0
-
-
-# Of the options that a caller may give as a tensor.
-OPTION_DTYPES = {
-    name: (*FLOAT_DTYPES, torch.float64) if isinstance(default, float) else (torch.int32, torch.int64)
-    for name, default in Options._field_defaults.items()
-    if name != "entropy"
-}
+    entropy: Tensor | None = None  # stands in for a negative seed. Without it, a seed counts with all 64 bits
+    report: int = 0
 
 
 def count_columns(name: str, logits: object) -> int:
@@ -48,47 +48,67 @@ def count_columns(name: str, logits: object) -> int:
     return shape[-1]
 
 
-def real_option(name: str, value: Any, most: float = 1.0) -> float | Tensor:
-    if type(value) is float and 0.0 <= value <= most:  # every call comes by, and the checks below are slow
-        return value
+def real_option(name: str, value: Any, most: float = 1.0, least: float = 0.0) -> float | Tensor:
+    if least <= value <= most if type(value) is float else _is_plain_tensor(value):
+        return value  # type: ignore[no-any-return]
     if not isinstance(value, numbers.Real):
         return _per_row(name, value, "a number")
-    if not 0 <= (number := arguments.finite(name, value)) <= most:
+    if not least <= (number := arguments.finite(name, value)) <= most:
         raise ValueError(f"{name} must be {'from 0 to 1' if most == 1 else 'at least 0'}, got {value}")
     return number
 
 
-def integer_option(name: str, value: Any, least: int = -LARGEST_INT64 - 1) -> int | Tensor:
-    if type(value) is int and least <= value <= LARGEST_INT64:
-        return value
+def integer_option(name: str, value: Any, least: int = -LARGEST_INT64 - 1, most: int = LARGEST_INT64) -> int | Tensor:
+    if least <= value <= most if type(value) is int else _is_plain_tensor(value):
+        return value  # type: ignore[no-any-return]
     if not isinstance(value, numbers.Integral):
         return _per_row(name, value, "an integer")
-    return arguments.integer(name, value, least, LARGEST_INT64)
+    return arguments.integer(name, value, least, most)
 
 
-def draw_options(
-    temperature: Any, top_k: Any, top_p: Any, min_p: Any, seed: Any, offset: Any
-) -> tuple[float | Tensor, int | Tensor, float | Tensor, float | Tensor, int | Tensor, int | Tensor]:
-    """Those of `sample`, checked: all of Options but the entropy."""
+def filter_options(temperature: Any, top_k: Any, top_p: Any, min_p: Any, order: Any, slots: Any) -> tuple[Any, ...]:
+    """The first six of Options."""
     return (
         real_option("temperature", temperature, LARGEST_FLOAT32),
-        integer_option("top_k", top_k),
-        real_option("top_p", top_p),
-        real_option("min_p", min_p),
-        -1 if seed is None else integer_option("seed", seed, -1),
-        integer_option("offset", offset, 0),
+        0 if top_k is None else integer_option("top_k", top_k),
+        1.0 if top_p is None else real_option("top_p", top_p),
+        0.0 if min_p is None else real_option("min_p", min_p),
+        ORDERS[order if type(order) is str and order in ORDERS else arguments.one_of("order", order, ORDERS)],
+        slots if slots is None or _is_plain_tensor(slots) else arguments.tensor("slots", slots),
     )
 
 
-def entropy(generator: object, device: torch.device, temperature: float | Tensor, seed: int | Tensor) -> int | Tensor:
-    """63 bits if a row may need them, drawn on the device so that each replay of a CUDA graph gets new ones."""
+def random_options(
+    seed: Any, offset: Any, generator: Any, logits: Tensor, temperature: float | Tensor
+) -> tuple[int | Tensor, int | Tensor, Tensor | None]:
+    """The seed, offset and entropy. That is drawn on the device, so that each replay of a CUDA graph gets its own."""
+    seed = -1 if seed is None else integer_option("seed", seed, -1, LARGEST_SEED)
+    offset = integer_option("offset", offset, 0)
     if generator is not None:
         if not isinstance(generator, torch.Generator):
             raise TypeError(f"generator must be a torch.Generator, got {type(generator).__name__}")
-        if generator.device.type != device.type:
-            raise ValueError(f"generator must be on the device of logits, {device}, got {generator.device}")
-    needed = (isinstance(temperature, Tensor) or temperature > 0) and (isinstance(seed, Tensor) or seed < 0)
-    return torch.randint(LARGEST_INT64, (1,), generator=generator, device=device) if needed else 0
+        if generator.device.type != logits.device.type:
+            raise ValueError(f"generator must be on the device of logits, {logits.device}, got {generator.device}")
+    if isinstance(seed, Tensor):
+        is_seeded = seed.dtype is torch.uint64
+    else:
+        is_seeded, seed = seed >= 0, seed - 2**64 if seed > LARGEST_INT64 else seed
+    if is_seeded or not (isinstance(temperature, Tensor) or temperature > 0):
+        return seed, offset, None
+    return seed, offset, torch.randint(LARGEST_INT64, (1,), generator=generator, device=logits.device)
+
+
+def flattened(value: Any, leading: tuple[int, ...], own_dims: int = 0) -> Any:
+    """Modules index an option by the row's number. So if it has these leading dimensions, they become one."""
+    if not isinstance(value, Tensor) or value.shape[: len(leading)] != leading:
+        return value
+    rest = value.shape[len(leading) :]
+    return value.flatten(0, len(leading) - 1) if len(rest) == own_dims or rest == (1,) else value
+
+
+def _is_plain_tensor(value: object) -> bool:
+    """Of all that `arguments.tensor` refuses, a module would accept only a negated view."""
+    return type(value) is Tensor and (is_dynamo_compiling() or not value.is_neg())
 
 
 def _per_row(name: str, value: object, number: str) -> Tensor:
