@@ -18,11 +18,9 @@ from aiter_lite.core.arguments import LARGEST_FLOAT32, LARGEST_INT64
 from aiter_lite.ops.sampling import functions as sampling
 from aiter_lite.ops.sampling.declaration import SAMPLE
 from aiter_lite.ops.sampling.functions import SAMPLE_NAMES
-from aiter_lite.ops.sampling.options import MAX_COLUMNS, OPTION_DTYPES, Options, Report, draw_options, entropy
+from aiter_lite.ops.sampling.options import MAX_COLUMNS, Options, Report, filter_options, random_options
 
 __all__ = ["sample"]
-
-_DTYPES = {**OPTION_DTYPES, "out[0]": (torch.int64,), "out[1]": (torch.float32,)}
 
 
 def sample(
@@ -62,13 +60,13 @@ def sample(
     sizes = _real_sizes(shard_sizes, vocab_size, group.size())
     shard = _without_padding(logits, sizes[group.rank()])
     raw = arguments.flag("raw_logprobs", raw_logprobs)
-    options = Options(*draw_options(temperature, top_k, top_p, min_p, seed, offset))
+    filters = filter_options(temperature, top_k, top_p, min_p, "transformers", None)
+    options = Options(*filters, *random_options(seed, offset, generator, shard, filters[0]))
     tokens, logprobs = sampling.sample_outputs(shard, out)
     _check_per_row(logits, options, {"out[0]": tokens, "out[1]": logprobs})
 
     greedy = not isinstance(options.temperature, Tensor) and options.temperature == 0
     k = _max_kept(options.top_k, max_top_k, greedy)
-    options = options._replace(entropy=entropy(generator, shard.device, options.temperature, options.seed))
     if tokens.numel() == 0:
         return tokens, logprobs
     results = tokens.view(shard.shape[:-1]), logprobs.detach().view(shard.shape[:-1])
@@ -103,7 +101,7 @@ def _draw_from_candidates(
     values = gathered[-1].flatten(-2)
     ids = gathered[0].to(torch.int64, memory_format=torch.contiguous_format).flatten(-2)
     places = tokens.new_empty(tokens.shape)
-    SAMPLE.run(SAMPLE_NAMES, (values.dtype,), values, logprobs, places, *options, Report.LOGPROB.value)
+    SAMPLE.run(SAMPLE_NAMES, (values.dtype, False), values, logprobs, places, *options, Report.LOGPROB.value)
     # A row with nothing above -inf gives place 0, which then holds token 0, or an empty shard's filler of 0.
     tokens.copy_(ids.gather(-1, places.unsqueeze(-1)).squeeze(-1))
     if raw:
@@ -126,7 +124,7 @@ def _draw_from_whole_rows(
     else:
         rows = torch.cat([shards[..., rank, :size] for rank, size in enumerate(sizes)], -1)
     report = Report.RAW_LOGPROB if raw else Report.LOGPROB
-    SAMPLE.run(SAMPLE_NAMES, (rows.dtype,), rows, logprobs, tokens, *options, report.value)
+    SAMPLE.run(SAMPLE_NAMES, (rows.dtype, False), rows, logprobs, tokens, *options, report.value)
 
 
 def _candidates(shard: Tensor, count: int, start: int) -> tuple[Tensor, Tensor]:
@@ -245,8 +243,6 @@ def _check_per_row(logits: Tensor, options: Options, outputs: Mapping[str, Tenso
     for name, tensor in tensors.items():
         if tensor.device != logits.device:
             raise ValueError(f"{name} must be on the device of logits, {logits.device}, got {tensor.device}")
-        if tensor.dtype not in _DTYPES[name]:
-            raise TypeError(f"{name} must have dtype {' or '.join(map(str, _DTYPES[name]))}, got {tensor.dtype}")
         if tensor.shape != leading and tensor.shape != (math.prod(leading),):
             raise ValueError(f"{name} must have shape {list(leading)}, as the rows of logits, got {list(tensor.shape)}")
     if tracers.is_traced(logits) or 0 in leading:  # no addresses to compare
