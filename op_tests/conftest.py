@@ -14,7 +14,7 @@ from platforms.other_device import CHECKERS, check_with
 
 from aiter_lite.core import dispatch
 from aiter_lite.jit import host
-from aiter_lite.ops.sampling import reference as reference_sampling
+from aiter_lite.ops.sampling import reference_distribution
 
 os.environ["AITER_LITE_TUNING"] = "off"  # the developer's own table would change what is tested
 os.environ.setdefault("OMP_WAIT_POLICY", "passive")  # or a worker's threads spin on the core that another needs
@@ -138,7 +138,7 @@ def logits_sorted_once(request, monkeypatch):
     """The reference sorts the logits for each check, and a contract test checks many filters on the same ones."""
     if not request.node.get_closest_marker("contract"):
         return
-    ranked, last = reference_sampling.ranked, threading.local()
+    ranked, last = reference_distribution.ranked, threading.local()
 
     def remembered(logits):
         key = logits.dtype, logits.shape, logits.device
@@ -147,7 +147,7 @@ def logits_sorted_once(request, monkeypatch):
             last.key, last.bits, last.result = key, bits, ranked(logits)
         return tuple(part.clone() for part in last.result)
 
-    monkeypatch.setattr(reference_sampling, "ranked", remembered)
+    monkeypatch.setattr(reference_distribution, "ranked", remembered)
 
 
 @pytest.fixture(scope="session")

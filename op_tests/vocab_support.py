@@ -5,11 +5,15 @@ import torch
 import aiter_lite
 from aiter_lite.core import capability
 from aiter_lite.harness.inputs import hard_rows  # noqa: F401
+from aiter_lite.ops.sampling import reference
 from aiter_lite.ops.sampling.declaration import TOPK
-from aiter_lite.ops.sampling.options import Options
-from aiter_lite.ops.sampling.reference import Distribution, check_topk, philox, uniforms  # noqa: F401
+from aiter_lite.ops.sampling.edits import LogitBias, Penalties, pack_tokens
+from aiter_lite.ops.sampling.functions import sampling_probs
+from aiter_lite.ops.sampling.ranking import token_logprobs
+from aiter_lite.ops.sampling.speculative import verify
 
 POISON_BYTE = 0x5A
+ORDERS = ["transformers", "vllm", "sglang"]
 FILTERS = [
     {},
     {"top_k": 1},
@@ -27,7 +31,7 @@ FILTERS = [
     {"top_p": 0.6, "min_p": 0.2},
 ]
 # Filters that take each of the GPU's paths.
-PATHS = [{"top_k": 40, "top_p": 0.9}, {"top_k": 700}, {"top_p": 0.9}, {"top_k": 2000, "min_p": 0.1}]
+PATHS = [{"top_k": 40, "top_p": 0.9}, {"top_k": 700}, {"top_p": 0.9}, {"top_k": 2000, "min_p": 0.1}, {}]
 # Row counts that meet each way of sharing a row among a GPU's blocks.
 BATCH_SIZES = [row.most_rows or 999 for row in capability.table(TOPK) if row.backend == "cuda"]
 
@@ -47,39 +51,105 @@ def framed(*shape, dtype, device):
     return view, result
 
 
+def poisoned_call(function, outputs, logits, *inputs, **options):
+    """Calls it with a framed tensor in `out` for each (shape, dtype), and returns copies of them."""
+    views, results = zip(*(framed(*shape, dtype=dtype, device=logits.device) for shape, dtype in outputs), strict=True)
+    returned = function(logits, *inputs, out=views if len(views) > 1 else views[0], **options)
+    assert list(map(id, returned if len(views) > 1 else [returned])) == list(map(id, views))
+    return tuple(result() for result in results)
+
+
 def checked_topk(x, k, largest=True):
-    """Through the module, since `topk` makes its own outputs."""
-    (values, get_values), (ids, get_ids) = (
-        framed(*x.shape[:-1], k, dtype=dtype, device=x.device) for dtype in (x.dtype, torch.int64)
-    )
-    TOPK.run({}, (x.dtype,), x, values, ids, *Options(top_k=k), int(not largest))
-    result = get_values(), get_ids()
-    check_topk(x, *result, largest=largest)
+    shape = (*x.shape[:-1], k)
+    result = poisoned_call(aiter_lite.topk, [(shape, x.dtype), (shape, torch.int64)], x, k, largest=largest)
+    reference.check_topk(x, *result, largest=largest)
     return result
 
 
 def sampled(logits, **options):
-    (tokens, get_tokens), (logprobs, get_logprobs) = (
-        framed(*logits.shape[:-1], dtype=dtype, device=logits.device) for dtype in (torch.int64, torch.float32)
-    )
-    aiter_lite.sample(logits, out=(tokens, logprobs), **options)
-    return get_tokens(), get_logprobs()
+    shape = logits.shape[:-1]
+    return poisoned_call(aiter_lite.sample, [(shape, torch.int64), (shape, torch.float32)], logits, **options)
 
 
-def checked_sample(logits, seed=7, offset=0, raw_logprobs=False, **filters):
+def checked_sample(logits, seed=7, **options):
     """Compares the very token with the reference's, for the same random number."""
-    result = sampled(logits, seed=seed, offset=offset, raw_logprobs=raw_logprobs, **filters)
-    shares = uniforms(seed, offset, result[0].numel()).to(logits.device)
-    Distribution(logits, **filters).check_sample(*result, uniforms=shares, raw_logprobs=raw_logprobs)
+    result = sampled(logits, seed=seed, **options)
+    reference.check_sample(logits, *result, seed=seed, **options)
     return result
 
 
-def checked_mask(logits, **filters):
-    out, result = framed(*logits.shape, dtype=logits.dtype, device=logits.device)
-    assert aiter_lite.mask_logits(logits, out=out, **filters) is out
-    masked = result()
-    Distribution(logits, **filters).check_mask(masked)
+def checked_mask(logits, **options):
+    (masked,) = poisoned_call(aiter_lite.mask_logits, [(logits.shape, logits.dtype)], logits, **options)
+    reference.check_mask(logits, masked, **options)
     return masked
+
+
+def checked_probs(logits, **options):
+    (probs,) = poisoned_call(sampling_probs, [(logits.shape, torch.float32)], logits, **options)
+    reference.check_probs(logits, probs, **options)
+    return probs
+
+
+def checked_logprobs(logits, tokens, n=0, temperature=1.0):
+    rows = logits.shape[:-1]
+    outputs = [((*rows, 1 + n), torch.int64), ((*rows, 1 + n), torch.float32), (rows, torch.int64)]
+    result = poisoned_call(token_logprobs, outputs, logits, tokens, n, temperature=temperature)
+    reference.check_token_logprobs(logits, tokens, *result, temperature)
+    return result
+
+
+def checked_verify(logits, drafts, seed=7, **options):
+    shape = (len(options["row_starts"]) - 1, options["max_drafts"] + 1) if logits.dim() == 2 else logits.shape[:2]
+    outputs = [(shape, torch.int64), (shape[:1], torch.int32)]
+    result = poisoned_call(verify, outputs, logits, drafts, seed=seed, **options)
+    reference.check_verify(logits, drafts, *result, seed=seed, **options)
+    return result
+
+
+def zipf_rows(vocab, heads, dtype=torch.float32, device="cpu", seed=0):
+    """A shuffled row for each head: so many likely tokens, which hold about 95% of the mass, and then a long tail."""
+    generator, ranks = torch.Generator().manual_seed(seed), torch.arange(vocab, dtype=torch.float64)
+    rows = []
+    for head in heads:
+        likely, tail = (ranks[:head] + 1 + head / 4) ** -1.0, (ranks[head:] + 1 + head) ** -1.1
+        weights = torch.cat([likely * 0.95 / likely.sum(), tail * 0.05 / tail.sum()])
+        rows.append(weights.log()[torch.randperm(vocab, generator=generator)] + 12)
+    return torch.stack(rows).to(device, dtype)
+
+
+def random_edits(slots, vocab, device, masks=None, seed=0):
+    """A bitmask, a bias and penalties that each change many tokens, as keyword arguments."""
+    generator = torch.Generator().manual_seed(seed)
+
+    def integers(low, high, *shape, dtype=torch.int32):
+        return torch.randint(low, high, shape, generator=generator).to(device, dtype)
+
+    def reals(low, high, *shape):
+        return (low + (high - low) * torch.rand(shape, generator=generator)).to(device)
+
+    words = (slots if masks is None else masks, (vocab + 31) // 32)
+    return {
+        "bitmask": integers(-(2**31), 2**31, *words) | integers(-(2**31), 2**31, *words),
+        "logit_bias": LogitBias(integers(-1, vocab + 1, slots, 40), reals(-6, 6, slots, 40), integers(20, 41, slots)),
+        "penalties": Penalties(
+            integers(-8, 4, slots, vocab).clamp(min=0),
+            pack_tokens(integers(0, vocab, slots, vocab // 4 + 1), vocab),
+            reals(0.7, 1.6, slots),
+            reals(-0.3, 0.6, slots),
+            reals(-0.5, 1, slots),
+        ),
+    }
+
+
+def map_tensors(function, options):
+    """The keyword arguments with the function applied to each tensor, also within a LogitBias or Penalties."""
+
+    def mapped(value):
+        if isinstance(value, LogitBias | Penalties):
+            return type(value)(*map(mapped, value))
+        return function(value) if isinstance(value, torch.Tensor) else value
+
+    return {name: mapped(value) for name, value in options.items()}
 
 
 def every_result(logits, seeds):
