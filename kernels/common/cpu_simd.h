@@ -61,8 +61,36 @@ INLINE Floats square_root(Floats x) {
   return x;
 }
 
-template <class Vector, class B, class C>
-INLINE Vector multiply_add(Vector a, B b, C c) { return a * b + c; }
+// Fused whenever the CPU can. Left to choose, the compilers would fuse in some places and not in others.
+INLINE float multiply_add(float a, float b, float c) {
+#if defined(__FMA__) || defined(__aarch64__)
+  return __builtin_fmaf(a, b, c);
+#else
+  return a * b + c;
+#endif
+}
+
+template <class B, class C>
+INLINE Floats multiply_add(Floats a, B factor, C term) {
+  const Floats b = factor - Floats{}, c = term - Floats{};
+#if !defined(__FMA__) && !defined(__aarch64__)
+  return a * b + c;
+#elif __has_builtin(__builtin_elementwise_fma)
+  return __builtin_elementwise_fma(a, b, c);
+#elif defined(__clang__)
+  UNROLL for (int lane = 0; lane < WIDTH; lane++) a[lane] = __builtin_fmaf(a[lane], b[lane], c[lane]);
+  return a;
+#elif defined(__aarch64__)
+  return __builtin_aarch64_fmav4sf(a, b, c);
+#elif defined(__AVX512F__)
+  return __builtin_ia32_vfmaddps512_mask(a, b, c, -1, 4);  // all lanes, with the current rounding
+#elif defined(__AVX2__)
+  return __builtin_ia32_vfmaddps256(a, b, c);
+#else
+  return __builtin_ia32_vfmaddps(a, b, c);
+#endif
+}
+
 template <class Vector>
 INLINE Vector larger(Vector a, Vector b) { return a > b ? a : b; }  // b if a is NaN
 template <class Vector>
@@ -102,11 +130,11 @@ INLINE Vector smaller_given_larger(Vector, Vector a, Vector b) { return smaller(
 INLINE Floats exponential(Floats x) {
   constexpr float ROUNDER = 0x1.8p23f, LN2_HIGH = 0x1.62e4p-1f, LN2_LOW = 0x1.7f7d1cp-20f;
   x = smaller(splat(89.0f), larger(splat(-88.0f), x));  // in this order NaN stays
-  const Floats rounded = x * 1.44269504f + ROUNDER, n = rounded - ROUNDER;
-  const Floats r = x - n * LN2_HIGH - n * LN2_LOW;
-  const Floats square = r * r;
-  const Floats rest = (0.499992307f + 0.166671151f * r) + square * (0.0418902726f + 0.00831250772f * r);
-  const Floats series = (1.0f + r) + square * rest;  // a minimax fit, within 1.1e-7
+  const Floats rounded = multiply_add(x, 1.44269504f, ROUNDER), n = rounded - ROUNDER;
+  const Floats r = multiply_add(n, -LN2_LOW, multiply_add(n, -LN2_HIGH, x));
+  const Floats square = r * r, high = multiply_add(r, 0.00831250772f, 0.0418902726f);
+  const Floats rest = multiply_add(square, high, multiply_add(r, 0.166671151f, 0.499992307f));
+  const Floats series = multiply_add(square, rest, 1.0f + r);  // a minimax fit, within 1.1e-7
   return series * (Floats)(((Words)rounded + 127) << 23);
 }
 
@@ -155,6 +183,35 @@ INLINE float largest_lane(Floats x) {
   if constexpr (BLOCK > 1) return largest_lane<BLOCK / 2>(x);
   else return x[0];
 }
+
+template <int BLOCK = WIDTH / 2, class Vector>
+INLINE auto sum_of_lanes(Vector x) {
+  x += (Vector)swap_blocks<BLOCK, 1>((Words)x, (Words)x, std::make_integer_sequence<int, WIDTH>());
+  if constexpr (BLOCK > 1) return sum_of_lanes<BLOCK / 2>(x);
+  else return +x[0];
+}
+
+INLINE Ints lane_numbers() {
+  Ints numbers = {};
+  UNROLL for (int lane = 0; lane < WIDTH; lane++) numbers[lane] = lane;
+  return numbers;
+}
+
+// A bit for each lane of a comparison's result.
+INLINE u32 lane_bits(Ints mask) {
+#if defined(__AVX512DQ__)
+  return __builtin_ia32_cvtd2mask512(mask);
+#elif defined(__AVX2__) && !defined(__AVX512F__)
+  return __builtin_ia32_movmskps256((Floats)mask);
+#elif defined(__SSE__) && !defined(__AVX2__)
+  return __builtin_ia32_movmskps((Floats)mask);
+#else
+  return sum_of_lanes(mask & (1 << lane_numbers()));
+#endif
+}
+
+// The inverse, for the lowest WIDTH bits.
+INLINE Ints lane_mask(u32 bits) { return (int(bits) & (1 << lane_numbers())) != 0; }
 
 template <int BLOCK = WIDTH / 2>
 INLINE void transpose(Array<Words, WIDTH>& square) {

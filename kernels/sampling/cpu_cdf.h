@@ -1,62 +1,64 @@
-// Cumulative distributions (Cdf in rules.h) on the CPU.
+// Masses and cumulative distributions (Cdf in rules.h) on the CPU.
 #pragma once
 #include "sampling/cpu_row.h"
+#include "sampling/cpu_scratch.h"
 
 namespace sampling {
 
-// One thread's working memory, for one row at a time. Most calls touch little of it.
-struct Scratch {
-  Key *keys, *chunks;
-  float* masses;
-  int* bins;
+// MAX_MASS * e^exponent, to be rounded down. NaN counts as -inf. No product here meets a sum but in a multiply_add, so
+// a token has the same mass wherever this is inlined.
+INLINE Floats masses_of(Floats x, const Scale& scale) {
+  constexpr float ROUNDER = 0x1.8p23f + 39;  // leaves a power's whole part in the low bits, with that of MAX_MASS
+  static_assert(MAX_MASS == 0x1p39f);
+  const Floats unclamped = multiply_add(x, 0.5f, -scale.half_max) * (scale.factor * 1.44269504f);
+  const Floats power = smaller(larger(unclamped, splat(-100.0f)), Floats{});
+  const Floats rounded = power + ROUNDER, r = power - (rounded - ROUNDER);
+  Floats series = multiply_add(r, 0.00133002366f, 0.0096697452f);  // a minimax fit of 2^r, within 1.1e-7
+  series = multiply_add(multiply_add(series, r, 0.0555056021f), r, 0.240222811f);
+  series = multiply_add(multiply_add(series, r, 0.693147181f), r, 1.0f);
+  return (Floats)((Words)series + ((Words)rounded << 23));
+}
 
-  static i64 places(int columns) { return ceil_div(columns, WIDTH) * WIDTH; }
-  static i64 bytes(int columns) { return places(columns) * (2 * sizeof(Key) + sizeof(float) + sizeof(int)); }
-
-  Scratch(char* memory, int columns)
-      : keys(reinterpret_cast<Key*>(memory)), chunks(keys + places(columns)),
-        masses(reinterpret_cast<float*>(chunks + places(columns))),
-        bins(reinterpret_cast<int*>(masses + places(columns))) {}
-};
-
-// Compiled once, so that fused multiply-adds cannot give a token different masses in different places.
-NO_INLINE inline Floats masses_of(Floats exponents) { return exponential(exponents) * MAX_MASS; }
-
-// The Cdf of sorted keys, at most MAX_LIST_K.
-inline SortedCdf cdf_of_list(const Key* keys, int count, const Scale& scale, u64* cumulative) {
+// Sums the masses of the keys in their order, and returns the total.
+NO_INLINE inline u64 accumulate(const Key* keys, int count, const Scale& scale, u64* cumulative) {
   u64 sum = 0;
   for (int first = 0; first < count; first += WIDTH) {
-    Floats x;
-    for (int i = 0; i < WIDTH; i++) x[i] = value_in(keys[at_most(count - 1, first + i)]);
-    const Floats masses = masses_of(scale.exponent(x));
+    Ints value_keys;
+    for (int i = 0; i < WIDTH; i++) value_keys[i] = value_key_in(keys[at_most(count - 1, first + i)]);
+    const Floats masses = masses_of(value_of(value_keys), scale);
     for (int i = 0; i < at_most(WIDTH, count - first); i++) cumulative[first + i] = sum += i64(masses[i]);
   }
-  return {keys, cumulative, count};
+  return sum;
 }
 
 // The Cdf of a whole row. A histogram by exponent leaves one bin to search.
 template <class Row>
 struct RowCdf {
   static constexpr int BINS_PER_NAT = 64, BINS = NATS_WITH_MASS * BINS_PER_NAT + 1;
-  const Row& row;
-  const Scale& scale;
+  const Row row;
+  const Scale scale;
   const Scratch& scratch;
   u64 histogram[BINS];
 
+  RowCdf(const Row& row, const Scale& scale, const Scratch& scratch) : row(row), scale(scale), scratch(scratch) {}
+
   NO_INLINE u64 total_mass(Key cutoff) {
+    const Row row = this->row;  // copies that the stores cannot alias
+    const Scale scale = this->scale;
+    float* const masses = scratch.masses;
+    int* const bins = scratch.bins;
     for (int first = 0; first < row.columns; first += WIDTH) {
-      const Floats x = row.values(first);
-      const Floats exponents = reaches(x, first, cutoff) ? scale.exponent(x) : splat(-LARGEST_FLOAT);
-      *reinterpret_cast<Floats*>(scratch.masses + first) = masses_of(exponents);
-      const Floats bins = smaller(exponents * -float(BINS_PER_NAT), splat(BINS - 1));
-      *reinterpret_cast<Ints*>(scratch.bins + first) = __builtin_convertvector(bins, Ints);
+      const Floats all = row.values(first), x = reaches(all, first, cutoff) ? all : splat(NEGATIVE_INFINITY);
+      vector_at(masses + first) = masses_of(x, scale);
+      const Floats depths = smaller(scale.exponent(x) * -float(BINS_PER_NAT), splat(BINS - 1));
+      vector_at(bins + first) = __builtin_convertvector(depths, Ints);
     }
     std::fill_n(histogram, BINS, 0);
-    u64 total = 0;
-    for (int i = 0; i < row.columns; i++) {
-      histogram[scratch.bins[i]] += mass_at(i);
-      total += mass_at(i);
+    for (int first = 0; first < row.columns; first += WIDTH) {
+      UNROLL for (int i = 0; i < WIDTH; i++) histogram[bins[first + i]] += i64(masses[first + i]);
     }
+    u64 total = 0;
+    for (const u64 mass : histogram) total += mass;
     return total;
   }
 
@@ -65,8 +67,10 @@ struct RowCdf {
     int bin = 0, count = 0;
     while (above + histogram[bin] < mass) above += histogram[bin++];
     Key* keys = scratch.keys;
-    for (int i = 0; i < row.columns; i++)
-      if (scratch.bins[i] == bin && mass_at(i)) keys[count++] = row.key_at(i);
+    for (int first = 0; first < row.columns; first += WIDTH) {
+      for (u32 lanes = lane_bits(vector_at(scratch.bins + first) == bin); lanes; lanes &= lanes - 1)
+        if (const int index = first + __builtin_ctz(lanes); mass_at(index)) keys[count++] = row.key_at(index);
+    }
     while (count > 1) {
       const int half = count / 2;
       partition_top_k(keys, count, half);
