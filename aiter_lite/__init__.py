@@ -14,6 +14,14 @@ from aiter_lite.compat.aiter import (
     topk_softmax_asm,
     topk_softplus,
 )
+from aiter_lite.compat.aiter_sampling import (
+    greedy_sample,
+    mixed_sample,
+    random_sample,
+    top_k_renorm_probs,
+    top_k_top_p_sampling_from_probs,
+    top_p_sampling_from_probs,
+)
 from aiter_lite.compat.aiter_torch import biased_grouped_topk_torch, grouped_topk_torch
 from aiter_lite.core import version
 from aiter_lite.core.errors import BuildError
@@ -47,19 +55,25 @@ __all__ = [
     "compat",
     "distributed",
     "gate",
+    "greedy_sample",
     "grouped_topk",
     "grouped_topk_torch",
     "mask_logits",
+    "mixed_sample",
     "moe_align",
     "moe_fused_gate",
     "moe_sum",
     "pack_tokens",
+    "random_sample",
     "route",
     "route_and_align",
     "sample",
     "sampling_probs",
     "token_logprobs",
+    "top_k_renorm_probs",
     "top_k_sampling",
+    "top_k_top_p_sampling_from_probs",
+    "top_p_sampling_from_probs",
     "topk",
     "topk_gating",
     "topk_sigmoid",
