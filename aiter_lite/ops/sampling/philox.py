@@ -6,9 +6,8 @@ WORD = 2**32 - 1
 
 
 def philox(key: Tensor, counter_low: Tensor, counter_high: Tensor) -> Tensor:
-    """The upper 62 of the kernels' 64 random bits. No argument may be negative."""
-    a, b, c, d = counter_low & WORD, counter_low >> 32, counter_high & WORD, counter_high >> 32
-    key_low, key_high = key & WORD, key >> 32
+    """The upper 62 of the kernels' 64 random bits. A negative argument stands for 2^64 more."""
+    (key_low, key_high), (a, b), (c, d) = ((x & WORD, x >> 32 & WORD) for x in (key, counter_low, counter_high))
     for _ in range(10):
         (first_high, first_low), (second_high, second_low) = _product(a, 0xD2511F53), _product(c, 0xCD9E8D57)
         a, b, c, d = second_high ^ b ^ key_low, second_low, first_high ^ d ^ key_high, first_low

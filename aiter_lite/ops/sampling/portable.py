@@ -1,120 +1,117 @@
-"""The vocabulary's operators in plain torch, with the integer masses and the draw of kernels/sampling/rules.h."""
+"""The vocabulary's operators in plain torch."""
 
 import math
 
 import torch
 from torch import Tensor
 
-from aiter_lite.backends.portable import flat, keys_of, without_nan, write
-from aiter_lite.core.arguments import LARGEST_FLOAT32
-from aiter_lite.ops.sampling.declaration import VocabArgs, VocabKey
-from aiter_lite.ops.sampling.options import Options, Report
-from aiter_lite.ops.sampling.philox import philox
+from aiter_lite.backends.portable import flat, in_range, keys_of, without_nan, write
+from aiter_lite.ops.sampling.args import LogprobArgs, SampleArgs, TopkArgs, VerifyArgs, VocabArgs
+from aiter_lite.ops.sampling.declaration import EditableKey, VocabKey
+from aiter_lite.ops.sampling.options import Report
+from aiter_lite.ops.sampling.portable_edits import edited
+from aiter_lite.ops.sampling.portable_filters import Filtered, Softmax, draw_by_index
+from aiter_lite.ops.sampling.portable_rows import Purpose, Rows, integers, reals, row_numbers, rows_of
 
-BEST_MASS = 2**39
-MAXIMA = {"temperature": LARGEST_FLOAT32, "top_p": 1.0, "min_p": 1.0}  # of the options that are not integers
 
-
-def topk(key: VocabKey, args: VocabArgs) -> None:
+def topk(key: VocabKey, args: TopkArgs) -> None:
     if args.rows:
         logits = flat(args.logits, args.rows, -1)
         x = logits.float().contiguous()
-        best = keys_of(-x if args.variant else x).topk(int(args.top_k)).indices
+        best = keys_of(-x if args.negate else x).topk(args.top_k).indices
         bits = torch.int32 if logits.itemsize == 4 else torch.int16  # a gather of floats may change a NaN's
         write((args.values.view(bits), logits.view(bits).gather(1, best)), (args.ids, best))
 
 
-def mask_logits(key: VocabKey, args: VocabArgs) -> None:
+def token_logprobs(key: VocabKey, args: LogprobArgs) -> None:
+    if not args.rows:
+        return
+    x, row = _scores(args), row_numbers(args.rows, args.logits)
+    keys, softmax = keys_of(x), Softmax(x, reals("temperature", args.temperature, row))
+    ids = torch.cat([integers(args.tokens, row), keys.topk(args.top_k).indices], 1)
+    tokens = in_range(ids, x.shape[1])
+    logprobs = softmax.logprobs(tokens.clamp(min=0), softmax.total()).masked_fill(tokens < 0, -math.inf)
+    keys += torch.arange(x.shape[1], device=x.device)  # ties tie again
+    ranks = ((keys >= keys.gather(1, tokens[:, :1].clamp(min=0))) & (tokens[:, :1] >= 0)).sum(1)
+    write((args.values, logprobs), (args.ids, ids), (args.ranks, ranks))
+
+
+def mask_logits(key: VocabKey, args: SampleArgs) -> None:
     if args.rows:
-        write((args.values, flat(args.logits, args.rows, -1).masked_fill(~Filtered(args).kept(), -math.inf)))
+        kept = Filtered(_scores(args), Rows.of(args)).kept()
+        write((args.values, flat(args.logits, args.rows, -1).masked_fill(~kept, -math.inf)))
 
 
-def sample(key: VocabKey, args: VocabArgs) -> None:
+def sampling_probs(key: EditableKey, args: SampleArgs) -> None:
     if args.rows:
-        tokens, logprobs = Filtered(args).draw(raw=args.variant == Report.RAW_LOGPROB)
-        write((args.values, logprobs.exp() if args.variant == Report.PROBABILITY else logprobs), (args.ids, tokens))
+        x, rows = _scores(args), Rows.of(args)
+        write((args.values, Filtered(edited(x, rows) if key.edits else x, rows).probabilities()))
 
 
-class Filtered:
-    """Each row's candidates, best first, and the rank of the last that the filters keep.
-
-    Sums of masses are held less one, since 2^24 equal tokens weigh 2^63.
-    """
-
-    def __init__(self, args: VocabArgs) -> None:
-        x = without_nan(flat(args.logits, args.rows, -1).float().contiguous())
-        self.x, self.args = x, args
-        self.keys = keys_of(x)
-        self.best_keys, self.tokens = self.keys.topk(self._max_kept())
-        self.best = x.gather(1, self.tokens)
-
-        temperature, top_k, top_p, min_p = map(self._option, Options._fields[:4])
-        self.exponents = self._exponents(self.best, 1 / temperature.masked_fill(temperature == 0, 1.0))
-        top_k = top_k.masked_fill(temperature == 0, 1)
-        in_top_k = (self.best > -math.inf) & ((torch.arange(self.best.shape[1], device=x.device) < top_k) | (top_k < 1))
-        self.running = _masses_less_one(self.exponents.where(in_top_k, -math.inf)).cumsum(1)
-
-        fraction = (top_p * 2.0**62).long()
-        # float32 may have rounded it up, and 0.3 should keep three of ten equals.
-        nucleus = self._reach(self.running[:, -1:], fraction - (fraction >> 24))
-        last = (_count(in_top_k & (self.exponents >= min_p.log())) - 1).clamp(min=0)
-        self.last = torch.where(top_p < 1, last.minimum(nucleus), last)
-
-    def kept(self) -> Tensor:
-        return (self.keys >= self.best_keys.gather(1, self.last)) & (self.x > -math.inf)
-
-    def draw(self, raw: bool) -> tuple[Tensor, Tensor]:
-        """The tokens and their logprobs. With nothing above -inf, the best token is 0."""
-        total = self.running.gather(1, self.last)
-        rank = self.last
-        if self.best.shape[1] > 1:
-            rank = rank.minimum(self._reach(total, self._random_fraction()))
-        exponent = self.exponents.gather(1, rank)
-        if raw:
-            one = self.x.new_ones(1)
-            exponent = self._exponents(self.best.gather(1, rank), one)
-            total = _masses_less_one(self._exponents(self.x, one)).sum(1, keepdim=True)
-        logprobs = exponent.clamp(min=-LARGEST_FLOAT32) - ((total - (BEST_MASS - 1)).float() / BEST_MASS).log1p()
-        return self.tokens.gather(1, rank), logprobs.where(self.best[:, :1] > -math.inf, -math.inf)
-
-    def _max_kept(self) -> int:
-        """As far as the host knows."""
-        temperature, top_k, columns = self.args.temperature, self.args.top_k, self.x.shape[1]
-        if not isinstance(temperature, Tensor) and temperature == 0:
-            return 1
-        return top_k if isinstance(top_k, int) and 0 < top_k < columns else columns
-
-    def _option(self, name: str) -> Tensor:
-        """[rows, 1] or [1, 1], in float32 and brought into range, or in int64."""
-        value, dtype = getattr(self.args, name), torch.float32 if name in MAXIMA else torch.int64
-        if not isinstance(value, Tensor):
-            return self.x.new_full((1, 1), value, dtype=dtype)
-        value = flat(value, -1, 1).to(dtype)
-        return value.nan_to_num(Options._field_defaults[name]).clamp(0.0, MAXIMA[name]) if name in MAXIMA else value
-
-    def _exponents(self, x: Tensor, inverse_temperature: Tensor) -> Tensor:
-        """(x - max) / temperature. Halving first keeps the difference finite."""
-        half_max = self.best[:, :1].clamp(-LARGEST_FLOAT32, LARGEST_FLOAT32) / 2
-        return (x.clamp(max=LARGEST_FLOAT32) / 2 - half_max) * (2 * inverse_temperature).clamp(max=LARGEST_FLOAT32)
-
-    def _reach(self, mass: Tensor, fraction: Tensor) -> Tensor:
-        """The rank where the running mass passes `mass` * `fraction` / 2^62. The product is taken in halves."""
-        (mass_high, mass_low), (high, low) = ((each >> 31, each & (2**31 - 1)) for each in (mass, fraction))
-        return _count(self.running < mass_high * high + (mass_high * low >> 31) + (mass_low * high >> 31))
-
-    def _random_fraction(self) -> Tensor:
-        seed, offset, entropy = map(self._option, Options._fields[4:])
-        stream = torch.arange(len(self.x), device=self.x.device)[:, None]  # rows that share one seed differ by it
-        if isinstance(self.args.seed, Tensor):
-            stream = stream.masked_fill(seed >= 0, 0)
-        return philox(seed.where(seed >= 0, entropy), offset.clamp(min=0), stream)
+def sample(key: EditableKey, args: SampleArgs) -> None:
+    if not args.rows:
+        return
+    x, rows = _scores(args), Rows.of(args)
+    filtered = Filtered(edited(x, rows) if key.edits else x, rows)
+    tokens = filtered.draw(rows.random_fraction(Purpose.SAMPLE))
+    logprobs = filtered.softmax.logprobs(tokens, filtered.total)
+    if args.report == Report.RAW_LOGPROB:
+        raw = Softmax(x, x.new_ones(1))
+        logprobs = raw.logprobs(tokens, raw.total()).where(logprobs > -math.inf, -math.inf)
+    write((args.values, logprobs.exp() if args.report == Report.PROBABILITY else logprobs), (args.ids, tokens))
 
 
-def _masses_less_one(exponents: Tensor) -> Tensor:
-    masses = (exponents.exp() * BEST_MASS).long()
-    masses[:, 0] -= 1
-    return masses
+def verify(key: EditableKey, args: VerifyArgs) -> None:
+    row, drafts = _requests(args)
+    if not len(row):
+        return
+    request, places = row_numbers(len(row), row), torch.arange(args.max_drafts + 1, device=row.device)
+    numbers = [each.reshape(-1, 1) for each in torch.broadcast_tensors(row, request, places)]
+    rows = Rows(args, numbers[0], numbers[1], numbers[2], args.has_own_offsets)
+    x = without_nan(rows_of(flat(args.logits, args.rows, args.logits.shape[-1]), row).float())
+    if key.edits:
+        x = edited(x, rows, rows_of(drafts, rows.request).masked_fill(places >= rows.drafts, -1))
+    filtered, own_draft = Filtered(x, rows), drafts.view(-1, 1)
+    if args.draft_probs is None:
+        tokens = filtered.draw(rows.random_fraction(Purpose.SAMPLE))
+        accepted = tokens == own_draft
+    else:
+        tokens, accepted = _check_against(args.draft_probs, filtered, rows, own_draft)
+
+    last = ((~accepted).view(row.shape).cumsum(1) == 0).sum(1, keepdim=True)
+    counts = (last + 1).masked_fill(row[:, :1] < 0, 0)
+    tokens = drafts.where(places < last, tokens.view(row.shape)).masked_fill(places >= counts, -1)
+    write((args.values, counts), (args.ids, tokens))
 
 
-def _count(flags: Tensor) -> Tensor:
-    return flags.sum(1, keepdim=True)
+def _requests(args: VerifyArgs) -> tuple[Tensor, Tensor]:
+    """Each request's rows of the logits, and the draft that each checks. Both are [B, n + 1], with -1 for none."""
+    width, columns = args.max_drafts + 1, args.logits.shape[-1]
+    if args.row_starts is None:
+        drafts = in_range(args.draft_tokens, columns)
+        drafts = torch.cat([drafts, drafts.new_full((len(drafts), 1), -1)], 1)
+        return row_numbers(args.rows, drafts).view(-1, width), drafts
+    starts, ends = in_range(args.row_starts[:-1, None], args.rows), args.row_starts[1:, None].long()
+    row = starts + torch.arange(width + 1, device=starts.device)
+    row = row.masked_fill((starts < 0) | (row >= ends.clamp(max=args.rows).minimum(starts + width)), -1)
+    drafts = in_range(integers(args.draft_tokens, row[:, 1:]), columns).masked_fill(row[:, 1:] < 0, -1)
+    return row[:, :-1], drafts
+
+
+def _check_against(draft_probs: Tensor, filtered: Filtered, rows: Rows, draft: Tensor) -> tuple[Tensor, Tensor]:
+    """The token with which each row would end its request, and whether it accepts its draft."""
+    p = filtered.probabilities()
+    q = torch.cat([draft_probs, draft_probs.new_zeros(len(draft_probs), 1, p.shape[1])], 1).flatten(0, 1)
+    q = q.where(q > 0, 0.0)
+    own_p, own_q = (each.gather(1, draft.clamp(min=0)) for each in (p, q))
+    uniform = rows.random_fraction(Purpose.ACCEPTANCE).float() * 2.0**-62
+    accepted = (draft >= 0) & (own_p > 0) & ((own_p >= own_q) | (uniform * own_q < own_p))
+
+    residual, fraction = (p - q).clamp(min=0), rows.random_fraction(Purpose.AFTER_DRAFTS)
+    largest = residual.amax(1, keepdim=True)
+    recovered = draw_by_index(residual / largest.masked_fill(largest == 0, 1.0), fraction)
+    return recovered.where((draft >= 0) & (largest > 0), filtered.draw(fraction)), accepted
+
+
+def _scores(args: VocabArgs) -> Tensor:
+    return without_nan(flat(args.logits, args.rows, -1).float().contiguous())
