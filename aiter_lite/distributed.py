@@ -3,24 +3,30 @@
 A row's k best tokens are among the k best of each shard. Put side by side in the order of the ranks, those candidates
 break ties as the whole row does. Masses are integers relative to the best token, and the random number does not
 depend on the columns (see kernels/sampling/rules.h), so a draw from the candidates has the bits of a draw from the row.
+That fails where edits change the ranks, or top-p is a share of the whole row. Then the ranks gather the logits.
 """
 
 import itertools
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
+from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from aiter_lite.core import arguments, overlap, tracers, writes
+from aiter_lite.core import arguments, tracers, writes
 from aiter_lite.core.arguments import LARGEST_FLOAT32, LARGEST_INT64
 from aiter_lite.ops.sampling import functions as sampling
+from aiter_lite.ops.sampling.args import SampleArgs
 from aiter_lite.ops.sampling.declaration import SAMPLE
+from aiter_lite.ops.sampling.edits import LogitBias, Penalties, checked_edits
 from aiter_lite.ops.sampling.functions import SAMPLE_NAMES
-from aiter_lite.ops.sampling.options import MAX_COLUMNS, Options, Report, filter_options, random_options
+from aiter_lite.ops.sampling.options import MAX_COLUMNS, ORDERS, Options, Report, filter_options, random_options
 
 __all__ = ["sample"]
+
+_OPTIONS = len(Options._fields)
 
 
 def sample(
@@ -30,19 +36,26 @@ def sample(
     vocab_size: int | None = None,
     group: dist.ProcessGroup | None = None,
     temperature: float | Tensor = 1.0,
-    top_k: int | Tensor = 0,
+    top_k: int | Tensor | None = 0,
     max_top_k: int | None = None,
-    top_p: float | Tensor = 1.0,
-    min_p: float | Tensor = 0.0,
+    top_p: float | Tensor | None = 1.0,
+    min_p: float | Tensor | None = 0.0,
     seed: int | Tensor | None = None,
     offset: int | Tensor = 0,
     generator: torch.Generator | None = None,
     raw_logprobs: bool = False,
-    out: tuple[Tensor, Tensor] | None = None,
+    out: tuple[Tensor, Tensor | None] | None = None,
+    order: str = "transformers",
+    slots: Tensor | None = None,
+    bitmask: Tensor | None = None,
+    bitmask_rows: Tensor | None = None,
+    logit_bias: LogitBias | None = None,
+    penalties: Penalties | None = None,
 ) -> tuple[Tensor, Tensor]:
     """Gives every rank the tokens and logprobs of `aiter_lite.sample` on the whole rows, with one all-gather.
 
-    With top-k, or a temperature of 0, the ranks exchange only their best tokens. Otherwise they gather the logits.
+    With top-k, or a temperature of 0, the ranks exchange only their best tokens. They gather the logits otherwise, and
+    also for a `bitmask`, a `logit_bias`, `penalties`, or a `top_p` in SGLang's order.
     All must pass the same layout and options, and logits of one dtype and number of rows: that is not checked.
 
     Args:
@@ -54,30 +67,35 @@ def sample(
             tokens, or for all, gets this many.
         generator: every rank's advances, and that of the group's first rank decides.
 
-    The other arguments are those of `aiter_lite.sample`.
+    The other arguments are those of `aiter_lite.sample`. Edits cover the whole vocabulary, without its padding.
     """
     group = _own_group(group)
     sizes = _real_sizes(shard_sizes, vocab_size, group.size())
     shard = _without_padding(logits, sizes[group.rank()])
     raw = arguments.flag("raw_logprobs", raw_logprobs)
-    filters = filter_options(temperature, top_k, top_p, min_p, "transformers", None)
-    options = Options(*filters, *random_options(seed, offset, generator, shard, filters[0]))
     tokens, logprobs = sampling.sample_outputs(shard, out)
-    _check_per_row(logits, options, {"out[0]": tokens, "out[1]": logprobs})
-
-    greedy = not isinstance(options.temperature, Tensor) and options.temperature == 0
-    k = _max_kept(options.top_k, max_top_k, greedy)
-    if tokens.numel() == 0:
+    filters = filter_options(temperature, top_k, top_p, min_p, order, slots)
+    edits = checked_edits(bitmask, bitmask_rows, logit_bias, penalties) or ()
+    k = _max_kept(filters[0], filters[1], max_top_k)
+    report = Report.RAW_LOGPROB.value if raw and logprobs is not None else Report.LOGPROB.value
+    given = (*filters, *random_options(seed, offset, generator, shard, filters[0]), report, *edits)
+    if logits.dim() > 2:
+        given = sampling.by_row_number(given, logits)
+    _check_tensors((logits, logprobs, tokens, *given), sum(sizes))
+    if 0 in shard.shape[:-1]:
         return tokens, logprobs
-    results = tokens.view(shard.shape[:-1]), logprobs.detach().view(shard.shape[:-1])
-    if 0 < k < sum(sizes):
-        _draw_from_candidates(shard, sizes, group, options, raw, k, *results)
+
+    options, has_top_k = Options(*given[:_OPTIONS]), 0 < k < sum(sizes)
+    if has_top_k and isinstance(options.top_k, Tensor):
+        options = options._replace(top_k=torch.threshold(options.top_k, 0, k).clamp_(max=k))
+    has_top_p = k != 1 and (isinstance(options.top_p, Tensor) or options.top_p < 1)
+    results = tokens.view(shard.shape[:-1]), None if logprobs is None else logprobs.detach().view(shard.shape[:-1])
+    if has_top_k and len(edits) == 0 and not (has_top_p and options.order == ORDERS["sglang"]):
+        _draw_from_candidates(shard, sizes, group, options, k, *results)
     else:
-        _draw_from_whole_rows(shard, sizes, group, options, raw, *results)
-    if not torch.compiler.is_dynamo_compiling():
-        writes.replace_history(logprobs)
-    elif logprobs.requires_grad and not logprobs.is_leaf:  # Dynamo cannot look at a view's base
-        logprobs.copy_(logprobs.detach())
+        _draw_from_whole_rows(shard, sizes, group, options, given[_OPTIONS:], *results)
+    if logprobs is not None:
+        _replace_history(logprobs)
     return tokens, logprobs
 
 
@@ -86,26 +104,33 @@ def _draw_from_candidates(
     sizes: list[int],
     group: dist.ProcessGroup,
     options: Options,
-    raw: bool,
     k: int,
     tokens: Tensor,
-    logprobs: Tensor,
+    logprobs: Tensor | None,
 ) -> None:
-    if isinstance(options.top_k, Tensor):
-        options = options._replace(top_k=torch.threshold(options.top_k, 0, k).clamp_(max=k))
-    count = min(k, max(sizes))
+    # There must be more than k in all. Otherwise top-k would be no filter, and the draw would go by index.
+    count = min(k if len(sizes) > 1 else k + 1, max(sizes))
     values, ids = _candidates(shard, count, start=sum(sizes[: group.rank()]))
+    raw = options.report == Report.RAW_LOGPROB.value
     parts = [ids, _logprob_of_best(shard), values] if raw else [ids, values]
-    gathered, options = _exchange(parts, options, group)
+    gathered, options = _exchange(parts, options._replace(report=Report.LOGPROB.value), group)
 
     values = gathered[-1].flatten(-2)
-    ids = gathered[0].to(torch.int64, memory_format=torch.contiguous_format).flatten(-2)
+    ids = gathered[0].to(tokens.dtype, memory_format=torch.contiguous_format).flatten(-2)
     places = tokens.new_empty(tokens.shape)
-    SAMPLE.run(SAMPLE_NAMES, (values.dtype, False), values, logprobs, places, *options, Report.LOGPROB.value)
+    drawn = tokens.new_empty(tokens.shape, dtype=torch.float32) if logprobs is None else logprobs
+    SAMPLE.run(SAMPLE_NAMES, (values.dtype, False), values, drawn, places, *options)
     # A row with nothing above -inf gives place 0, which then holds token 0, or an empty shard's filler of 0.
-    tokens.copy_(ids.gather(-1, places.unsqueeze(-1)).squeeze(-1))
+    # One whose slot is out of range gives that place too, but with the first shard's best token in it.
+    failed = None if options.slots is None else drawn.isneginf()
+    places = places.long().unsqueeze(-1)
+    tokens.copy_(ids.gather(-1, places).squeeze(-1))
     if raw:
-        _store_raw_logprobs(values, places, gathered[1].squeeze(-1), logprobs)
+        _store_raw_logprobs(values, places, gathered[1].squeeze(-1), drawn)
+    if failed is not None:
+        tokens.masked_fill_(failed, 0)
+        if raw:
+            drawn.masked_fill_(failed, -math.inf)
 
 
 def _draw_from_whole_rows(
@@ -113,9 +138,9 @@ def _draw_from_whole_rows(
     sizes: list[int],
     group: dist.ProcessGroup,
     options: Options,
-    raw: bool,
+    edits: tuple[Any, ...],
     tokens: Tensor,
-    logprobs: Tensor,
+    logprobs: Tensor | None,
 ) -> None:
     widest, vocab_size = max(sizes), sum(sizes)
     (shards,), options = _exchange([_widened(shard, widest, -math.inf)], options, group)
@@ -123,8 +148,14 @@ def _draw_from_whole_rows(
         rows = shards.flatten(-2)[..., :vocab_size]
     else:
         rows = torch.cat([shards[..., rank, :size] for rank, size in enumerate(sizes)], -1)
-    report = Report.RAW_LOGPROB if raw else Report.LOGPROB
-    SAMPLE.run(SAMPLE_NAMES, (rows.dtype, False), rows, logprobs, tokens, *options, report.value)
+    SAMPLE.run(SAMPLE_NAMES, (rows.dtype, len(edits) > 0), rows, logprobs, tokens, *options, *edits)
+
+
+def _replace_history(logprobs: Tensor) -> None:
+    if not torch.compiler.is_dynamo_compiling():
+        writes.replace_history(logprobs)
+    elif logprobs.requires_grad and not logprobs.is_leaf:  # Dynamo cannot look at a view's base
+        logprobs.copy_(logprobs.detach())
 
 
 def _candidates(shard: Tensor, count: int, start: int) -> tuple[Tensor, Tensor]:
@@ -155,7 +186,7 @@ def _store_raw_logprobs(candidates: Tensor, places: Tensor, logprobs_of_best: Te
     exponents = scores - scores.amax(-1, keepdim=True)
     best = exponents[..., :: exponents.shape[-1] // logprobs_of_best.shape[-1]]
     total = (best - logprobs_of_best).exp_().nansum(-1)  # NaN is a shard with nothing above -inf
-    drawn = exponents.gather(-1, places.unsqueeze(-1)).squeeze(-1) - total.log_()
+    drawn = exponents.gather(-1, places).squeeze(-1) - total.log_()
     # NaN is a row with nothing above -inf. Only that may give -inf, and a difference that overflowed may not.
     torch.nan_to_num(drawn, nan=-math.inf, neginf=-LARGEST_FLOAT32, out=logprobs)
 
@@ -225,31 +256,22 @@ def _without_padding(logits: Tensor, size: int) -> Tensor:
     return logits.detach()[..., :size]
 
 
-def _max_kept(top_k: int | Tensor, max_top_k: object, greedy: bool) -> int:
+def _max_kept(temperature: float | Tensor, top_k: int | Tensor, max_top_k: object) -> int:
     """How many tokens a row can keep, as far as the host knows. 0 or less is all."""
     bound = 0 if max_top_k is None else arguments.integer("max_top_k", max_top_k, 1, LARGEST_INT64)
-    if greedy:
+    if not isinstance(temperature, Tensor) and temperature == 0:
         return 1
     if isinstance(top_k, Tensor):
         return bound
     return arguments.integer("top_k", top_k, 1, bound, " (max_top_k)") if bound else top_k
 
 
-def _check_per_row(logits: Tensor, options: Options, outputs: Mapping[str, Tensor]) -> None:
-    """The kernel checks these too, but only after the collective."""
-    tensors = {name: value for name, value in zip(Options._fields, options, strict=True) if isinstance(value, Tensor)}
-    tensors.update(outputs)
-    leading = logits.shape[:-1]
-    for name, tensor in tensors.items():
-        if tensor.device != logits.device:
-            raise ValueError(f"{name} must be on the device of logits, {logits.device}, got {tensor.device}")
-        if tensor.shape != leading and tensor.shape != (math.prod(leading),):
-            raise ValueError(f"{name} must have shape {list(leading)}, as the rows of logits, got {list(tensor.shape)}")
-    if tracers.is_traced(logits) or 0 in leading:  # no addresses to compare
+def _check_tensors(values: tuple[Any, ...], vocab_size: int) -> None:
+    """The module checks them too, but only after the collective. A graph leaves it to that: its sizes may change."""
+    if tracers.is_traced(values[0]):
         return
-    for name, output in outputs.items():
-        if overlap.overlaps_itself(output):
-            raise ValueError(f"{name} must have elements that do not overlap, got strides {output.stride()}")
-        for other, tensor in [("logits", logits), *tensors.items()]:
-            if other != name and overlap.share_memory(output, tensor):
-                raise ValueError(f"{name} must have memory of its own, got that of {other}")
+    tensors = SAMPLE.tensors(SAMPLE_NAMES, values)
+    try:
+        SampleArgs.of_call(values).check_draw(vocab_size)
+    except (TypeError, ValueError) as error:
+        raise arguments.reword(error, SAMPLE_NAMES, tensors) from None
