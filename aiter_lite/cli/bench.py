@@ -19,6 +19,7 @@ EPILOG = """examples:
   aiter-lite bench
   aiter-lite bench --model qwen3,gpt-oss --num-tokens 1,64
   aiter-lite bench --op moe_align,sample --topk 8 --json
+  aiter-lite bench --op sample --edits --logprobs 5 --topk 20 --temperature 0.7 --per-row --uint64-seeds --peaked
 With no flag for a shape, it shows a model's router and the sampler. With some but no --op, it runs the plain
 routers, or the vocabulary's operators if those take more of the flags. Every combination of the values is run,
 except those that do not go together, and the rest have the operator's usual sizes.

@@ -111,7 +111,8 @@ def _time(case: Case, device: torch.device) -> dict[str, float] | str:
 
 def _timing(case: Case, answer: dict[str, float] | str) -> Facts:
     values = case.built_for() | case.called_with()
-    shown = ("dtype", "num_experts", "num_groups", "hidden_size", "vocab", "topk", "top_p", "num_tokens", "batch")
+    shown = ["dtype", "edits", "num_experts", "num_groups", "hidden_size", "vocab", "topk", "top_p", "logprobs"]
+    shown += ["drafts", "num_tokens", "batch"]
     name = " ".join([str(values["op"]), *(f"{key}={values[key]}" for key in shown if values.get(key))])
     times, error = ({}, answer) if isinstance(answer, str) else (answer, None)
     return {"case": name, "device_us": times, "error": error}

@@ -40,6 +40,7 @@ class Case(Record, abc.ABC):
     SPOT_TIMINGS: ClassVar[list[tuple[str, Flags]]] = []  # what `check` times
     FOLLOWS_GEMM: ClassVar[bool] = False  # whether `bench` also times it behind the GEMM that makes its input
     SHOWS_BANDWIDTH: ClassVar[bool] = False
+    PEERS_FILL_QUEUE: ClassVar[bool] = False  # with their many launches, as torch does, so that they have no host time
 
     @abc.abstractmethod
     def inputs(self, device: torch.device = CPU, seed: int = 0) -> Tensors:

@@ -23,6 +23,7 @@ MARKS = {
     "vllm+sglang": (DIAMOND, "none", "#e69f00"),
     "sglang+vllm": (TRIANGLE, "none", "#009e73"),
     "flashinfer": (DIAMOND, "#8250df", "none"),
+    "sglang+flashinfer": (TRIANGLE, "none", "#8250df"),
     "aiter_lite": (DOT, "#0969da", "none"),  # last, so on top
 }
 

@@ -19,8 +19,15 @@ MARGIN = 128  # elements before and after an output, which leave it aligned
 
 
 def normal(*shape: int, dtype: torch.dtype = torch.float32, device: Device = "cpu", seed: int = 0) -> Tensor:
-    """Unlike the others it is drawn on the device, since it may be large."""
+    """Like `peaked`, it is drawn on the device, since it may be large."""
     return torch.randn(shape, generator=torch.Generator(device).manual_seed(seed), dtype=dtype, device=device)
+
+
+def peaked(*shape: int, dtype: torch.dtype = torch.float32, device: Device = "cpu", seed: int = 0) -> Tensor:
+    """Like a model's logits: a normal bulk, and an exponential tail that leaves a few tokens most of the mass."""
+    generator = torch.Generator(device).manual_seed(seed)
+    tail = torch.empty(shape, device=device).exponential_(1 / 1.5, generator=generator)
+    return tail.add_(torch.randn(shape, generator=generator, device=device), alpha=2).to(dtype)
 
 
 def randn(*shape: int, dtype: torch.dtype = torch.float32, device: Device = "cpu", seed: int = 0) -> Tensor:

@@ -21,7 +21,6 @@ from aiter_lite.harness.case import Case, Makers, Tensors
 from aiter_lite.harness.floor import Floor
 from aiter_lite.harness.timing import Call
 
-MANY_LAUNCHES = {"torch", "flashinfer"}  # they fill the GPU's queue, so their host time cannot be taken
 GEMM_DEPTH = 2048
 
 
@@ -56,19 +55,19 @@ def check_and_time(case: Case, device: torch.device, *, peers: bool, thorough: b
     # Real inputs differ in their ties, so each is checked.
     result = Result(case, _mismatch(case, device, 1 if case.logits is None else len(cycled)))
     calls, bytes_moved = _calls_on(case, inputs, outputs), case.bytes_moved(inputs, outputs)
-    if peers:
-        calls |= _peers(case.peers(inputs, outputs), cycled[0], result.peers_not_run)
     if thorough and not settings.is_frozen():
         result.build_seconds, result.module_bytes = _cold_build(case.key, target_of(device))
     result.device_us = {name: timing.device_us(call, cycled) for name, call in calls.items()}
+    # They come last, since some write to their inputs.
+    theirs = _time_peers(case.peers(inputs, outputs), cycled, result) if peers else {}
     if peers and device.type == "cuda" and not settings.is_frozen():  # the floor needs a module of its own
         result.floor = floor.of(bytes_moved, sum(each.nbytes for each in cycled), device)
     if case.SHOWS_BANDWIDTH:
         ours, copy = bytes_moved / result.device_us["aiter_lite"] / 1e3, floor.copy_gb_per_s(device)
         result.bandwidth = {"gb_per_s": ours, "copy_gb_per_s": copy, "share_of_copy": ours / copy}
     if thorough and device.type == "cuda":
-        result.behind_gemm_us = _behind_gemm(calls, cycled[0]) if case.FOLLOWS_GEMM else {}
-        result.host_us = _host(calls, cycled[0])
+        result.behind_gemm_us = _behind_gemm(calls | theirs, cycled[0]) if case.FOLLOWS_GEMM else {}
+        result.host_us = _host(calls if case.PEERS_FILL_QUEUE else calls | theirs, cycled[0])
     return result
 
 
@@ -93,8 +92,9 @@ def _mismatch(case: Case, device: torch.device, sets: int) -> str | None:
     return None
 
 
-def _peers(makers: Makers, input: Tensor, not_run: dict[str, str]) -> dict[str, Call]:
-    calls = {}
+def _time_peers(makers: Makers, cycled: list[Tensor], result: Result) -> dict[str, Call]:
+    """Returns those that ran."""
+    calls, input, not_run = {}, cycled[0], result.peers_not_run
     for name, make in makers.items():
         if not input.is_cuda:
             not_run[name] = "it needs a GPU"
@@ -103,8 +103,8 @@ def _peers(makers: Makers, input: Tensor, not_run: dict[str, str]) -> dict[str, 
             # What a peer prints while it compiles must stay out of the JSON.
             with torch.cuda.device(input.device), contextlib.redirect_stdout(sys.stderr):
                 call = make()
-                call(input)
-        except Exception as error:  # absent, of another version, or without this shape
+                result.device_us[name] = timing.device_us(call, cycled)
+        except Exception as error:  # absent, of another version, without this shape, or not fit for a graph
             not_run[name] = f"{type(error).__name__}: {error}".splitlines()[0]
         else:
             calls[name] = call
@@ -129,7 +129,7 @@ def _behind_gemm(calls: dict[str, Call], like: Tensor) -> dict[str, float]:
 def _host(calls: dict[str, Call], input: Tensor) -> dict[str, float]:
     floats = input if input.is_floating_point() else input.float()
     scores = torch.empty_like(floats)
-    timed = {name: call for name, call in calls.items() if name not in MANY_LAUNCHES}
+    timed = {name: call for name, call in calls.items() if name != "torch"}  # which fills the GPU's queue
     timed["torch.sigmoid"] = lambda _: torch.sigmoid(floats, out=scores)
     issued: list[Callable[[], object]] = [functools.partial(call, input) for call in timed.values()]
     return dict(zip(timed, timing.host_us(issued, input.device), strict=True))

@@ -61,15 +61,15 @@ def _capture_stream(device: torch.device) -> torch.cuda.Stream:
 def _graph_us(call: Call, inputs: Sequence[Tensor]) -> float:
     torch.cuda.synchronize()
     graph, stream = torch.cuda.CUDAGraph(), _capture_stream(inputs[0].device)
-    if torch.version.hip:  # a stream's first GEMM makes a hipBLASLt handle, which fails or hangs in a capture
-        with torch.cuda.stream(stream):
-            call(inputs[0])
-        torch.cuda.synchronize()
     # Whole rounds, so that no input comes back early when one replay follows another.
     sequence = list(inputs) * -(-GRAPH_CALLS // len(inputs))
-    with torch.cuda.graph(graph, stream=stream):
-        for input in sequence:
-            call(input)
+    with torch.cuda.stream(stream):  # which a capture that fails would leave current
+        # A stream's first call may make what cannot be made in a capture: a peer's scratch, or a hipBLASLt handle.
+        call(inputs[0])
+        torch.cuda.synchronize()
+        with torch.cuda.graph(graph, stream=stream):
+            for input in sequence:
+                call(input)
     times: list[float] = []
     deadline = time.perf_counter() + GPU_SECONDS
     while len(times) < REPEATS and (len(times) < 3 or time.perf_counter() < deadline):

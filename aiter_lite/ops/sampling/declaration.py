@@ -86,6 +86,15 @@ _TUNABLES = Tunables(
     representative=lambda keys: max(keys, key=lambda key: key == SampleKey(key.dtype)),
 )
 
+_CASES = {
+    "topk": "cases:TopkCase",
+    "sample": "cases_filters:SampleCase",
+    "mask_logits": "cases_filters:MaskCase",
+    "sampling_probs": "cases_filters:ProbsCase",
+    "token_logprobs": "cases:LogprobCase",
+    "verify": "cases_verify:VerifyCase",
+}
+
 
 def _declare(
     name: str,
@@ -104,7 +113,7 @@ def _declare(
         args=args,
         guard=guard,
         portable=f"aiter_lite.ops.sampling.portable:{name}",
-        cases="aiter_lite.ops.sampling.cases:VocabCase",
+        cases=f"aiter_lite.ops.sampling.{_CASES[name]}",
         for_model=lambda model: map(key, model.dtypes if for_models else []),
         tunables=_TUNABLES,
         aliases=list(aliases),

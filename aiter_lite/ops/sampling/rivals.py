@@ -1,65 +1,122 @@
-"""What the vocabulary's operators are timed beside: plain torch, and FlashInfer if it is installed."""
+"""What engines do without a fused sampler, in plain torch. Nothing here waits for the GPU."""
 
-from typing import Any
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from aiter_lite.harness.case import Tensors
-from aiter_lite.harness.timing import Call
 
 
-def plain_torch(op: str, top_k: int, top_p: float, inputs: Tensors) -> Call:
-    """What engines do without a fused sampler. It is told the largest per-row k, which spares it a full sort."""
-    per_row = {name: tensor[:, None] for name, tensor in inputs.items()}
-    temperature, k, p = per_row.get("temperature"), per_row.get("top_k"), per_row.get("top_p", top_p)
-    ranks = torch.arange(top_k, device=inputs["logits"].device)
+class Request(NamedTuple):
+    """A timed case. Where its inputs hold an option, each row has the value that is given here."""
 
-    def filtered(logits: Tensor) -> tuple[Tensor, Tensor | None]:
+    inputs: Tensors
+    topk: int = 0
+    top_p: float = 1.0
+    temperature: float = 1.0
+    logprobs: int = 0
+
+
+def race(probs: Tensor, generator: torch.Generator | None = None) -> Tensor:
+    """A draw from each row, [..., 1], since `multinomial` may wait for the GPU."""
+    return (probs / torch.empty_like(probs).exponential_(generator=generator)).argmax(-1, keepdim=True)
+
+
+class PlainTorch:
+    """A method for each operator. It is told the largest per-row k, which spares it a full sort."""
+
+    def __init__(self, request: Request) -> None:
+        self.request, self.inputs, logits = request, request.inputs, request.inputs["logits"]
+        shape = (-1, *[1] * (logits.dim() - 1))
+        self.per_row = {name: tensor.view(shape) for name, tensor in self.inputs.items() if tensor.dim() == 1}
+        self.ranks, self.bits = (torch.arange(n, dtype=torch.int32, device=logits.device) for n in (request.topk, 32))
+        self.steps = torch.arange(logits.shape[1] if logits.dim() > 2 else 0, device=logits.device)
+
+    def topk(self, logits: Tensor) -> object:
+        return logits.topk(self.request.topk)
+
+    def token_logprobs(self, logits: Tensor, tokens: Tensor | None = None) -> tuple[Tensor, Tensor, Tensor]:
+        tokens = self.per_row["tokens"] if tokens is None else tokens
+        ids = torch.cat([tokens, logits.topk(self.request.logprobs).indices], -1)
+        ranks = (logits >= logits.gather(-1, tokens)).sum(-1)
+        return ids, logits.log_softmax(-1, dtype=torch.float32).gather(-1, ids), ranks
+
+    def mask_logits(self, logits: Tensor) -> Tensor:
+        values, tokens = self._filtered(logits)
+        return values.clone() if tokens is None else torch.full_like(logits, -torch.inf).scatter_(-1, tokens, values)
+
+    def sampling_probs(self, logits: Tensor) -> Tensor:
+        probs, tokens = self._candidates(logits)
+        return probs if tokens is None else probs.new_zeros(logits.shape).scatter_(-1, tokens, probs)
+
+    def sample(self, logits: Tensor) -> tuple[Tensor | None, ...]:
+        tokens, logprobs = self._drawn(logits)
+        return tokens, logprobs, *(self.token_logprobs(logits, tokens) if self.request.logprobs else ())
+
+    top_k_sampling = sample
+
+    def verify(self, logits: Tensor) -> tuple[Tensor, Tensor]:
+        drafts, q = self.inputs["draft_tokens"][..., None], self.inputs.get("draft_probs")
+        if q is None:
+            tokens = self._drawn(logits)[0][..., 0]
+            accepted = (tokens[:, :-1] == drafts[..., 0]).cumprod(1).sum(1, keepdim=True)
+        else:
+            p = self.sampling_probs(logits)
+            proposed = q.gather(-1, drafts)
+            accepted = (torch.rand_like(proposed) * proposed < p.gather(-1, drafts)).cumprod(1).sum(1)
+            last = accepted[..., None].expand(-1, -1, q.shape[-1])
+            rejected = q.gather(1, last.clamp(max=q.shape[1] - 1)) * (accepted[..., None] < q.shape[1])
+            recovered = race((p.gather(1, last) - rejected).clamp_(min=0))[:, 0]
+            tokens = torch.constant_pad_nd(drafts[..., 0], (0, 1)).scatter_(1, accepted, recovered)
+        return tokens.masked_fill(self.steps > accepted, -1), accepted[:, 0] + 1
+
+    def _edited(self, logits: Tensor) -> Tensor:
+        if "bitmask" not in self.inputs:
+            return logits
+        x, counts, prompt = logits.float(), self.inputs["penalties.counts"], self.inputs["penalties.prompt_mask"]
+        if (drafts := self.inputs.get("draft_tokens")) is not None:
+            drafted = torch.zeros_like(x, dtype=torch.int32)
+            drafted[:, 1:].scatter_(-1, drafts[..., None], 1)
+            counts, prompt = counts[:, None] + drafted.cumsum(1, dtype=torch.int32), prompt[:, None]
+        allowed, prompted = (
+            (words[..., None] >> self.bits & 1).bool().flatten(-2)[..., : x.shape[-1]]
+            for words in (self.inputs["bitmask"], prompt)
+        )
+        repetition, frequency, presence = (
+            self.per_row[f"penalties.{name}"] for name in ("repetition", "frequency", "presence")
+        )
+        generated = counts > 0
+        x = torch.where(x > 0, x / repetition, x * repetition).where(generated | prompted, x)
+        return (x - (frequency * counts + presence * generated)).where(allowed, -torch.inf)
+
+    def _filtered(self, logits: Tensor) -> tuple[Tensor, Tensor | None]:
         """The candidates' logits, with -inf for those dropped, and their tokens if they were reordered."""
+        top_k, top_p = self.request.topk, self.request.top_p
         if not top_k and top_p == 1:
             return logits, None
         values, tokens = logits.topk(top_k) if top_k else logits.sort(descending=True)
-        if top_k and k is not None:
-            values = values.masked_fill(ranks >= k, -torch.inf)
+        if top_k and "top_k" in self.per_row:
+            values = values.masked_fill(self.ranks >= self.per_row["top_k"], -torch.inf)
         if top_p < 1:
-            reached = values.softmax(-1, dtype=torch.float32).cumsum(-1) >= p
-            values[:, 1:].masked_fill_(reached[:, :-1], -torch.inf)
+            reached = values.softmax(-1, dtype=torch.float32).cumsum(-1) >= self.per_row.get("top_p", top_p)
+            values[..., 1:].masked_fill_(reached[..., :-1], -torch.inf)
         return values, tokens
 
-    def sample(logits: Tensor) -> tuple[Tensor, Tensor]:
-        values, tokens = filtered(logits if temperature is None else logits / temperature)
-        probabilities = values.softmax(-1, dtype=torch.float32)
-        # An exponential race, since multinomial may wait for the GPU.
-        winner = (probabilities / torch.empty_like(probabilities).exponential_()).argmax(-1, keepdim=True)
-        return winner if tokens is None else tokens.gather(-1, winner), probabilities.gather(-1, winner).log()
+    def _candidates(self, logits: Tensor) -> tuple[Tensor, Tensor | None]:
+        """Likewise, their probabilities."""
+        x, temperature = self._edited(logits), self.request.temperature
+        if temperature == 0:
+            best = x.argmax(-1, keepdim=True)
+            return torch.ones_like(best, dtype=torch.float32), best
+        if "temperature" in self.per_row or temperature != 1:
+            x = x / self.per_row.get("temperature", temperature)
+        values, tokens = self._filtered(x)
+        return values.softmax(-1, dtype=torch.float32), tokens
 
-    def mask_logits(logits: Tensor) -> Tensor:
-        values, tokens = filtered(logits)
-        return values.clone() if tokens is None else torch.full_like(logits, -torch.inf).scatter_(-1, tokens, values)
-
-    return {"topk": lambda logits: logits.topk(top_k), "mask_logits": mask_logits}.get(op, sample)
-
-
-def flashinfer(op: str, top_k: int, top_p: float, inputs: Tensors) -> Call:
-    """As of its version 0.7.8. Its samplers give no logprob."""
-    import flashinfer
-
-    options: dict[str, Any] = {"temperature": 1.0, "top_k": top_k, "top_p": top_p, "seed": 1, "offset": 0} | inputs
-    temperature, k, p, seed, offset, *_ = options.values()
-    if op == "topk":
-        return lambda logits: flashinfer.top_k(logits, k, sorted=True, deterministic=True)
-    if op == "mask_logits":
-        if top_p < 1 or not top_k:
-            raise NotImplementedError("it masks logits by top-k alone")
-        return lambda logits: flashinfer.top_k_mask_logits(logits, k)
-    if not top_k:
-        return lambda logits: flashinfer.top_p_sampling_from_probs(
-            flashinfer.softmax(logits, temperature), p, seed=seed, offset=offset
-        )
-    if "temperature" not in inputs:
-        return lambda logits: flashinfer.top_k_top_p_sampling_from_logits(logits, k, p, seed=seed, offset=offset)
-    divisor = temperature[:, None]
-    return lambda logits: flashinfer.top_k_top_p_sampling_from_logits(
-        logits / divisor, k, p, seed=seed, offset=offset, top_k_max=top_k
-    )
+    def _drawn(self, logits: Tensor) -> tuple[Tensor, Tensor | None]:
+        if self.request.temperature == 0:
+            return self._edited(logits).argmax(-1, keepdim=True), None
+        probs, tokens = self._candidates(logits)
+        winner = race(probs)
+        return winner if tokens is None else tokens.gather(-1, winner), probs.gather(-1, winner).log()
