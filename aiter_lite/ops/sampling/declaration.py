@@ -83,7 +83,7 @@ _TUNABLES = Tunables(
     lambda *_: [Choice("chunks", cluster=cluster) for cluster in (1, 2, 4, 8)],
     timed_with={"vocab": 151936},
     for_model=lambda model: map(SampleKey, reversed(model.dtypes)),
-    representative=lambda keys: max(keys, key=lambda key: key == SampleKey(key.dtype)),
+    representative=lambda keys: SampleKey(keys[0].dtype),
 )
 
 _CASES = {
