@@ -156,7 +156,7 @@ INLINE Floats decode(Words words, int half) {
 template <Dtype DTYPE>
 INLINE Words round_to(Floats x) {
   const Words bits = (Words)x, size = bits & 0x7fffffffu;
-  const auto drop = [](Words n, int low) { return (n + ((1u << low - 1) - 1) + (n >> low & 1)) >> low; };
+  const auto drop = [](Words n, int low) { return (n + ((1u << (low - 1)) - 1) + (n >> low & 1)) >> low; };
   if constexpr (DTYPE == Dtype::float32) return bits;
   if constexpr (DTYPE == Dtype::bfloat16) return x == x ? drop(bits, 16) : Words{} + 0x7fff;
   constexpr u32 REBIAS = (127 - 15) << 23, INFINITY_BITS = 0x7c00;

@@ -30,8 +30,10 @@ struct RowFilter {
     const Segments segments(row, scratch, params.inverse_temperature, params.is_unfiltered || params.top_p_of_row);
     const Scale& scale = segments.scale;
     if (segments.is_empty()) return {};
-    if (params.is_unfiltered)
-      return {scale, {LOWEST_FINITE_KEY, segments.row_mass}, GOAL == Goal::token ? segments.draw(params.random_bits) : 0};
+    if (params.is_unfiltered) {
+      const int token = GOAL == Goal::token ? segments.draw(params.random_bits) : 0;
+      return {scale, {LOWEST_FINITE_KEY, segments.row_mass}, token};
+    }
 
     Filters filters = {LOWEST_FINITE_KEY, min_p_cutoff(scale, params), segments.row_mass};
     if (const int count = shortlist(segments, filters.min_p)) return of_list(count, scale, filters);

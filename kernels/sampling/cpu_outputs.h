@@ -49,7 +49,7 @@ NO_INLINE void store_probs(const Row& row, const Distribution distribution, char
 
 // A token from max(p - q, 0), or -1 if that is empty.
 template <class Row>
-int draw_from_residual(const Row& row, const Distribution& p, const FloatRow q, u64 random_bits, const Scratch& scratch) {
+int draw_from_residual(const Row& row, const Distribution& p, FloatRow q, u64 random_bits, const Scratch& scratch) {
   float* const masses = scratch.masses;
   const int segments = ceil_div(row.columns, SEGMENT);
   store_probs(row, p, reinterpret_cast<char*>(masses), sizeof(float));

@@ -3,6 +3,7 @@
 #pragma once
 #include <algorithm>
 #include <functional>
+#include <type_traits>
 
 #include "common/cpu_simd.h"
 #include "sampling/rules.h"
@@ -98,14 +99,17 @@ INLINE void for_each_chunk(int columns, int span, Visit visit) {
     for (int first = start; first < columns; first += part) visit(first, at_most(columns, first + span));
 }
 
+// Finds the first chunk with the row's maximum, and then the token.
 template <class Row>
 Key best_key(const Row row) {
   Key best = LOWEST_KEY;
   for_each_chunk(row.columns, 16 * WIDTH, [&](int first, int end) {
     best = larger(best, token_key(key_of(row.max_of(first, end)), first));
   });
-  for (int first = index_in(best);; first += WIDTH)
-    if (const u32 lanes = lane_bits(row.values(first) == value_in(best))) return row.key_at(first + __builtin_ctz(lanes));
+  for (int first = index_in(best);; first += WIDTH) {
+    const u32 lanes = lane_bits(row.values(first) == value_in(best));
+    if (lanes) return row.key_at(first + __builtin_ctz(lanes));
+  }
 }
 
 // Puts the best k keys that reach `cutoff` at the front of `keys`, in no order, and returns their number.
@@ -129,10 +133,11 @@ NO_INLINE int select_top_k(const Row row, int k, Key cutoff, Key* keys, Key* chu
     const int last = index_in(chunks[chunk]);
     for (int first = last & -span; first <= last; first += WIDTH) {
       const Floats x = row.values(first);
-      if (largest_lane(x) < value_in(cutoff)) continue;
       const Ints value_keys = key_of(x);
-      for (int i = 0; i < at_most(WIDTH, last + 1 - first); i++) {
-        keys[count] = token_key(value_keys[i], first + i);
+      const Ints may_reach = (x >= value_in(cutoff)) & (lane_numbers() <= last - first);
+      for (u32 lanes = lane_bits(may_reach); lanes; lanes &= lanes - 1) {
+        const int lane = __builtin_ctz(lanes);
+        keys[count] = token_key(value_keys[lane], first + lane);
         count += keys[count] >= cutoff;
       }
     }

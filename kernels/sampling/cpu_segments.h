@@ -94,7 +94,8 @@ class Segments {
         NO_UNROLL for (int i = 0; i < SEGMENT_VECTORS; i++) x[i] = row.values(first + i * WIDTH);
       }
       Array<Floats, 4> chains;  // which hide the latency, and keep a sum's rounding errors small
-      UNROLL for (int i = 0; i < SEGMENT_VECTORS; i++) chains[i % 4] = i < 4 ? without_nan(x[i]) : larger(x[i], chains[i % 4]);
+      UNROLL for (int i = 0; i < SEGMENT_VECTORS; i++)
+        chains[i % 4] = i < 4 ? without_nan(x[i]) : larger(x[i], chains[i % 4]);
       const float max = largest_lane(larger(larger(chains[0], chains[1]), larger(chains[2], chains[3])));
       maxima[first / SEGMENT] = max, sums[first / SEGMENT] = 0, row_max = larger(max, row_max);
       if (!weighs || max == NEGATIVE_INFINITY) return;
