@@ -1,16 +1,14 @@
 """What the tests of the vocabulary operators share."""
 
+import pytest
 import torch
 
 import aiter_lite
+from aiter_lite import LogitBias, Penalties, pack_tokens, sampling_probs, token_logprobs, verify
 from aiter_lite.core import capability
-from aiter_lite.harness.inputs import hard_rows  # noqa: F401
+from aiter_lite.harness.inputs import hard_rows, randn  # noqa: F401
 from aiter_lite.ops.sampling import reference
 from aiter_lite.ops.sampling.declaration import TOPK
-from aiter_lite.ops.sampling.edits import LogitBias, Penalties, pack_tokens
-from aiter_lite.ops.sampling.functions import sampling_probs
-from aiter_lite.ops.sampling.ranking import token_logprobs
-from aiter_lite.ops.sampling.speculative import verify
 
 POISON_BYTE = 0x5A
 ORDERS = ["transformers", "vllm", "sglang"]
@@ -34,6 +32,8 @@ FILTERS = [
 PATHS = [{"top_k": 40, "top_p": 0.9}, {"top_k": 700}, {"top_p": 0.9}, {"top_k": 2000, "min_p": 0.1}, {}]
 # Row counts that meet each way of sharing a row among a GPU's blocks.
 BATCH_SIZES = [row.most_rows or 999 for row in capability.table(TOPK) if row.backend == "cuda"]
+# The marks of a row that is long only to reach a path of the GPU.
+LONG_FOR_GPUS = [pytest.mark.large, pytest.mark.gpu_threshold]
 
 
 def framed(*shape, dtype, device):
@@ -139,6 +139,51 @@ def random_edits(slots, vocab, device, masks=None, seed=0):
             reals(-0.5, 1, slots),
         ),
     }
+
+
+def random_filters(slots, device, seed=0):
+    """Tensors in which neighbours take different paths, as keyword arguments."""
+    kinds = [
+        (0.8, 0, 0.9, 0),
+        (1, 0, 1, 0),
+        (0.7, 20, 0.95, 0.02),
+        (0, 0, 1, 0),
+        (1.2, 0, 1, 0.05),
+        (1, 1500, 0.99, 0),
+        (1.5, 0, 1, 0),
+    ]
+    columns = zip(*(kinds[(slot + seed) % len(kinds)] for slot in range(slots)), strict=True)
+    return {
+        name: torch.tensor(values, dtype=torch.int32 if name == "top_k" else torch.float32, device=device)
+        for name, values in zip(("temperature", "top_k", "top_p", "min_p"), columns, strict=True)
+    }
+
+
+def random_step(requests, vocab, device, seed=0):
+    """Arguments of `step_results`, with two drafts each. Every tensor has an entry for each request."""
+    logits = randn(requests, 3, vocab, device=device, seed=seed) * 4
+    q = (logits[:, :2] + randn(requests, 2, vocab, device=device, seed=seed + 1)).softmax(2)
+    numbers = torch.arange(requests, device=device) + seed
+    return (
+        {"logits": logits, "drafts": q.argmax(2), "q": q, "seed": (-1 - numbers).view(torch.uint64), "offset": numbers}
+        | random_filters(requests, device, seed)
+        | random_edits(requests, vocab, device, seed=seed)
+    )
+
+
+def step_results(logits, drafts, q, seed, offset, bitmask=None, bitmask_rows=None, check=False, **options):
+    """The results of each operator of an engine's step, in which a request's rows share a mask."""
+    first, draw = logits[:, 0], {"seed": seed, "offset": offset}
+    masks = {"bitmask": bitmask, "bitmask_rows": bitmask_rows}
+    tokens, logprobs = (checked_sample if check else aiter_lite.sample)(first, **draw, **masks, **options)
+    results = [tokens, logprobs, (checked_probs if check else sampling_probs)(first, **masks, **options)]
+    results += (checked_logprobs if check else token_logprobs)(first, tokens, 5, temperature=options["temperature"])
+    if bitmask is not None:
+        rows = torch.arange(len(logits), device=logits.device) if bitmask_rows is None else bitmask_rows
+        masks["bitmask_rows"] = rows[:, None].expand(logits.shape[:2])
+    for probs in (None, q):
+        results += (checked_verify if check else verify)(logits, drafts, draft_probs=probs, **draw, **masks, **options)
+    return results
 
 
 def map_tensors(function, options):

@@ -3,7 +3,7 @@
 import pytest
 import torch
 from support import DTYPES, INF, NAN, randn
-from vocab_support import FILTERS, assert_identical, checked_mask, hard_rows
+from vocab_support import FILTERS, ORDERS, assert_identical, checked_mask, hard_rows
 
 from aiter_lite import mask_logits
 from aiter_lite.compat import vllm
@@ -34,6 +34,33 @@ def test_the_filters_apply_in_order(device, padding):
     assert kept(logits, min_p=0.3) == [1, 3, 4]
     assert kept(logits, top_p=0.75, min_p=0.3) == [1, 3, 4]  # min-p first would leave two
     assert kept(logits, top_p=0) == kept(logits, min_p=1) == [1]
+
+
+@pytest.mark.parametrize("padding", [0, 2000])
+def test_what_top_p_is_a_share_of_in_each_order(device, padding):
+    logits = torch.tensor([0.1, 0.4, 0.05, 0.3, 0.15] + [0.0] * padding, device=device).log()
+    for filters, counts in [
+        ({"top_k": 3, "top_p": 0.75}, [2, 2, 3]),
+        ({"top_p": 0.75, "min_p": 0.3}, [3, 2, 3]),
+        ({"top_k": 4, "top_p": 0.45, "min_p": 0.3}, [2, 1, 2]),
+        ({"top_k": 2, "top_p": 0.75}, [2, 2, 2]),  # the whole row's share is never reached
+    ]:
+        assert [len(kept(logits, order=order, **filters)) for order in ORDERS] == counts
+
+
+@pytest.mark.sweep
+@pytest.mark.parametrize("order", ORDERS)
+@pytest.mark.parametrize("temperature", [0.6, 1.7])
+def test_hard_rows_in_each_order(device, order, temperature):
+    logits = hard_rows(3001, torch.float32, device)
+    for top_k, min_p in [(0, 0.05), (40, 0), (40, 0.2), (1500, 0.01)]:
+        checked_mask(logits, order=order, temperature=temperature, top_k=top_k, top_p=0.7, min_p=min_p)
+
+
+def test_temperature_moves_the_cut_but_scales_nothing(device):
+    logits = torch.tensor([1.0, 3.0, 2.0, 3.0], device=device)
+    for temperature, expected in [(0, [-INF, 3, -INF, -INF]), (0.5, [-INF, 3, -INF, 3]), (4, [1, 3, 2, 3])]:
+        assert mask_logits(logits, temperature=temperature, min_p=0.3).tolist() == expected
 
 
 @pytest.mark.parametrize("vocab", [10, 40000])

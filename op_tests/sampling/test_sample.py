@@ -7,16 +7,11 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from support import DTYPES, INF, NAN, randn, random_bits
-from vocab_support import FILTERS, assert_follows, assert_identical, checked_sample, hard_rows, philox, sampled
+from vocab_support import FILTERS, ORDERS, assert_follows, assert_identical, checked_sample, framed, hard_rows, sampled
 
 from aiter_lite import mask_logits, sample, top_k_sampling
 
 pytestmark = pytest.mark.contract
-
-
-def test_the_tests_philox_gives_the_published_answers():
-    assert philox(0, 0, 0) == 0x9B00DBD8_BC57AC4C_E169C58D_6627E8D5
-    assert philox(2**64 - 1, 2**64 - 1, 2**64 - 1) == 0x6D5451FD_A20BC7C6_41C83B0E_408F276D
 
 
 @pytest.mark.sweep
@@ -38,10 +33,10 @@ def test_large_vocabularies(device, vocab, dtype):
         checked_sample(logits, **filters)
 
 
-@pytest.mark.parametrize("temperature", [1e-38, 1e-6, 1e6, 3e38])
-@pytest.mark.parametrize("top_k", [0, 7])
-def test_extreme_temperatures(device, temperature, top_k):
-    checked_sample(hard_rows(3001, torch.float32, device), temperature=temperature, top_k=top_k, top_p=0.9)
+@pytest.mark.parametrize("temperature", [1e-44, 1e-38, 1e-6, 1e6, 3e38])
+@pytest.mark.parametrize("filters", [{}, {"top_p": 0.9}, {"top_k": 7, "top_p": 0.9}], ids=str)
+def test_extreme_temperatures(device, temperature, filters):
+    checked_sample(hard_rows(3001, torch.float32, device), temperature=temperature, **filters)
 
 
 def test_a_drawn_token_never_has_the_logprob_of_failure(device):
@@ -89,11 +84,59 @@ def test_values_in_tensors_are_clamped(device):
         assert_identical(sampled(logits, seed=7, **{name: wild}), checked_sample(logits, **{name: tame}))
 
 
-@pytest.mark.parametrize("filters", FILTERS, ids=str)
-def test_the_draw_depends_only_on_the_tokens_kept(device, filters):
-    """Masked rows take the path with no filter, and so tie the paths together."""
+@pytest.mark.parametrize("filters", FILTERS[1:], ids=str)
+def test_a_filtered_draw_depends_only_on_the_tokens_kept(device, filters):
+    """Masked rows with a top-k that removes nothing more take the most general path, and so tie the paths together."""
     logits = hard_rows(9001, torch.float32, device)
-    assert_identical(sampled(mask_logits(logits, **filters), seed=3), sampled(logits, seed=3, **filters))
+    logits[:, 4000] = -INF
+    masked = mask_logits(logits, **filters)
+    assert_identical(sampled(masked, seed=3, top_k=9000), sampled(logits, seed=3, **filters))
+
+
+def test_neutral_options_are_as_absent_ones(device):
+    logits, ones = randn(3, 5001, device=device), torch.ones(3, device=device)
+    expected = checked_sample(logits)
+    for options in [
+        {"top_k": None, "top_p": None, "min_p": None, "order": "vllm"},
+        {"top_k": 5001, "top_p": 1 - 1e-9, "min_p": 1e-50, "order": "sglang"},
+        {"temperature": ones, "top_k": -ones.long(), "top_p": ones, "min_p": ones * 0, "offset": ones.int() * 0},
+        {"slots": torch.arange(3, device=device)},
+    ]:
+        assert_identical(sampled(logits, seed=7, **options), expected)
+
+
+@pytest.mark.parametrize("shape", [(), (3,), (3, 1)], ids=str)
+def test_an_option_tensor_may_be_a_scalar_or_a_column(device, shape):
+    logits, seeds = randn(3, 2000, device=device), torch.tensor([9, 9, 9], device=device)
+    numbers = {"temperature": 0.7, "top_k": 300, "top_p": 0.9, "min_p": 0.03, "offset": 4}
+    tensors = {name: torch.full(shape, number, device=device) for name, number in (numbers | {"seed": 9}).items()}
+    assert_identical(checked_sample(logits, **tensors), sampled(logits, seed=seeds, **numbers))
+
+
+def test_out_may_hold_int32_tokens_and_no_logprobs(device):
+    logits = randn(3, 2000, device=device)
+    for filters in ({}, {"top_p": 0.9}, {"temperature": 0}):
+        tokens, written = framed(3, dtype=torch.int32, device=device)
+        result = sample(logits, seed=7, raw_logprobs=True, out=(tokens, None), **filters)
+        assert result[0] is tokens
+        assert result[1] is None
+        assert written().tolist() == checked_sample(logits, **filters)[0].tolist()
+
+
+def test_seeds_count_with_all_64_bits(device):
+    numbers = [0, 5, 2**32 + 5, 2**63 - 1, 2**63, 2**63 + 5, 2**64 - 1]
+    logits, seeds = torch.zeros(7, 5000, device=device), torch.tensor(numbers, dtype=torch.uint64, device=device)
+    tokens = checked_sample(logits, seed=seeds)[0].tolist()
+    assert len(set(tokens)) == 7
+    assert [sample(logits[0], seed=number)[0].item() for number in numbers] == tokens
+    assert sample(logits[:4], seed=seeds[:4].view(torch.int64))[0].tolist() == tokens[:4]
+    assert sample(logits[:2], seed=torch.tensor([0, 5], dtype=torch.int32, device=device))[0].tolist() == tokens[:2]
+
+
+def test_unfiltered_draws_reach_every_part_of_a_long_row(device):
+    row = randn(9001, device=device) + torch.linspace(0, 12, 9001, device=device).sin() * 2
+    row[3000:5200] = -INF
+    assert_follows(sample(row.expand(6000, -1), seed=1, temperature=1.2)[0], (row.double() / 1.2).softmax(0))
 
 
 @pytest.mark.parametrize(
@@ -138,11 +181,11 @@ def test_unseeded_rows_follow_the_generator_and_seeded_ones_do_not(device):
     assert torch.equal(sample(logits, seed=seeds)[0], first)
 
 
-@pytest.mark.parametrize("options", [{"seed": 0}, {"temperature": 0}], ids=str)
-def test_a_call_that_is_plainly_seeded_or_greedy_leaves_the_generator_alone(device, options):
-    generator = torch.Generator(device).manual_seed(1)
+def test_a_call_that_is_plainly_seeded_or_greedy_leaves_the_generator_alone(device):
+    generator, seeds = torch.Generator(device).manual_seed(1), torch.tensor([1, -1], device=device).view(torch.uint64)
     state = generator.get_state()
-    sample(randn(2, 50, device=device), generator=generator, **options)
+    for options in ({"seed": 0}, {"seed": 2**64 - 1}, {"seed": seeds}, {"temperature": 0}):
+        sample(randn(2, 50, device=device), generator=generator, **options)
     assert torch.equal(generator.get_state(), state)
 
 
@@ -172,4 +215,5 @@ def test_any_values(device, data):
         top_p=data.draw(st.just(1) | st.floats(0, 1, width=32)),
         min_p=data.draw(st.just(0) | st.floats(0, 1, width=32)),
         raw_logprobs=data.draw(st.booleans()),
+        order=data.draw(st.sampled_from(ORDERS)),
     )

@@ -5,7 +5,7 @@ import torch
 from support import INF, NAN, needs_gpu, randn
 from vocab_support import assert_follows, assert_identical, checked_mask, checked_sample, checked_topk, sampled
 
-from aiter_lite import mask_logits, sample, top_k_sampling, topk
+from aiter_lite import mask_logits, sample, token_logprobs, top_k_sampling, topk, verify
 
 pytestmark = pytest.mark.contract
 
@@ -58,6 +58,10 @@ def test_more_than_2_to_the_31_logits():
     logits[-1, -1] = 10
     expected = [0] * 14135 + [151935]
     assert topk(logits, 1)[1].flatten().tolist() == sample(logits, top_k=1)[0].tolist() == expected
+    last = torch.tensor(expected, device="cuda")
+    assert token_logprobs(logits, last)[2].tolist() == [151936] * 14135 + [1]
+    drafts = torch.zeros(len(logits) // 2, 1, dtype=torch.int32, device="cuda")
+    assert verify(logits.view(-1, 2, 151936), drafts, temperature=0)[0].flatten().tolist() == expected
     assert mask_logits(logits, top_k=1, out=logits)[-1, -2:].tolist() == [-INF, 10]
 
 

@@ -5,7 +5,7 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from support import DTYPES, INF, NAN, randn, random_bits
-from vocab_support import checked_topk, hard_rows
+from vocab_support import assert_identical, checked_topk, hard_rows
 
 import aiter_lite
 from aiter_lite.ops.sampling.reference import check_topk
@@ -24,6 +24,14 @@ def test_an_example(device):
     assert indices.tolist() == [3, 6, 0, 2, 4, 1, 5]
     assert str(values.tolist()) == "[3.0, 3.0, 1.0, -0.0, 0.0, nan, -inf]"
     assert aiter_lite.topk(x, 7, largest=False)[1].tolist() == [5, 2, 4, 0, 3, 6, 1]
+
+
+def test_out_may_have_any_strides(device):
+    x = randn(3, 2000, device=device)
+    values, indices = torch.zeros(5, 3, device=device).T, torch.zeros(3, 10, dtype=torch.int64, device=device)
+    aiter_lite.topk(x, 5, out=(values, indices[:, ::2]))
+    assert_identical((values, indices[:, ::2]), checked_topk(x, 5))
+    assert not indices[:, 1::2].any()
 
 
 @pytest.mark.parametrize(("batch", "vocab", "ks"), MOJO_SHAPES)

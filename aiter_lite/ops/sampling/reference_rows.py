@@ -121,7 +121,7 @@ class Rows:
         return _unpacked(self._pick_rows(masks, entries), self.logits.shape[1]) | (entries < 0)[:, None]
 
     def _biases(self) -> Tensor:
-        ids, values, lengths, starts = self.bias
+        ids, values, lengths, starts = self.options["logit_bias"]
         width, columns = ids.shape[-1], self.logits.shape[1]
         ids, values = ids.flatten().tolist(), values.flatten().tolist()
         counted = None if lengths is None else self._pick(lengths, self.slots).tolist()
@@ -142,7 +142,7 @@ class Rows:
 
     def _penalties(self, drafted: Tensor | None) -> tuple[Tensor, Tensor, Tensor]:
         """The tokens that repetition applies to, its strength, and what frequency and presence subtract."""
-        given_counts, prompt, *strengths, index = self.penalties
+        given_counts, prompt, *strengths, index = self.options["penalties"]
         entries = self.slots if index is None else self._entries(index, strengths, [given_counts, prompt])
         repetition, frequency, presence = (
             clamped(self._pick(strength, entries), neutral, least, LARGEST, self.device).where(
