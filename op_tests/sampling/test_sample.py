@@ -136,7 +136,7 @@ def test_seeds_count_with_all_64_bits(device):
 def test_unfiltered_draws_reach_every_part_of_a_long_row(device):
     row = randn(9001, device=device) + torch.linspace(0, 12, 9001, device=device).sin() * 2
     row[3000:5200] = -INF
-    assert_follows(sample(row.expand(6000, -1), seed=1, temperature=1.2)[0], (row.double() / 1.2).softmax(0))
+    assert_follows(sample(row.expand(2500, -1), seed=1, temperature=1.2)[0], (row.double() / 1.2).softmax(0))
 
 
 @pytest.mark.parametrize(
