@@ -40,6 +40,15 @@ def links(page):
         yield ((ROOT / page).parent / path).resolve() if path else ROOT / page, anchor
 
 
+def output_of_shell(blocks, folder):
+    prelude = f'python() {{ {shlex.quote(sys.executable)} "$@"; }}; aiter-lite() {{ python -m aiter_lite "$@"; }}'
+    path = os.pathsep.join([str(ROOT), os.environ.get("PYTHONPATH", "")])
+    script, environment = "\n".join([prelude, *blocks]), os.environ | {"PYTHONPATH": path}
+    done = subprocess.run(["bash", "-ec", script], cwd=folder, env=environment, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    return done.stdout
+
+
 @pytest.mark.parametrize(
     "page",
     [
@@ -60,12 +69,16 @@ def test_the_examples_run_and_print_what_they_say(page, capsys, tmp_path, monkey
 @pytest.mark.slow
 def test_the_deploying_commands_run(cache, tmp_path):
     blocks = [examples(page, "sh") for page in ("docs/guides/deploy.md", "docs/deploying.md")]
-    prelude = f'python() {{ {shlex.quote(sys.executable)} "$@"; }}; aiter-lite() {{ python -m aiter_lite "$@"; }}'
-    path = os.pathsep.join([str(ROOT), os.environ.get("PYTHONPATH", "")])
-    script, environment = "\n".join([prelude, *blocks]), os.environ | {"PYTHONPATH": path}
-    done = subprocess.run(["bash", "-ec", script], cwd=tmp_path, env=environment, capture_output=True, text=True)
-    assert done.returncode == 0, done.stderr
-    assert "--op topk --dtype fp16\n" in done.stdout
+    assert "--op topk --dtype fp16\n" in output_of_shell(blocks, tmp_path)
+
+
+@pytest.mark.slow
+def test_the_decode_loop_runs_frozen_on_the_modules_that_the_manual_names(cache, tmp_path):
+    (tmp_path / "loop.py").write_text(examples("docs/guides/decode-loop.md", "python"), encoding="utf-8")
+    of_a_model = "aiter-lite prebuild --op sample --dtype fp32 --cache modules"
+    samplers = examples("docs/sampling.md", "sh").replace("fp32,bf16", "fp32")
+    frozen = "AITER_LITE_PREBUILT=modules AITER_LITE_NO_JIT=1 python loop.py"
+    assert "True True True\n" in output_of_shell([of_a_model, samplers, frozen], tmp_path)
 
 
 @pytest.mark.parametrize("page", PAGES)
