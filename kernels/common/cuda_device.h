@@ -13,6 +13,8 @@ INLINE int larger(int a, int b) { return max(a, b); }
 INLINE i64 larger(i64 a, i64 b) { return max(a, b); }
 INLINE float larger(float a, float b) { return fmaxf(a, b); }  // b if a is NaN
 INLINE float smaller(float a, float b) { return fminf(a, b); }
+INLINE i64 smaller(i64 a, i64 b) { return min(a, b); }
+INLINE float saturate(float x) { return __saturatef(x); }  // from 0 to 1, and 0 for NaN
 INLINE float multiply_add(float a, float b, float c) { return fmaf(a, b, c); }
 INLINE int lowest_set_bit(u32 bits) { return __ffs(bits) - 1; }
 INLINE int lowest_set_bit(u64 bits) { return __ffsll(bits) - 1; }
@@ -31,8 +33,14 @@ INLINE int smaller_given_larger(int larger, int a, int b) {
   return a;
 }
 
-INLINE float exponential(float x) {
-  asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(x) : "f"(x * 1.44269504f));
+INLINE float power_of_two(float x) {
+  asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
+  return x;
+}
+INLINE float exponential(float x) { return power_of_two(x * LOG2_E); }
+
+INLINE float binary_logarithm(float x) {
+  asm("lg2.approx.ftz.f32 %0, %0;" : "+f"(x));
   return x;
 }
 
@@ -136,6 +144,12 @@ INLINE void load_vector_if(bool condition, u32 (&words)[4], const char* address)
 #undef LOAD
 }
 
+INLINE void load_vector_if(bool condition, u32 (&words)[2], const char* address) {
+  asm volatile("{ .reg .pred p; setp.ne.s32 p, %3, 0; @p ld.global.L1::no_allocate.v2.u32 {%0, %1}, [%2]; }"
+               : "+r"(words[0]), "+r"(words[1])
+               : "l"(address), "r"(int(condition)));
+}
+
 // Brings memory into L2. That cache is never stale, so this may come before the wait for the previous kernel.
 INLINE void prefetch(const char* address) { asm volatile("prefetch.global.L2 [%0];" : : "l"(address)); }
 
@@ -211,6 +225,13 @@ INLINE void keep_in_register(T*& global) {
 
 template <class... Values>
 INLINE void keep_in_vgprs(Values&...) {}  // see hip_device.h
+
+// Shared memory beyond a block's default 48 KB, which its launch asks for.
+template <class T>
+INLINE T& extra_shared() {
+  extern __shared__ uint4 extra_memory[];
+  return *reinterpret_cast<T*>(extra_memory);
+}
 
 // Makes the compiler read memory again, rather than keep earlier loads in registers.
 INLINE void compiler_barrier() { asm volatile("" ::: "memory"); }

@@ -20,6 +20,7 @@ struct LaunchConfig {
   unsigned attribute_count;
 };
 constexpr int CLUSTER_DIMENSION = 4, PROGRAMMATIC_STREAM_SERIALIZATION = 6;  // CUlaunchAttributeID
+constexpr int MAX_DYNAMIC_SHARED_SIZE = 8, NON_PORTABLE_CLUSTER_SIZE_ALLOWED = 14;  // CUfunction_attribute
 
 struct Driver : Library {
   Driver() : Library("libcuda.so.1", dlopen("libcuda.so.1", RTLD_NOW)) {}
@@ -35,6 +36,7 @@ struct Driver : Library {
   Function<void**, const void*, void*, void*, unsigned, void*, void*, unsigned> load{this, "cuLibraryLoadData"};
   Function<void**, void*, const char*> get_kernel{this, "cuLibraryGetKernel"};
   Function<void**, void*> get_function{this, "cuKernelGetFunction"};
+  Function<int, int, void*, int> set_attribute{this, "cuKernelSetAttribute"};
   Function<int*, void*, const LaunchConfig*> largest_cluster{this, "cuOccupancyMaxPotentialClusterSize"};
   Function<const LaunchConfig*, void*, void**, void**> launch{this, "cuLaunchKernelEx"};
 
@@ -84,30 +86,35 @@ struct Kernel {
     if (launch.pdl != Pdl::off) attributes[count++] = {PROGRAMMATIC_STREAM_SERIALIZATION, {1}};
     if (launch.cluster > 1) attributes[count++] = {CLUSTER_DIMENSION, {int(launch.cluster), 1, 1}};
     void* stream = TVMFFIEnvGetStream(DEVICE_TYPE, launch.ordinal);
-    const LaunchConfig config = {{launch.blocks, 1, 1}, {launch.threads, 1, 1}, 0, stream, attributes, count};
+    const LaunchConfig config = {{launch.blocks, 1, 1}, {launch.threads, 1, 1}, launch.extra_shared,
+                                 stream,                attributes,             count};
     const Driver& cuda = driver();
     const auto start = [&](void* kernel) { return cuda.run(cuda.launch, &config, kernel, &launch.parameter, nullptr); };
     if (void* function = in_current_context(launch.ordinal)) return start(function);
-    return on_device(launch.ordinal, [&] { return start(handle) && resolve(launch.ordinal); });
+    return on_device(launch, [&] { return start(handle) && resolve(launch.ordinal); });
   }
 
   // A stream may have only some of its device's multiprocessors.
-  u32 largest_cluster(int ordinal, u32 threads) {
-    constexpr unsigned MAX_CLUSTER = 8;
+  u32 largest_cluster(Launch launch) {
+    constexpr unsigned MAX_CLUSTER = 16;
+    const int ordinal = launch.ordinal;
     void* stream = TVMFFIEnvGetStream(DEVICE_TYPE, ordinal);
     const u64 cache_key = (reinterpret_cast<u64>(stream) << 8 | ordinal) << 8;
     const u64 cached = __atomic_load_n(&cached_cluster, __ATOMIC_RELAXED) ^ cache_key;
     if (cached - 1 < MAX_CLUSTER) return cached;
 
     const Driver& cuda = driver();
-    const LaunchConfig config = {{MAX_CLUSTER, 1, 1}, {threads, 1, 1}, 0, stream, nullptr, 0};
+    const LaunchConfig config = {{MAX_CLUSTER, 1, 1}, {launch.threads, 1, 1}, launch.extra_shared, stream, nullptr, 0};
     int blocks = 0;
     const auto query = [&] {
+      int device;
       void* function;
+      // Where clusters of more than 8 are refused, the query says so.
+      if (!cuda.get_device.call(&device, ordinal)) cuda.set_attribute.call(NON_PORTABLE_CLUSTER_SIZE_ALLOWED, 1, handle, device);
       return cuda.run(cuda.get_function, &function, handle) &&
              cuda.run(cuda.largest_cluster, &blocks, function, &config);
     };
-    if (!on_device(ordinal, query)) return 1;  // the launch reports what is wrong, if it is wrong for that too
+    if (!on_device(launch, query)) return 1;  // the launch reports what is wrong, if it is wrong for that too
     u32 size = MAX_CLUSTER;
     while (size > 1 && int(size) > blocks) size /= 2;
     __atomic_store_n(&cached_cluster, cache_key | size, __ATOMIC_RELAXED);
@@ -137,13 +144,17 @@ struct Kernel {
 
   // Does the work with the kernel loaded, and leaves the thread's current context as it was.
   template <class Work>
-  bool on_device(int ordinal, const Work& work) {
+  bool on_device(const Launch& launch, const Work& work) {
     const Driver& cuda = driver();
     if (cuda.missing)
       return fail("RuntimeError", "%s not found: install an NVIDIA driver for CUDA 12 or later", cuda.missing);
-    const auto load_and_work = [&] { return (__atomic_load_n(&handle, __ATOMIC_ACQUIRE) || load()) && work(); };
     int device, current;
-    if (!cuda.run(cuda.get_device, &device, ordinal)) return false;
+    const auto load_and_work = [&] {
+      const int extra = launch.extra_shared;
+      return (__atomic_load_n(&handle, __ATOMIC_ACQUIRE) || load()) &&
+             (!extra || cuda.run(cuda.set_attribute, MAX_DYNAMIC_SHARED_SIZE, extra, handle, device)) && work();
+    };
+    if (!cuda.run(cuda.get_device, &device, launch.ordinal)) return false;
     if (cuda.current_device.call(&current) == 0 && current == device) return load_and_work();
 
     // Another device is current, or a new thread has no context yet.
@@ -160,8 +171,6 @@ struct Kernel {
 };
 
 inline bool start(Kernel& kernel, Launch launch) { return kernel.launch(launch); }
-inline u32 largest_cluster(Kernel& kernel, int ordinal, u32 threads, u32 wanted) {
-  return at_most(wanted, kernel.largest_cluster(ordinal, threads));
-}
+inline u32 largest_cluster(Kernel& kernel, Launch launch) { return at_most(launch.cluster, kernel.largest_cluster(launch)); }
 
 }  // namespace gpu

@@ -12,7 +12,8 @@ INLINE void all_reduce_sum(u64* values, int count) {
   const int first = (wave::index() * blocks + rank()) * wave::SIZE + wave::lane();
   NO_UNROLL for (int i = first; i < count; i += blocks * THREADS) {
     u64 sum = 0;
-    UNROLL for (int block = 0; block < MAX_SIZE; block++) sum += block < blocks ? *in_block(block, values + i) : 0;
+    NO_UNROLL for (int start = 0; start < blocks; start += MAX_SIZE)
+      UNROLL for (int j = 0; j < MAX_SIZE; j++) sum += j < blocks ? *in_block(start + j, values + i) : 0;
     NO_UNROLL for (int block = 0; block < blocks; block++) *in_block(block, values + i) = sum;
   }
   sync();

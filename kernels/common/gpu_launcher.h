@@ -46,24 +46,26 @@ struct Launch {
   unsigned blocks, threads;
   Pdl pdl;
   void* parameter;
-  unsigned cluster;  // blocks in each
+  unsigned cluster;       // blocks in each
+  unsigned extra_shared;  // bytes
 };
 
 // Each backend defines these. A kernel is made from its name, and starts on the caller's stream of that device.
 struct Kernel;
 inline bool start(Kernel& kernel, Launch launch);
-// How many of the `wanted` blocks fit one cluster there, as a power of two. A MIG slice may hold fewer than 8.
-inline u32 largest_cluster(Kernel& kernel, int ordinal, u32 threads, u32 wanted);
+// How many of the launch's blocks fit one cluster there, as a power of two. A MIG slice may hold fewer than 8.
+inline u32 largest_cluster(Kernel& kernel, Launch launch);
 
 // A row of the capability table.
 struct Variant {
   Kernel* kernel;
   u32 most_rows, threads, lanes, cluster;  // named as in the table
   Pdl pdl;
+  u32 extra_shared = 0;
 
   Variant fitted_to(int ordinal) const {
     Variant fitted = *this;
-    if (cluster > 1) fitted.cluster = largest_cluster(*kernel, ordinal, threads, cluster);
+    if (cluster > 1) fitted.cluster = largest_cluster(*kernel, {ordinal, 0, threads, pdl, nullptr, cluster, extra_shared});
     return fitted;
   }
 
@@ -71,7 +73,7 @@ struct Variant {
   template <class Parameter>
   bool launch(int ordinal, u32 blocks, Parameter& parameter) const {
     parameter.release_early = pdl == Pdl::early;
-    return start(*kernel, {ordinal, blocks, threads, pdl, &parameter, cluster});
+    return start(*kernel, {ordinal, blocks, threads, pdl, &parameter, cluster, extra_shared});
   }
 };
 

@@ -17,6 +17,10 @@ INLINE void sync_own_writes() { __syncthreads(); }
 
 template <class T>
 INLINE T* in_block(int, T* own) { return own; }
-INLINE void atomic_max(int, int* own, int value) { atomicMax(own, value); }
+
+using Mailbox = u64;
+INLINE void open(Mailbox&) {}
+INLINE void send(int, Mailbox&, int*, int) {}
+INLINE void deliver(Mailbox&, int) {}
 
 }  // namespace cluster

@@ -16,6 +16,8 @@ INLINE i64 larger(i64 a, i64 b) { return max(a, b); }
 INLINE float quiet(float x) { return __builtin_canonicalizef(x); }
 INLINE float larger(float a, float b) { return __builtin_fmaxf(quiet(a), quiet(b)); }
 INLINE float smaller(float a, float b) { return __builtin_fminf(quiet(a), quiet(b)); }
+INLINE i64 smaller(i64 a, i64 b) { return min(a, b); }
+INLINE float saturate(float x) { return smaller(larger(x, 0.0f), 1.0f); }
 INLINE float multiply_add(float a, float b, float c) { return __builtin_fmaf(a, b, c); }
 INLINE int lowest_set_bit(u32 bits) { return bits ? __builtin_ctz(bits) : -1; }
 INLINE int lowest_set_bit(u64 bits) { return bits ? __builtin_ctzll(bits) : -1; }
@@ -25,8 +27,10 @@ INLINE int bit_length(u32 bits) { return bits ? 32 - __builtin_clz(bits) : 0; }
 INLINE int bit_length(u64 bits) { return bits ? 64 - __builtin_clzll(bits) : 0; }
 INLINE u64 high_product(u64 a, u64 b) { return __uint128_t(a) * b >> 64; }
 
-// These three flush subnormals, as on NVIDIA.
-INLINE float exponential(float x) { return __builtin_amdgcn_exp2f(x * 1.44269504f); }
+// These flush subnormals, as on NVIDIA.
+INLINE float power_of_two(float x) { return __builtin_amdgcn_exp2f(x); }
+INLINE float exponential(float x) { return power_of_two(x * LOG2_E); }
+INLINE float binary_logarithm(float x) { return __builtin_amdgcn_logf(x); }
 INLINE float reciprocal(float x) { return __builtin_amdgcn_rcpf(x); }
 INLINE float square_root(float x) { return __builtin_amdgcn_sqrtf(x); }
 
@@ -51,14 +55,15 @@ INLINE int select(bool condition, int a, int b) { return condition ? a : b; }
 INLINE u32 set_bit_if(bool condition, u32 bits, int bit) { return bits | u32(condition) << bit; }
 INLINE int reserve_slots(int* counter, int count) { return atomicAdd(counter, count); }
 
-INLINE void load_vector(u32 (&words)[4], const char* address) {
-  using Words = u32 __attribute__((vector_size(16)));
-  const Words vector = *reinterpret_cast<const Words*>(address);
-  UNROLL for (int i = 0; i < 4; i++) words[i] = vector[i];
+template <int N>
+INLINE void load_vector(u32 (&words)[N], const char* address) {
+  struct alignas(4 * N) Vector { u32 words[N]; };
+  const Vector vector = *reinterpret_cast<const Vector*>(address);
+  UNROLL for (int i = 0; i < N; i++) words[i] = vector.words[i];
 }
 
-template <bool STREAMING = true>
-INLINE void load_vector_if(bool condition, u32 (&words)[4], const char* address) {
+template <bool STREAMING = true, int N>
+INLINE void load_vector_if(bool condition, u32 (&words)[N], const char* address) {
   if (condition) load_vector(words, address);
 }
 
@@ -74,6 +79,12 @@ INLINE void load_relaxed(u64 (&loaded)[2], const u64 (&words)[2]) {
 template <class... Values>
 INLINE void keep_in_vgprs(Values&... values) {
   ([](auto& value) { asm volatile("" : "+v"(value)); }(values), ...);
+}
+
+template <class T>
+INLINE T& extra_shared() {
+  __shared__ T memory;
+  return memory;
 }
 
 INLINE void compiler_barrier() { asm volatile("" ::: "memory"); }

@@ -36,6 +36,8 @@ INLINE T atomicAdd(T* cell, decltype(T()) value) { return __atomic_fetch_add(cel
 template <class T>
 INLINE T atomicOr(T* cell, decltype(T()) value) { return __atomic_fetch_or(cell, value, __ATOMIC_RELAXED); }
 template <class T>
+INLINE T atomicExch(T* cell, decltype(T()) value) { return __atomic_exchange_n(cell, value, __ATOMIC_RELAXED); }
+template <class T>
 INLINE T atomicMax(T* cell, decltype(T()) value) { return __atomic_fetch_max(cell, value, __ATOMIC_RELAXED); }
 
 INLINE void __syncthreads() {

@@ -95,7 +95,7 @@ struct Kernel {
 };
 
 inline bool start(Kernel& kernel, Launch launch) { return kernel.launch(launch); }
-inline u32 largest_cluster(Kernel&, int, u32, u32) { return 1; }
+inline u32 largest_cluster(Kernel&, Launch) { return 1; }
 
 }  // namespace gpu
 

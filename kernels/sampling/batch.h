@@ -16,18 +16,13 @@ enum class Report { logprob, raw_logprob, probability };
 struct Option {
   enum Type { float64, float32, float16, bfloat16, int64, int32 };
   Rows values;
-  u64 number;  // which also stands in where the index is negative
+  u64 number;  // an int64, or the bits of a float32
   Type type;
 
-  INLINE u64 bits(i64 index) const {
-    if (!values.data || index < 0) return number;
-    const char* address = values.data + index * values.stride;
-    if (type == float64 || type == int64) return *reinterpret_cast<const u64*>(address);
-    if (type == float32 || type == int32) return *reinterpret_cast<const u32*>(address);
-    return *reinterpret_cast<const u16*>(address);
+  INLINE const char* address(i64 index) const { return values.data + index * values.stride; }
+  INLINE i64 integer(i64 index) const {
+    return type == int32 ? *reinterpret_cast<const int*>(address(index)) : *reinterpret_cast<const i64*>(address(index));
   }
-  INLINE i64 integer_of(u64 bits) const { return type == int32 ? int(bits) : i64(bits); }
-  INLINE i64 integer(i64 index) const { return integer_of(bits(index)); }
 };
 
 // ENTROPY is one number from the caller's generator, which stands in for a negative seed. token_logprobs has its
@@ -61,7 +56,7 @@ struct Matrix {
   }
 };
 
-constexpr int MAX_BIASES = 1024, MAX_DRAFTS = 256;
+constexpr int MAX_COLUMNS = 1 << 24, MAX_BIASES = 1024, MAX_DRAFTS = 256;
 
 struct EditTensors {
   Matrix bitmask, bias_ids, bias_values, counts, prompt_mask;
@@ -101,6 +96,7 @@ struct Batch {
   Drafts drafts;
 };
 
-constexpr int THREADS = 512;  // of a GPU block
+// Of a GPU's blocks: their threads, those of verify's last step, and the further shared memory that edits take.
+constexpr int THREADS = 512, ENDING_THREADS = 128, EDIT_BYTES = 14 << 10;
 
 }  // namespace sampling

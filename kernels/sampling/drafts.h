@@ -10,6 +10,8 @@ struct DraftRow {
   i64 first_draft;  // the request's, in Drafts::tokens
   int drafts;       // that the request has rows for, or -1 if it has no row at all
 
+  INLINE explicit DraftRow(const Place& place) : place(place), first_draft(0), drafts(0) {}
+
   // Flat inputs make this read memory.
   INLINE DraftRow(const Batch& batch, u32 number) : first_draft(0), drafts(batch.drafts.count) {
     const Drafts& all = batch.drafts;

@@ -56,33 +56,21 @@ INLINE int bin_of(float exponent) {
   return bits_of(multiply_add(exponent, -BINS_PER_NAT, ROUNDER)) - bits_of(ROUNDER);
 }
 
-// The mass of the tokens that reach the cutoff. If `binned`, shared.coarse gets their cumulative mass by bin.
+// The mass of the tokens that reach the cutoff. shared.coarse gets their cumulative mass by bin.
 template <class Row>
-NO_INLINE u64 sum_probs(Row row, Scale scale, Key cutoff, bool binned) {
-  using Fragment = typename Tokens<Row>::Fragment;
+NO_INLINE u64 sum_probs(Row row, Scale scale, Key cutoff) {
   const Histogram histogram(COARSE_COPIES);
   const int last_cell = LAST_BIN * COARSE_COPIES + wave::lane();
-  u64 unbinned = 0;
   Tokens<Row>{row}.for_each(true, [&](Fragment fragment) {
     if (cutoff > LOWEST_FINITE_KEY) {
       UNROLL for (int i = 0; i < fragment.SIZE; i++)
-        if (fragment.key(i) < cutoff) fragment.x[i] = float_from(NEGATIVE_INFINITY_BITS);
+        if (!fragment.reaches(i, cutoff)) fragment.x[i] = float_from(NEGATIVE_INFINITY_BITS);
     }
-    if (!binned) {
-      UNROLL for (int i = 0; i < fragment.SIZE; i++) unbinned += mass_of(scale.exponent(fragment.x[i]));
-      return;
-    }
-    Array<int, Fragment::SIZE> cells;
-    Array<u32, Fragment::SIZE> masses;
-    UNROLL for (int i = 0; i < fragment.SIZE; i++) {
-      const float exponent = scale.exponent(fragment.x[i]);
-      const int bin = bin_of(exponent);
-      cells[i] = at_most(last_cell, histogram.cell(bin));
-      masses[i] = exponential(exponent) * (bin < LARGE_MASS_BINS ? MAX_MASS / LARGE_MASS_UNIT : MAX_MASS);
-    }
-    histogram.add(cells, masses);
+    const auto exponent = [&](int i) { return scale.exponent(fragment.x[i]); };
+    const auto unit = [&](int i) { return bin_of(exponent(i)) < LARGE_MASS_BINS ? MAX_MASS / LARGE_MASS_UNIT : MAX_MASS; };
+    histogram.add([&](int i) { return at_most(last_cell, histogram.cell(bin_of(exponent(i)))); },
+                  [&](int i) -> u32 { return exponential(exponent(i)) * unit(i); });
   });
-  if (!binned) histogram.add(last_cell, unbinned);
   __syncthreads();
   sum_bins(BlockGroup::whole_cluster(), shared.coarse, LARGE_MASS_BINS);
   return shared.coarse[SLOTS - 1];
@@ -114,8 +102,7 @@ template <class Row>
 NO_INLINE int list_around(Row row, Scale scale, Key cutoff, u64 mass, u64 likely) {
   find_coarse_brackets(scale, cutoff, mass, likely);
   Bracket bracket = shared.brackets[0];
-  // With the masses, 16 values a thread would spill.
-  if (shared.max_tokens[0] > SLOTS) bracket = narrow(Tokens<Row, 8>{row}, Mass{scale}, bracket, mass, SLOTS);
+  if (shared.max_tokens[0] > SLOTS) bracket = narrow(Tokens<Row>{row}, Mass{scale}, bracket, mass, SLOTS);
   const bool takes_guess = likely && shared.max_tokens[0] + shared.max_tokens[1] <= SLOTS;
   const Bracket guess = takes_guess ? shared.brackets[1] : Bracket{NO_KEYS};
   const int count = gather_sorted(row, bracket.range, guess.range);
@@ -141,7 +128,7 @@ struct RowCdf {
   INLINE u64 total_mass(Key from) {
     cutoff = from;
     listed = 0;
-    return sum_probs(row, scale, cutoff, true);
+    return sum_probs(row, scale, cutoff);
   }
 
   // A right guess by the last call saves this one a pass over the row.
@@ -156,7 +143,8 @@ struct RowCdf {
 template <class Row>
 INLINE Key top_k_cutoff(const Row& row, int k) {
   if (k == row.columns) return LOWEST_FINITE_KEY;
-  const Bracket bracket = bracket_rank(Tokens<Row>{row}, {LOWEST_FINITE_KEY, highest_with(shared.row_max)}, k, SLOTS);
+  const Range finite = {LOWEST_FINITE_KEY, highest_with(shared.summary.row_max)};
+  const Bracket bracket = bracket_rank(Tokens<Row>{row}, finite, k, SLOTS);
   if (bracket.inside == 0) return LOWEST_FINITE_KEY;  // there are fewer than k
   gather_sorted(row, bracket.range, NO_KEYS);
   return shared.list.keys[k - bracket.above - 1];

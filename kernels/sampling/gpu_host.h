@@ -16,17 +16,23 @@ inline void split_pages(Batch& batch, gpu::Variant& variant) {
   }
 }
 
-template <Operator OPERATOR, Dtype DTYPE, class Args>
-int select_on_gpu(const Args& args, const gpu::Variant* variants) {
+// `ending` is verify's second kernel.
+template <Operator OPERATOR, Dtype DTYPE, bool EDITS, class Args>
+int select_on_gpu(const Args& args, const gpu::Variant* variants, gpu::Kernel* ending, u32 wave_size) {
   constexpr int MIN_COLUMNS_PER_BLOCK = 4096;  // fewer are not worth a cluster's barriers
-  const Call<OPERATOR, DTYPE, Args> call(args);
+  Call<OPERATOR, DTYPE, EDITS, Args> call(args);
   const auto launch = [&](Batch& batch) {
     gpu::Variant variant = gpu::variant_for(batch.rows, variants);
-    variant.threads = THREADS;
+    variant.threads = THREADS, variant.extra_shared = EDITS ? EDIT_BYTES : 0;
     while (variant.cluster > 1 && batch.columns < int(variant.cluster) * MIN_COLUMNS_PER_BLOCK) variant.cluster /= 2;
     variant = variant.fitted_to(call.device());
     if (OPERATOR == Operator::topk) split_pages(batch, variant);
-    return variant.launch(call.device(), batch.rows * variant.cluster << batch.part_shift, batch);
+    if (!variant.launch(call.device(), batch.rows * variant.cluster << batch.part_shift, batch)) return false;
+    if (OPERATOR != Operator::verify) return true;
+
+    const gpu::Variant last = {ending, 0, ENDING_THREADS, 0, 1, variant.pdl};
+    const u32 requests = batch.rows / (batch.drafts.count + 1);
+    return last.launch(call.device(), gpu::ceil_div_u32(requests, ENDING_THREADS / wave_size), batch);
   };
   return call.check(gpu::DEVICE_TYPE) && call.for_each_batch(launch) ? 0 : -1;
 }

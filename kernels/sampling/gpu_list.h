@@ -15,7 +15,7 @@ INLINE void clear_list() {
 }
 
 // A bit for each place of the fragment whose value and index pass the test.
-template <class Fragment, class Test>
+template <class Test>
 INLINE u32 places_where(const Fragment& fragment, Test passes) {
   u32 places = 0;
   UNROLL for (int i = 0; i < fragment.SIZE; i++)
@@ -25,7 +25,7 @@ INLINE u32 places_where(const Fragment& fragment, Test passes) {
 
 // Adds the wanted keys among these places to this block's part of the list. If that is full, its count passes SLOTS.
 // The loop is wave-uniform: a lane that left a loop with an atomic in it would not reconverge with the others.
-template <class Fragment, class Wanted>
+template <class Wanted>
 INLINE void append(const Fragment& fragment, u32 places, BlockGroup group, Wanted wanted) {
   Key* list = group.blocks > 1 ? shared.list.own_keys : shared.list.keys;
   NO_UNROLL while (wave::any(places)) {
@@ -47,19 +47,13 @@ INLINE int finish_list(BlockGroup group) {
 
 // Fills an empty list with the listed chunks' keys that reach the cutoff. Returns their number, or any above SLOTS.
 template <class Row>
-INLINE int gather(const Tokens<Row>& tokens, Key cutoff, bool few = false) {
+NO_INLINE int gather(Tokens<Row> tokens, Key cutoff) {
   const float minimum = value_in(cutoff);
   const auto near = [&](float x, int) { return x >= minimum; };
   const auto wanted = [&](Key key) { return key >= cutoff; };
-  if (few) {
-    tokens.for_each_of_few([&](const typename Row::Fragment& fragment) {
-      append(fragment, places_where(fragment, near), BlockGroup::single_block(), wanted);
-    });
-  } else {
-    tokens.for_each(false, [&](const typename Tokens<Row>::Fragment& fragment) {
-      append(fragment, places_where(fragment, near), tokens.group, wanted);
-    });
-  }
+  tokens.for_each(false, [&](const Fragment& fragment) {
+    append(fragment, places_where(fragment, near), tokens.group, wanted);
+  });
   return finish_list(tokens.group);
 }
 
@@ -75,7 +69,7 @@ NO_INLINE int gather_sorted(Row row, Range first, Range second) {
   const auto near_in_tie = [&](float x, int index) { return x == ends[0] & index - start <= length; };
   const auto wanted = [&](Key key) { return first.holds(key) | second.holds(key); };
   clear_list();
-  tokens.for_each(false, [&](const typename Tokens<Row>::Fragment& fragment) {
+  tokens.for_each(false, [&](const Fragment& fragment) {
     append(fragment, in_tie ? places_where(fragment, near_in_tie) : places_where(fragment, near), tokens.group, wanted);
   });
   const int count = finish_list(tokens.group);

@@ -1,132 +1,75 @@
-// The GPU kernels of topk, sample and mask_logits. A cluster takes a row, and needs no global scratch memory.
+// The GPU kernels of the vocabulary's operators. A cluster takes a row, and needs no global scratch memory.
 #pragma once
-#include "sampling/gpu_cdf.h"
-#include "sampling/gpu_mask.h"
-#include "sampling/gpu_top_k.h"
+#include "sampling/gpu_ranking.h"
+#include "sampling/gpu_store.h"
+#include "sampling/gpu_verify.h"
 
 namespace sampling {
 
-template <Operator OPERATOR, Dtype DTYPE>
-struct Job {
-  using Row = sampling::Row<DTYPE, OPERATOR == Operator::topk>;
-  const Batch& batch;
-  const BlockGroup group = BlockGroup::whole_cluster();
-  const u32 number = cluster::index() >> part_shift();
-  const Row row{batch, number};
-  char *ranked_ids = batch.ids[number], *ranked_values = batch.values[number];  // topk's results
+template <class Sampler>
+INLINE void sample(Sampler& sampler, u32 output) {
+  const Batch& batch = sampler.batch;
+  const bool is_scanned = sampler.scan_row(), is_raw = batch.report == Report::raw_logprob;
+  int raw_max = sampler.row_max;
+  u64 raw_mass = sampler.segments.total;
+  if (is_first_block() && shared.plan.flags & Plan::HAS_RAW_SCAN) {
+    const Segments raw = segments_of(sampler.row, true);
+    raw_max = raw.max(), raw_mass = raw.masses({raw_max, 1}, 1).total;
+    __syncthreads();
+  }
+  const Draw draw = is_scanned ? sampler.filter() : NO_DRAW;
+  if (!is_first_block() || threadIdx.x) return;
+  if (!draw.kept.mass) return store_failure(batch, output);
 
-  INLINE void run() {
-    if constexpr (OPERATOR == Operator::topk) keep_in_vgprs(ranked_ids, ranked_values);
-    clear_chunk_maxima();
-    cluster::arrive_release();  // find_chunk_maxima waits for the others, once its loads are under way
-    await_previous_kernel(row.data);
+  const int token = index_in(draw.key);
+  float x = value_in(draw.key), logprob = 0;
+  if (is_raw && decltype(sampler.row)::EDITS) x = decode<decltype(sampler.row)::DTYPE>(sampler.row.bits_at(token));
+  if (is_raw || shared.params.top_k > 1) {
+    const Scale scale(is_raw ? raw_max : sampler.row_max, is_raw ? 1 : shared.params.inverse_temperature);
+    logprob = logprob_of(x, scale, log_total(is_raw ? raw_mass : draw.kept.mass));
+  }
+  store_token(batch, output, token, logprob);
+}
+
+// For mask_logits and sampling_probs.
+template <Operator OPERATOR, Dtype DTYPE, class Sampler>
+INLINE void store_kept(Sampler& sampler, u32 output) {
+  const Batch& batch = sampler.batch;
+  const Draw draw = sampler.scan_row() ? sampler.filter() : NO_DRAW;
+  if (is_first_block() && threadIdx.x == 0) shared.outcome = {draw.kept, sampler.row_max};
+  announce(shared.outcome, OUTCOME_MAIL);
+  const auto [kept, row_max, _] = shared.outcome;
+  const bool has_list = shared.params.top_k <= MAX_LIST_K || shared.summary.shortlisted;
+  const bool has_chunk_maxima = cluster::size() == 1 && shared.plan.flags & Plan::CHUNK_MAXIMA && has_list;
+  char* out = batch.values.at(output);
+  if constexpr (OPERATOR == Operator::mask_logits) {
+    store_row<DTYPE>(sampler.row, out, batch.values.step, kept.cutoff, has_chunk_maxima, negative_infinity_bits(DTYPE),
+                     [](float x) { return encode<DTYPE>(x); });
+  } else {
+    const Weights weights(row_max, shared.params.inverse_temperature);
+    const float inverse_total = MAX_MASS / kept.mass;
+    store_row<Dtype::float32>(sampler.row, out, batch.values.step, kept.cutoff, has_chunk_maxima, 0,
+                              [&](float x) { return u32(bits_of(weights(x) * inverse_total)); });
+  }
+}
+
+template <Operator OPERATOR, Dtype DTYPE, bool EDITS>
+INLINE void run(const Batch& batch) {
+  if constexpr (OPERATOR == Operator::topk) {
+    topk<DTYPE>(batch);
+  } else if constexpr (OPERATOR == Operator::token_logprobs) {
+    token_logprobs<DTYPE>(batch);
+  } else if constexpr (OPERATOR == Operator::verify) {
+    verify<DTYPE, EDITS>(batch);
+  } else {
+    const DraftRow row(Place::of_row(batch, cluster::index()));
+    Sampler<OPERATOR, DTYPE, EDITS> sampler = {batch, row};
+    sampler.prepare();
+    await_previous_kernel(row.place.logits);
     release_next_kernel_if(batch.release_early);
-    find_chunk_maxima(row, group);
-    if (OPERATOR != Operator::topk && wave::index() == WAVES - 1) read_params();
-    group.sync();
-
-    if constexpr (OPERATOR == Operator::topk) topk(batch.options[TOP_K].number);
-    else if constexpr (OPERATOR == Operator::sample) sample(shared.params);
-    else mask_logits(shared.params);
+    if constexpr (OPERATOR == Operator::sample) sample(sampler, row.place.output);
+    else store_kept<OPERATOR, DTYPE>(sampler, row.place.output);
   }
-
- private:
-  INLINE int part_shift() const { return OPERATOR == Operator::topk ? batch.part_shift : 0; }
-
-  INLINE bool row_is_empty() const { return shared.row_max < value_key_in(LOWEST_FINITE_KEY); }
-
-  // For the wave with the least of the row to read. Each lane fetches an option, so that they arrive together.
-  INLINE void read_params() const {
-    const u64 own = batch.options[at_most(OPTIONS - 1, wave::lane())].bits(number);
-    u64 bits[OPTIONS];
-    UNROLL for (int option = 0; option < OPTIONS; option++) bits[option] = wave::team_shuffle<wave::SIZE>(own, option);
-    const Params params(batch, number, bits);
-    if (wave::lane() == 0) shared.params = params;
-  }
-
-  INLINE void store_list(int first_rank, int count) const {
-    NO_UNROLL for (int i = threadIdx.x; i < count; i += THREADS) {
-      const int index = index_in(shared.list.keys[i]);
-      const float x = value_in(shared.list.keys[i]);
-      const bool lost_bits = x == 0 || x < -LARGEST_FLOAT;  // a key has neither the sign of zero nor the bits of NaN
-      reinterpret_cast<i64*>(ranked_ids)[first_rank + i] = index;
-      store_bits<DTYPE>(ranked_values + (first_rank + i) * Row::SIZE,
-                        lost_bits ? row.bits_at(index) : encode<DTYPE>(x * row.sign));
-    }
-  }
-
-  INLINE void topk(int k) const {
-    if (k <= MAX_LIST_K) return store_list(0, select_top_k(row, k, row.lowest_key()));
-    Range rest = {row.lowest_key(), highest_with(shared.row_max)};
-    const int part = cluster::index() - (number << part_shift());
-    const int first = part * i64(k) >> part_shift(), end = (part + 1) * i64(k) >> part_shift();
-    int done = 0;
-    // A later part first skips to a little before its ranks, and writes those few as the part before does.
-    for (bool skips = first > 0; done < end; skips = false) {
-      const int page = skips ? first + 1 : at_most(MAX_LIST_K, end - done);
-      const Bracket bracket = bracket_rank(Tokens<Row>{row}, rest, page, SLOTS - MAX_LIST_K);
-      if (skips) {
-        done = bracket.above, rest.high = bracket.range.high;
-        continue;
-      }
-      const int count = gather_sorted(row, {bracket.range.low, rest.high}, NO_KEYS);
-      if (group.rank == 0) store_list(done, at_most(count, end - done));
-      done += count;
-      rest.high = bracket.range.low - 1;
-    }
-  }
-
-  // Only the first wave gets the result.
-  static INLINE Draw draw_from_list(int count, const Scale& scale, const Params& params) {
-    if (count > WaveCdf::MAX_LENGTH) {
-      SortedCdf cdf = cdf_of_list(count, scale);
-      return wave::index() ? Draw{} : filter_and_draw(cdf, LOWEST_FINITE_KEY, scale, params);
-    }
-    if (wave::index()) return {};
-    WaveCdf cdf(count, scale);
-    return filter_and_draw(cdf, LOWEST_FINITE_KEY, scale, params);
-  }
-
-  INLINE void sample(const Params& params) const {
-    const bool writes = group.thread() == 0;
-    if (row_is_empty()) {
-      if (writes) store_failure(batch, number);
-      return;
-    }
-    Scale scale(shared.row_max, params.inverse_temperature);
-    Draw draw;
-    if (params.top_k > MAX_LIST_K) {
-      RowCdf<Row> cdf = {row, scale};
-      draw = filter_and_draw(cdf, top_k_cutoff(row, params.top_k), scale, params);
-    } else if (const int count = select_top_k(row, params.top_k, LOWEST_FINITE_KEY)) {
-      draw = draw_from_list(count, scale, params);
-    }
-    if (batch.report == Report::raw_logprob) {
-      scale = {shared.row_max, 1};
-      draw.total = sum_probs(row, scale, LOWEST_FINITE_KEY, false);
-    }
-    if (writes) store_token(batch, number, draw, scale);
-  }
-
-  INLINE void mask_logits(const Params& params) const {
-    const Scale scale(shared.row_max, 1);
-    Key cutoff = LOWEST_FINITE_KEY;
-    if (row_is_empty()) {
-    } else if (params.top_k > MAX_LIST_K) {
-      RowCdf<Row> cdf = {row, scale};
-      cutoff = filter(cdf, top_k_cutoff(row, params.top_k), scale, params, false).cutoff;
-    } else {
-      if (const int count = select_top_k(row, params.top_k, LOWEST_FINITE_KEY)) {
-        SortedCdf cdf = cdf_of_list(count, scale);
-        cutoff = filter(cdf, cdf.keys[cdf.count - 1], scale, params, false).cutoff;
-        if (threadIdx.x < group.blocks) *cluster::in_block(threadIdx.x, &shared.cutoff) = cutoff;
-      }
-      group.sync();
-      cutoff = shared.cutoff;
-    }
-    const bool has_chunk_maxima = group.blocks == 1 && params.top_k <= MAX_LIST_K;
-    store_masked(row, batch.values[number], batch.value_step, cutoff, has_chunk_maxima);
-  }
-};
+}
 
 }  // namespace sampling

@@ -30,17 +30,16 @@ struct Histogram {
   // The hardware merges increments of one word, so this is quicker than a branch.
   static INLINE void increment_if(bool condition, u32& cell) { atomicAdd(condition ? &cell : &shared.dummy, 1); }
 
-  // No branch comes between the first additions, so that they overlap.
-  template <int N>
-  static INLINE void add(const Array<int, N>& cells, const Array<u32, N>& masses) {
-    Array<u32, N> before;
-    UNROLL for (int i = 0; i < N; i++) before[i] = atomicAdd(&shared.cells.low[cells[i]], masses[i]);
-    UNROLL for (int i = 0; i < N; i++) increment_if(before[i] + masses[i] < masses[i], shared.cells.high[cells[i]]);
-  }
-
-  static INLINE void add(int cell, u64 mass) {
-    mass += atomicAdd(&shared.cells.low[cell], u32(mass));
-    atomicAdd(&shared.cells.high[cell], u32(mass >> 32));
+  // For each place of a Fragment. No branch comes between a quad's first additions, so that they overlap.
+  template <class Cell, class Mass>
+  static INLINE void add(Cell cell_of, Mass mass_of) {
+    UNROLL for (int first = 0; first < Fragment::SIZE; first += QUAD) {
+      Array<int, QUAD> cells;
+      Array<u32, QUAD> masses, before;
+      UNROLL for (int i = 0; i < QUAD; i++) cells[i] = cell_of(first + i), masses[i] = mass_of(first + i);
+      UNROLL for (int i = 0; i < QUAD; i++) before[i] = atomicAdd(&shared.cells.low[cells[i]], masses[i]);
+      UNROLL for (int i = 0; i < QUAD; i++) increment_if(before[i] + masses[i] < masses[i], shared.cells.high[cells[i]]);
+    }
   }
 };
 
@@ -111,7 +110,6 @@ struct RangeOffsets {
   const bool cuts_ties = index_in(range.high) > 0 || index_in(range.low) < columns - 1 || range.low < LOWEST_FINITE_KEY;
 
   // Those outside the range are farther than its length.
-  template <class Fragment>
   INLINE Array<u32, Fragment::SIZE> distances(const Fragment& fragment) const {
     Array<u32, Fragment::SIZE> distances;
     if (by_index) {
@@ -148,7 +146,6 @@ INLINE Array<u32, 2> maxima(BlockGroup group, u32 first, u32 second) {
 // target, its range stays as it is, and its measures become 0. Masses are narrowed within one coarse bin.
 template <class Tokens, class Measure>
 NO_INLINE Bracket narrow(Tokens tokens, Measure measure, Bracket bracket, u64 target, int room) {
-  using Fragment = typename Tokens::Fragment;
   constexpr u32 BINS = CELLS / Measure::COPIES;
   bool large = false;
   if constexpr (Measure::BY_MASS) large = measure.of(bracket.range.high) > 3u << 30;
@@ -163,19 +160,17 @@ NO_INLINE Bracket narrow(Tokens tokens, Measure measure, Bracket bracket, u64 ta
     tokens.for_each(backward, [&](const Fragment& fragment) {
       const Array<u32, Fragment::SIZE> distances = offsets.distances(fragment);
       const auto inside = [&](int i) { return distances[i] <= offsets.length; };
-      Array<int, Fragment::SIZE> cells;
+      const auto cell = [&](int i) { return histogram.cell(min(distances[i] >> shift, BINS - 1)); };
       UNROLL for (int i = 0; i < fragment.SIZE; i++) {
-        cells[i] = histogram.cell(min(distances[i] >> shift, BINS - 1));
         nearest = min(nearest, distances[i]);
         if (inside(i)) farthest = max(farthest, distances[i]);
       }
       if constexpr (Measure::BY_MASS) {
-        Array<u32, Fragment::SIZE> masses;
-        UNROLL for (int i = 0; i < fragment.SIZE; i++)
-          masses[i] = exponential(measure.scale.exponent(fragment.x[i])) * (inside(i) ? max_mass : 0);
-        histogram.add(cells, masses);
+        histogram.add(cell, [&](int i) -> u32 {
+          return exponential(measure.scale.exponent(fragment.x[i])) * (inside(i) ? max_mass : 0);
+        });
       } else {
-        UNROLL for (int i = 0; i < fragment.SIZE; i++) histogram.increment_if(inside(i), shared.cells.low[cells[i]]);
+        UNROLL for (int i = 0; i < fragment.SIZE; i++) histogram.increment_if(inside(i), shared.cells.low[cell(i)]);
       }
     });
     const Array<u32, 2> seen = maxima(tokens.group, ~nearest, farthest);
@@ -192,8 +187,7 @@ NO_INLINE Bracket narrow(Tokens tokens, Measure measure, Bracket bracket, u64 ta
 // A bracket around the range's `count`-th best key, of at most `room` keys. The best `count` reach its low end.
 template <class Row>
 INLINE Bracket bracket_rank(const Tokens<Row>& tokens, Range range, int count, int room) {
-  using Fewer = Tokens<Row, at_most(16, 3 * Row::PER_VECTOR)>;  // a fourth vector a thread would spill on sm_120
-  return narrow(Fewer{tokens.row, tokens.listed, tokens.chunks, tokens.group}, Count(), {range, 0, ~0ull}, count, room);
+  return narrow(tokens, Count(), {range, 0, ~0ull}, count, room);
 }
 
 }  // namespace sampling

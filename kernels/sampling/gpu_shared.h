@@ -6,6 +6,7 @@ namespace sampling {
 
 constexpr int WAVES = THREADS / wave::SIZE;
 constexpr int CHUNKS_PER_THREAD = 10, MAX_CHUNKS = CHUNKS_PER_THREAD * THREADS;
+constexpr int MAX_SEGMENTS = MAX_CHUNKS / wave::SIZE;                    // each has a chunk for each lane
 constexpr int SLOTS_PER_THREAD = 3, SLOTS = SLOTS_PER_THREAD * THREADS;  // of a list, or bins of a histogram
 constexpr int CELLS = 2 * SLOTS;                                         // of a histogram: bins times their copies
 constexpr int GROUPS = 128;                                              // chunk c is in group c % GROUPS
@@ -17,6 +18,36 @@ struct Bracket {
   u64 above, inside;
   INLINE bool spans(u64 target) const { return above < target && target <= above + inside; }
 };
+
+// What a scan takes from the row, besides each segment's maximum.
+struct alignas(16) Plan {
+  enum { CHUNK_MAXIMA = 1, WEIGHTS = 2, ARGMAX = 4, RANK = 8, SKIPS_ROW = 16, HAS_RAW_SCAN = 32 };
+  u32 flags;
+  float inverse_temperature;  // of the weights
+  float ranked;               // RANK counts the logits that reach this one
+};
+
+// What it finds in a segment.
+struct Segment {
+  int max;       // as a key
+  float weight;  // the sum of its tokens', where that maximum has 1
+  int count;     // for ARGMAX, the index of the first token with it
+};
+
+// What the first block tells the others before they help to filter, and once the filters are known.
+struct Summary {
+  int row_max;  // as a key
+  int shortlisted;
+  u64 row_mass;
+  Key min_p;
+};
+struct Outcome {
+  Prefix kept;
+  int row_max;
+  int rejects;  // whether verify draws from the residual
+};
+
+enum { SCAN_MAIL, SUMMARY_MAIL, OUTCOME_MAIL, RESIDUAL_MAIL, MAILBOXES };
 
 struct alignas(16) Shared {
   union {
@@ -32,7 +63,10 @@ struct alignas(16) Shared {
       union {
         u64 cumulative[SLOTS];
         Key own_keys[SLOTS];  // this block's part of `keys`
-        int group_maxima[GROUPS];
+        struct {
+          Segment segments[2][MAX_SEGMENTS];  // the second are of the untouched logits
+          int group_maxima[GROUPS];
+        } scan;
         struct {
           Key splitters[SPANS + 1];
           Key tree[SPANS];  // the same, with node n above 2n and 2n + 1, which avoids bank conflicts in a search
@@ -42,16 +76,50 @@ struct alignas(16) Shared {
       };
     } list;
   };
-  alignas(u64) u16 chunks[SLOTS];  // those that may hold winners
+  union {
+    alignas(u64) u16 chunks[SLOTS];  // those that may hold winners
+    struct {
+      int first;
+      u64 target, mass;
+      Key key;
+    } pick;  // of a draw by index
+  };
+  union {
+    uint4 wave_parts[2][WAVES];  // of a sum or maximum, in even and odd rounds
+    struct {
+      Bracket brackets[2];
+      int max_tokens[2];  // in those
+    };
+  };
+  Plan plan;
   Params params;
-  Bracket brackets[2];
-  int max_tokens[2];           // in those
-  uint4 wave_parts[2][WAVES];  // of a sum or maximum, in even and odd rounds
+  u64 seed_options[PLAIN_OPTIONS - SEED];
+  Summary summary;
+  Outcome outcome;
+  cluster::Mailbox mailboxes[MAILBOXES];
+  struct {
+    int token;
+    float prob;
+    u64 random_bits;
+  } draft;  // that verify checks, or token_logprobs' token
   Key cutoff;
   u32 extremes[2], dummy;
-  int row_max, bound, chunk_count, key_count;
+  int bound, chunk_count, key_count;
 };
 
 __shared__ Shared shared;
+
+INLINE bool is_first_block() { return cluster::rank() == 0; }
+
+// Gives every block the first one's `message`, which its first thread has written.
+template <class Message>
+INLINE void announce(Message& message, int mailbox) {
+  constexpr int WORDS = sizeof(Message) / sizeof(int);
+  int* words = reinterpret_cast<int*>(&message);
+  __syncthreads();
+  if (const int rank = threadIdx.x / WORDS + 1, word = threadIdx.x % WORDS; is_first_block() && rank < cluster::size())
+    cluster::send(rank, shared.mailboxes[mailbox], words + word, words[word]);
+  cluster::deliver(shared.mailboxes[mailbox], is_first_block() ? 0 : WORDS);
+}
 
 }  // namespace sampling

@@ -16,7 +16,7 @@ INLINE int count_above(Key key, const Key* keys, int first, int end) {
   return above;
 }
 
-INLINE void sort_few(int count) {
+NO_INLINE void sort_few(int count) {
   constexpr int TEAM = THREADS / SHORT_LIST;
   Key* keys = shared.list.keys;
   const int slot = threadIdx.x / TEAM, helper = threadIdx.x % TEAM;

@@ -18,6 +18,20 @@ struct Place {
   }
 };
 
+// An option's value in the form of its `number`, which stands in where the index is negative.
+INLINE u64 option_bits(const Option& option, i64 index) {
+  if (!option.values.data || index < 0) return option.number;
+  const char* address = option.address(index);
+  const Option::Type type = option.type;
+  // A GPU's lanes read options of different types. No conversion may come between their loads.
+  const bool is_short = type == Option::float16 || type == Option::bfloat16;
+  const u32 low = is_short ? *reinterpret_cast<const u16*>(address) : *reinterpret_cast<const u32*>(address);
+  const u32 high = type == Option::float64 || type == Option::int64 ? reinterpret_cast<const u32*>(address)[1] : int(low) >> 31;
+  const u64 bits = u64(high) << 32 | low;
+  if (type == Option::float64) return u32(bits_of(float(double_from(bits))));
+  return !is_short ? bits : type == Option::bfloat16 ? low << 16 : u32(bits_of(from_float16(low)));
+}
+
 // A row's entries in the option tensors, or -1 where it has none.
 struct Entries {
   i64 slot, penalties;
@@ -30,7 +44,7 @@ struct Entries {
   INLINE u64 bits(const Batch& batch, const Place& place, int option) const {
     const bool by_row = option == MASK_ROW || (option == OFFSET && batch.drafts.has_own_offsets);
     const i64 entry = by_row ? place.row : option == OFFSET ? place.request : option < REPETITION ? slot : penalties;
-    return batch.options[option].bits(place.logits ? entry : -1);
+    return option_bits(batch.options[option], place.logits ? entry : -1);
   }
 };
 
@@ -43,14 +57,10 @@ struct OptionValues {
   u64 bits[OPTIONS];
 
   INLINE bool is_tensor(int option) const { return batch.options[option].values.data; }
-  INLINE i64 integer(int option) const { return batch.options[option].integer_of(bits[option]); }
+  INLINE i64 integer(int option) const { return bits[option]; }
 
   INLINE float real(int option, float otherwise, float minimum, float maximum) const {
-    const Option::Type type = batch.options[option].type;
-    const float value = type == Option::float32    ? float_from(int(bits[option]))
-                        : type == Option::bfloat16 ? float_from(int(bits[option] << 16))
-                        : type == Option::float16  ? from_float16(bits[option])
-                                                   : float(double_from(bits[option]));
+    const float value = float_from(int(bits[option]));
     return value == value ? smaller(larger(value, minimum), maximum) : otherwise;
   }
 

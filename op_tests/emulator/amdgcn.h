@@ -58,6 +58,7 @@ inline int __builtin_amdgcn_permlanex16(int, int word, u32 low, u32 high, bool, 
 // The approximate functions flush subnormals. Here they are otherwise exact.
 inline float flushed(float x) { return __builtin_fabsf(x) < SMALLEST_NORMAL_FLOAT ? x * 0 : x; }
 inline float __builtin_amdgcn_exp2f(float x) { return flushed(__builtin_exp2f(x)); }
+inline float __builtin_amdgcn_logf(float x) { return __builtin_log2f(flushed(x)); }
 inline float __builtin_amdgcn_rcpf(float x) { return flushed(1 / flushed(x)); }
 inline float __builtin_amdgcn_sqrtf(float x) { return __builtin_sqrtf(flushed(x)); }
 

@@ -16,7 +16,17 @@ inline void sync() { emulator_barrier(CLUSTER); }
 
 template <class T>
 inline T* in_block(int rank, T* own) { return static_cast<T*>(emulator_in_block(rank, own)); }
-inline void atomic_max(int rank, int* own, int value) { __atomic_fetch_max(in_block(rank, own), value, 0); }
+
+using Mailbox = u64;  // the words that it has got
+inline void open(Mailbox& mailbox) { mailbox = 0; }
+inline void send(int rank, Mailbox& mailbox, int* word, int value) {
+  if (rank == cluster::rank()) emulator_fault("a block sent a word to itself");
+  *in_block(rank, word) = value, ++*in_block(rank, &mailbox);
+}
+inline void deliver(Mailbox& mailbox, int words) {
+  if (size() > 1) emulator_barrier(CLUSTER, true, words > 0);
+  if (words && mailbox != words) emulator_fault("a mailbox got another number of words than it waited for");
+}
 
 }  // namespace cluster
 

@@ -14,7 +14,7 @@ struct Kernel {
   const char* name;
 };
 
-inline u32 largest_cluster(Kernel&, int, u32, u32 wanted) { return wanted; }
+inline u32 largest_cluster(Kernel&, Launch launch) { return launch.cluster; }
 
 inline bool start(Kernel& kernel, Launch launch) {
   if (u64(launch.blocks) * launch.threads > 1 << 20) return fail("RuntimeError", "too large a grid to emulate");

@@ -1,0 +1,106 @@
+// The GPU kernels of topk and token_logprobs.
+#pragma once
+#include "sampling/gpu_segments.h"
+#include "sampling/gpu_top_k.h"
+
+namespace sampling {
+
+// Calls store(rank, key) in the first block for ranks `first` to `end` - 1, and maybe for a few before them.
+// The whole cluster calls it, once the first block has shared.summary and, for a short list, the chunk maxima.
+template <class Row, class Store>
+INLINE void for_each_rank(const Row& row, int k, int first, int end, Store store) {
+  if (k > MAX_SINGLE_BLOCK_K) announce(shared.summary, SUMMARY_MAIL);
+  const auto store_list = [&](int first_rank, int count) {
+    NO_UNROLL for (int i = threadIdx.x; i < count; i += THREADS) store(first_rank + i, shared.list.keys[i]);
+  };
+  if (k <= MAX_LIST_K) return store_list(0, select_top_k(row, k, row.lowest_key()));
+  Range rest = {row.lowest_key(), highest_with(shared.summary.row_max)};
+  int done = 0;
+  // A later part first skips to a little before its ranks, and writes those few as the part before does.
+  for (bool skips = first > 0; done < end; skips = false) {
+    const int page = skips ? first + 1 : at_most(MAX_LIST_K, end - done);
+    const Bracket bracket = bracket_rank(Tokens<Row>{row}, rest, page, SLOTS - MAX_LIST_K);
+    if (skips) {
+      done = bracket.above, rest.high = bracket.range.high;
+      continue;
+    }
+    const int count = gather_sorted(row, {bracket.range.low, rest.high}, NO_KEYS);
+    if (is_first_block()) store_list(done, at_most(count, end - done));
+    done += count;
+    rest.high = bracket.range.low - 1;
+  }
+}
+
+INLINE u32 flags_for_ranks(int k) { return 0 < k && k <= MAX_LIST_K ? Plan::CHUNK_MAXIMA : 0; }
+
+template <Dtype DTYPE>
+INLINE void topk(const Batch& batch) {
+  const u32 number = cluster::index() >> batch.part_shift;
+  const auto row = Row<DTYPE, false, true>::of(batch, batch.logits[number]);
+  const int k = batch.options[TOP_K].number;
+  if (threadIdx.x == 0) shared.plan = {flags_for_ranks(k)};
+  prepare_scan();
+  await_previous_kernel(row.data);
+  release_next_kernel_if(batch.release_early);
+  scan<Plan::CHUNK_MAXIMA>(row, [] {});
+  if (is_first_block() && wave::index() == 0) {
+    const int row_max = segments_of(row).max();
+    if (threadIdx.x == 0) shared.summary.row_max = row_max;
+  }
+
+  const i64 part = cluster::index() - (number << batch.part_shift);
+  for_each_rank(row, k, part * k >> batch.part_shift, (part + 1) * k >> batch.part_shift, [&](int rank, Key key) {
+    const float x = value_in(key);
+    const bool lost_bits = x == 0 || x < -LARGEST_FLOAT;  // a key has neither the sign of zero nor the bits of NaN
+    *reinterpret_cast<i64*>(batch.ids.at(number, rank)) = index_in(key);
+    store_bits<DTYPE>(batch.values.at(number, rank), lost_bits ? row.bits_at(index_in(key)) : encode<DTYPE>(row.ranked(x)));
+  });
+}
+
+template <Dtype DTYPE>
+INLINE void token_logprobs(const Batch& batch) {
+  const Place place = Place::of_row(batch, cluster::index());
+  const auto row = Row<DTYPE, false>::of(batch, place.logits);
+  const int n = batch.options[TOP_K].number;
+  prepare_scan();
+  await_previous_kernel(row.data);
+  release_next_kernel_if(batch.release_early);
+  if (threadIdx.x == THREADS - 1) {
+    OptionValues values = {batch};
+    values.bits[TEMPERATURE] = option_bits(batch.options[TEMPERATURE], place.row);
+    const i64 token = batch.options[TOKEN].integer(place.row);
+    const bool exists = u64(token) < row.columns;
+    const float x = without_nan(decode<DTYPE>(exists ? row.bits_at(token) : ~0u));
+    const float temperature = values.real(TEMPERATURE, 1, 0, LARGEST_FLOAT);
+    shared.plan = {flags_for_ranks(n) | Plan::WEIGHTS | Plan::RANK, temperature > 0 ? 1 / temperature : 1, x};
+    shared.draft.token = exists;
+    if (is_first_block()) batch.ids.store_id(place.output, 0, token);
+  }
+  scan<Plan::CHUNK_MAXIMA | Plan::WEIGHTS | Plan::RANK>(row, [] {});
+
+  const Plan plan = shared.plan;
+  int row_max = 0;
+  float log_mass = 0;
+  const auto store_logprob = [&](int column, float x) {
+    const float logprob = logprob_of(x, {row_max, plan.inverse_temperature}, log_mass);
+    *reinterpret_cast<float*>(batch.values.at(place.output, column)) = logprob;
+  };
+  if (is_first_block()) {
+    const Segments segments = segments_of(row);
+    row_max = segments.max();
+    if (wave::index() == WAVES - 1) {
+      // NaN reaches no value, but ties with -inf.
+      const int rank = plan.ranked < -LARGEST_FLOAT ? row.columns * shared.draft.token : segments.total_count();
+      if (wave::lane() == 0) shared.summary.row_max = row_max, batch.ranks.store_id(place.output, 0, rank);
+    }
+    log_mass = log_total(segments.masses({row_max, plan.inverse_temperature}, 1).total);
+    if (threadIdx.x == THREADS - 1) store_logprob(0, plan.ranked);
+  }
+  if (n == 0) return;
+  for_each_rank(row, n, 0, n, [&](int rank, Key key) {
+    batch.ids.store_id(place.output, 1 + rank, index_in(key));
+    store_logprob(1 + rank, value_in(key));
+  });
+}
+
+}  // namespace sampling

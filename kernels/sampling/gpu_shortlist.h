@@ -1,0 +1,66 @@
+// Top-p and min-p without top-k. A model's nucleus is small, so the first block tries a sorted list of the tokens above
+// some cutoff. The result is the same with any list that is long enough, or with histograms of the whole row.
+#pragma once
+#include "sampling/gpu_top_k.h"
+
+namespace sampling {
+
+// Whether the chunks below the cutoff leave the nucleus a good chance to end above it: their maxima alone should weigh
+// well below `spare`, the weight outside the nucleus.
+INLINE bool has_light_tail(Key cutoff, const Weights& weights, float spare, int round) {
+  constexpr float UNITS = 0x1p16f, LIGHT = 0.6f;
+  float tail = 0;
+  UNROLL for (int i = 0; i < CHUNKS_PER_THREAD; i++) {
+    const int chunk_max = shared.chunk_maxima[i * THREADS + threadIdx.x];
+    tail += chunk_max < value_key_in(cutoff) ? weights(value_of(chunk_max)) : 0;
+  }
+  const u32 part = wave::team_sum<wave::SIZE>(u32(saturate(tail * reciprocal(spare)) * UNITS));
+  uint4* parts = shared.wave_parts[round % 2];
+  if (wave::lane() == 0) parts[wave::index()].x = part;
+  __syncthreads();
+  return wave::team_sum<wave::SIZE>(wave::lane() < WAVES ? parts[wave::lane()].x : 0) < LIGHT * UNITS;
+}
+
+// At most the mass of the list's first `count` keys. Each wave finds it for itself.
+INLINE u64 least_mass_of_list(int count, const Scale& scale) {
+  constexpr int DROPPED_BITS = 19;  // so that a full list fits a word
+  u32 own = 0;
+  NO_UNROLL for (int i = wave::lane(); i < count; i += wave::SIZE)
+    own += u32(exponential(scale.exponent(value_in(shared.list.keys[i]))) * (MAX_MASS / (1 << DROPPED_BITS)));
+  return u64(wave::team_sum<wave::SIZE>(own)) << DROPPED_BITS;
+}
+
+// Returns the length of a sorted list that holds all that the filters keep, or 0.
+template <class Row>
+INLINE int shortlist(const Row& row, const Filters& filters, const Scale& scale, const Params& params) {
+  // Each try takes the tokens that weigh at least some share of `spare`. The first covers most rows of a model.
+  constexpr float FIRST_SHARE = 1.0f / 128, STEP = 0.25f;
+  constexpr int TRIES = 5;
+  const u64 wanted = fraction_of(filters.row_mass, params.top_p);
+  const float spare = (filters.row_mass - wanted) * (1 / MAX_MASS);
+  const Weights weights(scale.row_max, params.inverse_temperature);
+  const bool may_end_early = params.top_p_of_row && wanted < u64(MAX_LIST_K * MAX_MASS);
+  if (!may_end_early && params.min_p == 0) return 0;
+
+  float least = spare * FIRST_SHARE;
+  NO_UNROLL for (int tried = 0; tried < TRIES; tried++, least *= STEP) {
+    const float x = 2 * multiply_add(binary_logarithm(least), reciprocal(weights.factor), weights.half_max);
+    const Key guess = lowest_with(at_most(scale.row_max, key_of(without_nan(x))));
+    const Key cutoff = may_end_early ? larger(guess, filters.min_p) : filters.min_p;
+    const bool is_complete = cutoff == filters.min_p;
+    if (!is_complete && !has_light_tail(cutoff, weights, spare, tried + 1)) continue;
+
+    const int listed = Chunks<Row>{row}.list(cutoff);
+    const int count = listed > MAX_LIST_K ? SLOTS + 1 : gather(Tokens<Row>{row, listed, BlockGroup::single_block()}, cutoff);
+    if (count > SLOTS) return 0;
+    if (is_complete || least_mass_of_list(count, scale) >= wanted) {
+      sort_list(count, {cutoff, highest_with(scale.row_max)});
+      return count;
+    }
+    if (threadIdx.x == 0) shared.chunk_count = 0;
+    clear_list();
+  }
+  return 0;
+}
+
+}  // namespace sampling

@@ -1,0 +1,123 @@
+// The GPU kernels of verify: one gives each row its verdict, and one then ends each request.
+#pragma once
+#include "sampling/gpu_sampler.h"
+
+namespace sampling {
+
+// The target's probabilities, and what is left of them once the drafts' are taken away.
+struct Residual {
+  static constexpr float WHOLE_MASS = 0x1p60f;
+  Weights weights;
+  Key cutoff;
+  float inverse_total;
+
+  INLINE Residual(const Outcome& outcome)
+      : weights(outcome.row_max, shared.params.inverse_temperature), cutoff(outcome.kept.cutoff),
+        inverse_total(MAX_MASS * reciprocal(outcome.kept.mass)) {}
+
+  INLINE float target(const Fragment& fragment, int i) const {
+    return fragment.reaches(i, cutoff) ? weights(fragment.x[i]) * inverse_total : 0;
+  }
+  INLINE float of(const Fragment& fragment, int i, float q) const { return larger(target(fragment, i) - draft_prob(q), 0.0f); }
+};
+
+// The whole cluster calls it. The first block gets the key of the token drawn, or `otherwise`.
+template <class Row>
+INLINE Key draw_from_residual(const Row& row, const char* draft_probs, i64 step, Key otherwise) {
+  constexpr int SPAN = Fragment::SIZE * wave::SIZE;
+  const Residual residual(shared.outcome);
+  const sampling::Row<Dtype::float32, false> probs = {draft_probs, step, row.columns};
+  const BlockGroup group = BlockGroup::whole_cluster();
+  const int length = TILE << row.shift();
+  int* sums = shared.chunk_maxima;  // which no block uses any more
+  NO_UNROLL for (int segment = group.wave(); segment < row.segments(); segment += group.waves()) {
+    float sum = 0;
+    prefetch_tile(probs, segment * length);
+    NO_UNROLL for (int start = segment * length; start < (segment + 1) * length; start += SPAN) {
+      const Fragment fragment = row.read(firsts_from(start));
+      bool keeps_any = false;
+      UNROLL for (int i = 0; i < Fragment::SIZE; i++) keeps_any |= fragment.x[i] >= value_in(residual.cutoff);
+      if (!wave::any(keeps_any)) continue;
+      const Fragment q = probs.read(fragment.firsts);
+      UNROLL for (int i = 0; i < Fragment::SIZE; i++) sum += residual.of(fragment, i, q.x[i]);
+    }
+    sum = wave::team_sum<wave::SIZE>(sum);
+    if (wave::lane() == 0) send_to_first(RESIDUAL_MAIL, sums + segment, bits_of(sum));
+  }
+  collect_segments(RESIDUAL_MAIL, row.segments(), 1);
+  if (!is_first_block()) return otherwise;
+
+  const u64 own = threadIdx.x < row.segments() ? u64(float_from(sums[threadIdx.x]) * Residual::WHOLE_MASS) : 0;
+  const Share segments = share_of(own, row.segments(), 0);
+  return draw_by_index(row, segments, shared.params.random_bits, otherwise, [&](const Fragment& fragment) {
+    const Fragment q = probs.read(fragment.firsts);
+    Array<u64, QUAD> masses;
+    UNROLL for (int i = 0; i < QUAD; i++) masses[i] = residual.of(fragment, i, q.x[i]) * Residual::WHOLE_MASS;
+    return masses;
+  });
+}
+
+// For the first block's first wave, which has the draw. Says whether the row's draft stays.
+template <class Row>
+INLINE bool check_draft(const Row& row, const Draw& draw) {
+  const int draft = shared.draft.token;
+  Outcome outcome = {draw.kept, shared.summary.row_max, false};
+  bool accepted = false;
+  if (draft >= 0 && draw.kept.mass) {
+    const Fragment quad = row.read_quad(draft & -QUAD);
+    const Fragment own = {{value_in(quad.picked_key(draft % QUAD))}, {draft}};
+    accepted = accepts(Residual(outcome).target(own, 0), shared.draft.prob, shared.draft.random_bits);
+    outcome.rejects = !accepted && shared.params.top_k > 1;
+  }
+  if (threadIdx.x == 0) shared.outcome = outcome;
+  return accepted;
+}
+
+template <Dtype DTYPE, bool EDITS>
+INLINE void verify(const Batch& batch) {
+  using Sampler = sampling::Sampler<Operator::verify, DTYPE, EDITS>;
+  Sampler::prepare();
+  await_previous_kernel(1);
+  release_next_kernel_if(batch.release_early);
+  const DraftRow drafts(batch, cluster::index());
+  const bool writes = is_first_block() && threadIdx.x == 0;
+  if (!drafts.place.logits) {
+    if (writes) drafts.store_verdict(batch, 0, false);
+    return;
+  }
+  Sampler sampler = {batch, drafts};
+  const bool is_scanned = sampler.scan_row();
+  const Draw draw = is_scanned ? sampler.filter() : NO_DRAW;
+  int token = draw.kept.mass ? index_in(draw.key) : 0;
+  bool accepted = token == shared.draft.token && !batch.drafts.has_probs;
+
+  if (batch.drafts.has_probs && is_scanned && shared.draft.token >= 0) {
+    if (is_first_block() && wave::index() == 0) accepted = check_draft(sampler.row, draw);
+    announce(shared.outcome, OUTCOME_MAIL);
+    if (accepted) token = shared.draft.token;
+    if (shared.outcome.rejects)
+      token = index_in(draw_from_residual(sampler.row, drafts.draft_probs(batch), batch.drafts.probs.step, draw.key));
+  }
+  if (writes) drafts.store_verdict(batch, token, accepted);
+}
+
+// A wave takes a request.
+INLINE void end_requests(const Batch& batch) {
+  const int places = batch.drafts.count + 1;
+  const u32 request = blockIdx.x * (ENDING_THREADS / wave::SIZE) + wave::index();
+  await_previous_kernel(request + 1);
+  release_next_kernel_if(batch.release_early);
+  if (request * places >= batch.rows) return;
+  int end = places;
+  NO_UNROLL for (int first = 0; first < places; first += wave::SIZE) {
+    const int place = first + wave::lane();
+    // Verdicts fit the lower word of either dtype.
+    const int verdict = place < places ? int(load_bits<Dtype::float32>(batch.ids.at(request, place))) : 0;
+    if (const wave::Mask ending = wave::ballot(verdict < 0); ending && end == places) end = first + lowest_set_bit(ending);
+    if (place < end || place >= places) continue;
+    batch.ids.store_id(request, place, place == end ? last_token(verdict) : -1);
+    if (place == end) *reinterpret_cast<int*>(batch.values.at(request)) = end + (verdict != -1);
+  }
+}
+
+}  // namespace sampling
