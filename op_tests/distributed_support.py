@@ -2,8 +2,8 @@
 
 import contextlib
 import datetime
+import io
 import os
-import pickle
 import traceback
 import warnings
 from typing import NamedTuple
@@ -17,7 +17,6 @@ from vocab_support import assert_identical
 
 import aiter_lite
 import aiter_lite.distributed
-from aiter_lite.ops.sampling.reference import Distribution
 
 PATIENCE = 600  # seconds: Inductor may take a rank three minutes, while other tests share its core
 LOOPBACK = {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo", "NCCL_IB_DISABLE": "1", "NCCL_RAS_ENABLE": "0"}
@@ -51,8 +50,8 @@ class Ranks:
     def each(self, function, arguments, **options):
         """Calls function(that rank's argument, **options) on every rank at once, and returns the results."""
         for pipe, argument in zip(self.pipes, arguments, strict=True):
-            pipe.send_bytes(pickle.dumps((function, argument, options)))  # `send` would share the tensors' memory
-        replies = [pickle.loads(pipe.recv_bytes()) if pipe.poll(PATIENCE) else (None, "hung") for pipe in self.pipes]
+            pipe.send_bytes(packed((function, argument, options)))  # `send` would share the tensors' memory
+        replies = [unpacked(pipe.recv_bytes()) if pipe.poll(PATIENCE) else (None, "hung") for pipe in self.pipes]
         failures = [f"rank {rank}: {failure}" for rank, (_, failure) in enumerate(replies) if failure]
         assert not failures, "\n".join(failures)
         return [result for result, _ in replies]
@@ -81,12 +80,22 @@ def _serve(pipe, backend, store, rank, size, environment):
     dist.init_process_group(backend, store=dist.FileStore(store, size), rank=rank, world_size=size, timeout=timeout)
     with contextlib.suppress(EOFError):
         while True:
-            function, argument, options = pickle.loads(pipe.recv_bytes())
+            function, argument, options = unpacked(pipe.recv_bytes())
             try:
                 reply = function(argument, **options), None
             except Exception:
                 reply = None, traceback.format_exc()
-            pipe.send_bytes(pickle.dumps(reply))
+            pipe.send_bytes(packed(reply))
+
+
+def packed(value):
+    """Plain pickle cannot load an unsigned tensor."""
+    torch.save(value, file := io.BytesIO())
+    return file.getvalue()
+
+
+def unpacked(data):
+    return torch.load(io.BytesIO(data), weights_only=False)
 
 
 class Call(NamedTuple):
@@ -133,15 +142,16 @@ def assert_as_unsharded(result, logits, vocab_size=None, max_top_k=None, **optio
     ]
     assert torch.equal(result[0], tokens)
     if options.get("raw_logprobs"):
-        assert_raw_logprobs(logits, *result)
+        drawn = logprobs != -INF  # a row may also fail by its slot or its edits
+        assert_raw_logprobs(logits.masked_fill(~drawn[..., None], -INF), *result)
     else:
         assert_identical(result, (tokens, logprobs))
 
 
 def assert_raw_logprobs(logits, tokens, logprobs):
     """Against float64, to the accuracy that docs/sampling.md gives. Only a row without a token gives -inf."""
-    exponents = (reference := Distribution(logits)).raw_exponents
-    expected = exponents[reference.tokens == tokens.reshape(-1, 1)] - exponents.logsumexp(1)
+    scores = logits.float().nan_to_num(-INF, None, -INF).double().reshape(-1, logits.shape[-1])
+    expected = scores.log_softmax(1).gather(1, tokens.reshape(-1, 1)).flatten()
     expected = expected.clamp(min=torch.finfo(torch.float32).min).nan_to_num(-INF)
     rounding = logits.shape[-1] * 2.0**-39
     torch.testing.assert_close(logprobs.flatten().double(), expected, rtol=2e-6, atol=2e-6 + rounding)

@@ -3,7 +3,6 @@
 torch cannot forget a backend, so it lives in the processes of distributed_support.Ranks.
 """
 
-import io
 import warnings
 from typing import NamedTuple
 
@@ -58,21 +57,21 @@ class Backend(TorchDispatchMode):
         args, kwargs = tree_map_only(Foreign, lambda each: each.host, (args, kwargs))
         result = op(*args, **kwargs)
         dtypes = {each.dtype for each in tree_leaves((given, result)) if torch.is_tensor(each)}
-        assert not dtypes & {torch.float64, torch.uint64}, f"{op} needs a type that the device lacks"
-        assert torch.uint32 not in dtypes or op.is_view or "empty" in op.__name__, f"{op} computes in uint32"
+        assert torch.float64 not in dtypes, f"{op} needs a type that the device lacks"
+        unsigned = dtypes & {torch.uint32, torch.uint64}
+        assert not unsigned or op.is_view or "empty" in op.__name__, f"{op} computes in {unsigned}"
         return tree_map_only(torch.Tensor, lambda each: own[id(each)] if id(each) in own else Foreign(each), result)
 
 
 def run(ranks, function, arguments, **options):
     """Calls the function on each rank's device, with that rank's tuple of arguments. Returns an Outcome for each."""
-    calls = [_packed((function, each, options)) for each in arguments]
-    return [_unpacked(reply) for reply in ranks.each(_serve, calls)]
+    return ranks.each(_serve, [(function, each, options) for each in arguments])
 
 
 def _serve(call):
     if not hasattr(torch, "npu"):
         _setup_privateuseone_for_python_backend("npu")
-    function, arguments, options = _unpacked(call)
+    function, arguments, options = call
     foreign, options = tree_map_only(torch.Tensor, Foreign, (arguments, options))
     with Backend(), warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
@@ -81,14 +80,4 @@ def _serve(call):
         except (AssertionError, TypeError, ValueError) as refusal:
             result = refusal
     result = tree_map_only(torch.Tensor, lambda each: each.host, result)
-    return _packed(Outcome(result, arguments, [(each.category, str(each.message), each.filename) for each in caught]))
-
-
-def _packed(value):
-    """Plain pickle cannot load a uint32 tensor."""
-    torch.save(value, file := io.BytesIO())
-    return file.getvalue()
-
-
-def _unpacked(data):
-    return torch.load(io.BytesIO(data), weights_only=False)
+    return Outcome(result, arguments, [(each.category, str(each.message), each.filename) for each in caught])

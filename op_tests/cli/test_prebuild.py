@@ -100,6 +100,8 @@ def test_the_default_arch_is_this_machines():
             ["fp32"] * 2,
         ),
         ("--op topk,top_k_sampling,sample --dtype fp16 --topk 50", "op", ["topk", "sample"]),
+        ("--op sample,token_logprobs,verify,sampling_probs --dtype fp32 --edits", "edits", [True, None, True, True]),
+        ("--op sample,verify --dtype fp32", "edits", [None, None]),
         ("--op moe_align --num-experts 8,64,512 --arch sm_90", "num_experts", [8, 512]),
     ],
 )
@@ -132,6 +134,8 @@ def test_all_models_share_their_samplers():
         ("--model /models/qwen", "pass a model's files to --config"),
         ("--model qwen3 --topk 4", "--topk is only for --op route, "),
         ("--op sample --dtype fp32 --softcap", "--softcap is only for --op route, moe_fused_gate"),
+        ("--op mask_logits --dtype fp32 --edits", "--edits is only for --op sample, sampling_probs, verify"),
+        ("--model qwen3 --edits", "--edits is only for --op sample, "),
         ("--op route --dtype fp32", "route needs --num-experts and --topk"),
         (f"{ROUTER},17", "--topk must be from 1 to 16"),
         (f"{ROUTER} --num-experts 65537", "--num-experts must be from 1 to 65536"),

@@ -18,7 +18,7 @@ LAYERS = [
     r"ops(\.\w+(\.(?!cases|rivals)\w+)?)?",
     r"compat(\..*)?|distributed",
     r"",  # the package itself
-    r"ops\.\w+\.(cases|rivals)|integrations(\..*)?|extend",
+    r"ops\.\w+\.(cases|rivals)\w*|integrations(\..*)?|extend",
     r"cli(\..*)?|__main__",
 ]
 BUILDS_ON = {"fused": {"routing", "experts"}}

@@ -53,7 +53,7 @@ def test_nvidias_report_has_none_of_that(monkeypatch):
 
 
 @pytest.mark.parametrize(("amd", "inputs", "length"), [(True, 1, 40), (False, 8, 40), (False, 36, 72), (False, 99, 99)])
-def test_a_graph_holds_whole_rounds_and_only_amd_warms_its_stream(monkeypatch, amd, inputs, length):
+def test_a_graph_holds_whole_rounds_and_its_stream_is_warmed(monkeypatch, amd, inputs, length):
     pretend(monkeypatch, amd)
     places, calls = [], []
 
@@ -70,8 +70,10 @@ def test_a_graph_holds_whole_rounds_and_only_amd_warms_its_stream(monkeypatch, a
     monkeypatch.setattr(torch.cuda, "CUDAGraph", lambda: SimpleNamespace(replay=lambda: None))
     monkeypatch.setattr(torch.cuda, "stream", lambda stream: within("eager", stream))
     monkeypatch.setattr(torch.cuda, "graph", lambda graph, stream: within("captured", stream))
-    assert timing._graph_us(lambda input: calls.extend(places), [torch.zeros(1)] * inputs) == pytest.approx(80 / length)
-    assert calls == [("eager", "ours")] * amd + [("captured", "ours")] * length
+    assert timing._graph_us(lambda input: calls.append(places[-1]), [torch.zeros(1)] * inputs) == pytest.approx(
+        80 / length
+    )
+    assert calls == [("eager", "ours")] + [("captured", "ours")] * length
 
 
 @pytest.mark.parametrize(("amd", "size"), [(True, 2**28), (False, 2**22)])

@@ -2,12 +2,11 @@
 
 import sys
 from collections import Counter
-from types import SimpleNamespace
 
 import pytest
 import torch
 from safetensors.torch import save_file
-from support import needs_gpu, randn
+from support import randn
 
 import aiter_lite
 from aiter_lite import cli
@@ -19,11 +18,13 @@ from aiter_lite.ops.sampling.reference import Distribution
 from harness.test_bench import bench_json, error_of, no_cold_build  # noqa: F401 (a fixture)
 
 SMALL = ["--batch", "3", "--vocab", "100", "--topk", "5"]
+PEERS = ["vllm", "vllm_triton", "sglang", "flashinfer", "flashinfer_cake", "sglang+flashinfer_cake"]
 
 
 @pytest.fixture(autouse=True)
-def no_flashinfer(monkeypatch):
-    monkeypatch.setitem(sys.modules, "flashinfer", None)
+def no_peers(monkeypatch):
+    for name in ("flashinfer", "sglang", "vllm"):
+        monkeypatch.setitem(sys.modules, name, None)
 
 
 @pytest.fixture
@@ -46,7 +47,8 @@ def chosen(monkeypatch):
 
 def vocab_case(op, dtype, batch, vocab, k, top_p=1.0, per_row=False):
     key = registry.key_of(op, {"dtype": dtype}, str)
-    return vocab_cases.VocabCase(op, key, batch, vocab=vocab, topk=k, top_p=top_p, per_row=per_row)
+    filters = {} if op == "topk" else {"top_p": top_p, "per_row": per_row}
+    return key.operator.case(op, key, batch, vocab=vocab, topk=k, **filters)
 
 
 @pytest.mark.parametrize(("flags", "dtype"), [([], torch.float32), (["--dtype", "bf16"], torch.bfloat16)])
@@ -74,6 +76,7 @@ def test_the_standard_set(chosen, flags, dtype):
         ("--vocab 10", {"topk", "sample", "mask_logits"}),
         ("--per-row", {"topk", "sample", "mask_logits"}),
         ("--vocab 10 --topk 0", {"sample", "mask_logits"}),
+        ("--batch 4 --drafts 5", {"verify"}),
     ],
 )
 def test_the_flags_choose_the_operators(chosen, flags, operators):
@@ -83,8 +86,8 @@ def test_the_flags_choose_the_operators(chosen, flags, operators):
 def test_every_combination_that_fits_is_run_once(chosen):
     cases = chosen("--op", "topk,sample", "--batch", 2, "--vocab", "4,9", "--topk", "0,5", "--top-p=.5,1", "--per-row")
     samples = [("sample", vocab, k, p, True) for p in (0.5, 1.0) for vocab, k in [(4, 0), (9, 0), (9, 5)]]
-    requests = [(case.op, case.vocab, case.topk, case.top_p, case.per_row) for case in cases]
-    assert requests == [("topk", 9, 5, 1.0, False), *samples]
+    requests = [(case.op, *map(case.called_with().get, ("vocab", "topk", "top_p", "per_row"))) for case in cases]
+    assert requests == [("topk", 9, 5, None, False), *samples]
 
 
 @pytest.mark.parametrize(
@@ -115,7 +118,7 @@ def test_json(device, capsys):
     case = {"op": "sample", "dtype": "fp32", "batch": 3, "vocab": 100, "topk": 5, "top_p": 0.5, "per_row": True}
     assert result.items() >= (case | {"mismatch": None, "behind_gemm_us": {}}).items()
     assert set(result["device_us"]) == {"aiter_lite", "torch"}
-    assert set(result["peers_not_run"]) == {"flashinfer"}
+    assert list(result["peers_not_run"]) == PEERS
     assert min(result["build_seconds"], result["module_bytes"], *result["device_us"].values()) > 0
     assert set(result["host_us"]) == ({"aiter_lite", "torch.sigmoid"} if device.type == "cuda" else set())
 
@@ -138,7 +141,7 @@ def test_the_tables_list_a_module_once_and_name_the_peer_they_lack(device, capsy
     assert [line.split()[:2] for line in builds] == [["Cold", "build"], ["op", "dtype"], ["sample", "fp32"]]
     if device.type == "cuda":
         assert notes.pop(0).startswith("The floor is")
-    assert [note.split(":")[0] for note in notes] == ["flashinfer was not run"]
+    assert {note.partition(" was not run: ")[0] for note in notes} == {*PEERS, "sglang+flashinfer"}
 
 
 @pytest.mark.parametrize("per_row", [False, True])
@@ -154,56 +157,63 @@ def test_the_torch_baseline_does_the_same_job(device, k, p, per_row):
     expected.check_mask(mask(logits))
 
 
-@pytest.fixture
-def flashinfer(monkeypatch):
-    """A stand-in that takes the arguments of version 0.7.8, and notes its calls."""
-    calls = set()
-
-    def top_k(input, k, sorted=False, deterministic=False):
-        calls.add(("top_k", k, sorted))
-        return input.topk(k)
-
-    def top_k_mask_logits(logits, top_k):
-        calls.add(("top_k_mask_logits", top_k))
-        return logits.clone()
-
-    def top_p_sampling_from_probs(probs, top_p, *, seed=None, offset=None):
-        calls.add(("top_p", top_p))
-        return probs.argmax(-1)
-
-    def top_k_top_p_sampling_from_logits(logits, top_k, top_p, *, seed=None, offset=None, top_k_max=None):
-        calls.add(("top_k_top_p", top_k_max or top_k, *map(torch.is_tensor, (top_k, top_p, seed, offset))))
-        return logits.argmax(-1)
-
-    functions = [top_k, top_k_mask_logits, top_p_sampling_from_probs, top_k_top_p_sampling_from_logits]
-    module = SimpleNamespace(**{function.__name__: function for function in functions}, calls=calls)
-    module.softmax = lambda logits, temperature=None: logits.softmax(-1)
-    monkeypatch.setitem(sys.modules, "flashinfer", module)
-    return module
+STEP = "--op sample --edits --logprobs 3 --temperature 0.7 --per-row --uint64-seeds --peaked"
 
 
 @pytest.mark.parametrize(
-    ("op", "options", "call"),
+    ("flags", "shown"),
     [
-        ("topk", (5,), ("top_k", 5, True)),
-        ("sample", (5, 0.9), ("top_k_top_p", 5, False, False, False, False)),
-        ("sample", (5, 0.9, True), ("top_k_top_p", 5, True, True, True, True)),
-        ("sample", (0, 0.9), ("top_p", 0.9)),
-        ("top_k_sampling", (5,), ("top_k_top_p", 5, False, False, False, False)),
-        ("mask_logits", (5,), ("top_k_mask_logits", 5)),
+        (STEP, {"edits": True, "logprobs": 3, "temperature": 0.7, "uint64_seeds": True, "peaked": True}),
+        ("--op sample --temperature 0", {"temperature": 0, "topk": 0, "top_p": 1}),
+        ("--op sample --edits --temperature 0.7", {"edits": True, "per_row": False}),
+        ("--op sampling_probs --per-row", {"topk": 5, "top_p": 0.9}),
+        ("--op verify", {"drafts": 3, "draft_probs": False}),
+        ("--op verify --drafts 2 --draft-probs --edits", {"drafts": 2, "draft_probs": True, "edits": True}),
     ],
 )
-def test_flashinfer_gets_the_same_request(device, flashinfer, op, options, call):
-    case = vocab_case(op, torch.float32, 3, 100, *options)
-    case.peers(case.inputs(device), case.outputs(device))["flashinfer"]()(case.cycled(device)[0])
-    assert flashinfer.calls == {call}
+def test_the_whole_step_and_its_parts_are_checked_in_slices_and_timed(device, capsys, monkeypatch, flags, shown):
+    monkeypatch.setattr(vocab_cases, "LOGITS_CHECKED_AT_ONCE", 200)
+    (result,) = bench_json(capsys, *SMALL, *flags.split(), "--quick", "--device", device)
+    assert result.items() >= (shown | {"batch": 3, "mismatch": None}).items()
+    assert set(result["device_us"]) == {"aiter_lite", "torch"}
 
 
-@needs_gpu
-def test_flashinfer_is_timed_where_it_has_the_operator(flashinfer, capsys):
-    topk, sample, mask = bench_json(capsys, *SMALL)
-    assert set(topk["device_us"]) == set(sample["device_us"]) == {"aiter_lite", "torch", "flashinfer"}
-    assert mask["peers_not_run"] == {"flashinfer": "NotImplementedError: it masks logits by top-k alone"}
+@pytest.mark.parametrize(
+    ("flags", "function", "ignored"),
+    [
+        (STEP, "sample", {"bitmask": None}),
+        (STEP, "sample", {"penalties": None}),
+        (STEP, "sample", {"seed": 1}),
+        (STEP, "token_logprobs", {"temperature": 2.0}),
+        ("--op sample", "sample", {"offset": 0}),
+        ("--op verify --draft-probs", "verify", {"draft_probs": None}),
+    ],
+)
+def test_an_argument_that_is_ignored_is_a_mismatch(monkeypatch, capsys, flags, function, ignored):
+    right = getattr(aiter_lite, function)
+    monkeypatch.setattr(aiter_lite, function, lambda logits, **options: right(logits, **options | ignored))
+    assert cli.main(["bench", "--batch", "20", "--vocab", "100", "--topk", "5", "--quick", *flags.split()]) == 1
+    assert "MISMATCH in " in capsys.readouterr().out
+
+
+def test_one_command_has_each_mix_of_filters_and_greedy_once(chosen):
+    cases = chosen("--op", "sample", "--batch", 1, "--temperature", "0.7,0", "--topk", "20,0", "--top-p", "0.9,1")
+    mixes = [(0.7, 20, 0.9), (0.7, 0, 0.9), (0.7, 20, 1), (0.7, 0, 1), (0, 0, 1)]
+    assert [(case.temperature, case.topk, case.top_p) for case in cases] == mixes
+
+
+def test_seeds_are_int64_unless_asked(chosen):
+    flags = "--op", "sample", *SMALL, "--per-row"
+    seeds = [case.inputs()["seed"] for more in ([], ["--uint64-seeds"]) for case in chosen(*flags, *more)]
+    assert [(each.dtype, each.tolist()) for each in seeds] == [(torch.int64, [7, 8, 9]), (torch.uint64, [7, 8, 9])]
+
+
+def test_peaked_rows_have_a_small_nucleus_and_the_usual_ones_a_large_one(chosen):
+    def nuclei(*flags):
+        (case,) = chosen("--op", "topk", "--batch", 9, "--vocab", 30000, *flags)
+        return (case.inputs()["logits"].softmax(-1).sort(descending=True).values.cumsum(-1) < 0.9).sum(-1)
+
+    assert nuclei("--peaked").median() < 100 < 15000 < nuclei().min()
 
 
 def test_a_peers_time_is_compared_with_ours():
@@ -243,8 +253,15 @@ def test_real_rows_are_taken_in_turn_to_reach_the_batch(device, chosen, real):
         ("--batch 99999999999", "--batch must be from 1 to 1766 for topk with these sizes"),
         ("--op topk --topk 0", "--topk must be from 1 to 151936 for topk"),
         ("--op sample --vocab 8 --topk 9", "--topk must be from 0 to 8 for sample"),
-        ("--op topk --top-p 0.5", "--top-p applies to --op sample, mask_logits, not to topk"),
-        ("--op topk --per-row", "--per-row applies to --op sample, mask_logits, not to topk"),
+        ("--op topk --top-p 0.5", "--top-p applies to --op sample, mask_logits, sampling_probs, verify, not to topk"),
+        ("--op topk --per-row", "--per-row applies to --op sample, mask_logits, sampling_probs, verify, not to topk"),
+        ("--op mask_logits --edits", "--edits applies to --op sample, sampling_probs, verify, not to mask_logits"),
+        ("--op sample --drafts 2", "--drafts applies to --op verify, not to sample"),
+        ("--op verify --drafts 257", "--drafts must be from 1 to 256"),
+        ("--op verify --drafts 5 --batch 589", "--batch must be from 1 to 588 for verify"),
+        ("--op token_logprobs --vocab 4", "--logprobs must be from 0 to 4 for token_logprobs"),
+        ("--op sample --vocab 8 --logprobs 9", "--logprobs must be from 0 to 8 for sample"),
+        *((f"--op sample --temperature={t}", "--temperature must be at least 0") for t in ("-1", "nan", "1e39")),
         ("--op topk --num-tokens 4", "--num-tokens"),
         ("--op sample --no-renormalize", "--no-renormalize"),
     ],
@@ -261,11 +278,12 @@ def test_bad_flags(capsys, flags, message):
     [
         (
             "--batch 4 --num-experts 8",
-            "--batch applies to --op topk, sample, top_k_sampling, mask_logits, not to",
+            "--batch applies to --op topk, sample, top_k_sampling, mask_logits, sampling_probs, token_logprobs, ",
         ),
         ("--op topk,sample --batch 4 --num-experts 8", "--num-experts applies to --op route, "),
-        ("--op topk_sigmoid --batch 4 --top-p 1", "mask_logits, not to topk_sigmoid"),
+        ("--op topk_sigmoid --batch 4 --top-p 1", "verify, not to topk_sigmoid"),
         ("--logits FILE --vocab 8", "--vocab cannot go with --logits"),
+        ("--logits FILE --peaked", "--peaked cannot go with --logits"),
         ("--logits FILE --num-experts 8", "--num-experts cannot go with --logits"),
     ],
 )

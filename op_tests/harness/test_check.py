@@ -23,15 +23,15 @@ from aiter_lite.core import capability, dispatch, registry
 from aiter_lite.core.capability import Row
 from aiter_lite.core.target import AMD_ARCHS, Target, target_named, target_of
 from aiter_lite.harness import timing, trial_process
-from aiter_lite.harness.inputs import hard_logits, hard_rows
+from aiter_lite.harness.inputs import hard_logits
 from aiter_lite.harness.trial import Trial, trials
 from aiter_lite.ops.experts.cases import AlignCase
 from aiter_lite.ops.experts.declaration import AlignKey, SumKey
 from aiter_lite.ops.fused.declaration import GateKey, RouteAndAlignKey
 from aiter_lite.ops.routing.cases import HARD_TOKENS
 from aiter_lite.ops.routing.declaration import RouteKey
-from aiter_lite.ops.sampling.cases import HARD_BATCH
-from aiter_lite.ops.sampling.declaration import SampleKey
+from aiter_lite.ops.sampling.cases_inputs import HARD_BATCH, hard_vocab_rows
+from aiter_lite.ops.sampling.declaration import VERIFY, SampleKey
 
 CPU, GPU = torch.device("cpu"), torch.device("cuda")
 TARGETS = [target_named(arch) for arch in ("sm_75", "sm_90", "sm_120", *AMD_ARCHS)] + [target_of(CPU)]
@@ -162,8 +162,23 @@ def ignores_the_map(module, ids, expert_map, *rest):
     module(ids, None, *rest)
 
 
-def ignores_the_offset(module, *arguments):
-    module(*arguments[:8], 0, *arguments[9:])
+def ignores(**neutral):
+    """For a sampler."""
+
+    def fault(module, *arguments):
+        module(*(neutral.get(role, value) for role, value in zip(VERIFY.args.fields(), arguments, strict=False)))
+
+    return fault
+
+
+def takes_slots_for_rows(module, *arguments):
+    ignores(slots=torch.arange(len(arguments[8]), device=arguments[0].device))(module, *arguments)
+
+
+def ends_after_one_draft(module, logits, counts, tokens, *rest):
+    module(logits, counts, tokens, *rest)
+    tokens[:, 2:] = -1
+    counts.clamp_(max=2)
 
 
 def keeps_at_most_1024(module, logits, values, ids, temperature, top_k, *rest):
@@ -191,7 +206,19 @@ def cannot_launch(module, *arguments):
         ("moe_sum", "dtype=fp32", rounds_its_results, "sums differ"),
         ("moe_sum", "layout=strided", ignores_strides, "sums differ"),
         ("topk", "k=2000", lets_nan_win, "indices differ"),
-        ("sample", "per_row=True", ignores_the_offset, "tokens differ"),
+        ("sample", "per_row=True", ignores(offset=0), "tokens differ"),
+        ("sample", "order=vllm", ignores(order=0), "tokens "),
+        ("sample", "order=sglang", ignores(order=0), " differ"),
+        ("sample", "order=vllm", takes_slots_for_rows, "tokens "),
+        ("sample", "layout=packed with=bitmask ", ignores(bitmask=None), "tokens "),
+        ("sample", "with=bias ", ignores(bias_lengths=None), "tokens "),
+        ("sample", "with=penalties ", ignores(prompt_mask=None), "tokens "),
+        ("sample", "with=penalties ", ignores(presence=0.0), "tokens "),
+        ("sampling_probs", "order=vllm", rounds_its_results, " differ"),
+        ("token_logprobs", "layout=strided", ignores_strides, "ids differ"),
+        ("verify", "drafts=4 draft_probs=True", ignores(draft_probs=None), " differ"),
+        ("verify", "with=flat", ignores(offset=0), "tokens differ"),
+        ("verify", "with=flat", ends_after_one_draft, "a draft that was drawn is not accepted"),
         ("sample", "top_k=2000", keeps_at_most_1024, "tokens differ"),
         ("mask_logits", "top_k=2000", keeps_at_most_1024, "the number kept differs"),
         ("top_k_sampling", "top_k=50", rounds_its_results, "logprobs differ"),
@@ -280,7 +307,8 @@ def reached(target):
     counts = {}
     for case, _ in trials(OPS, target, CPU):
         if case.layout == "packed":  # or a router takes its first row's kernel
-            counts.setdefault(case.key, set()).add(case.tokens)
+            rows = case.tokens * (case.drafts + 1) if case.op == "verify" else case.tokens
+            counts.setdefault(case.key, set()).add(rows)
     found = set()
     for key, tried in counts.items():
         rows = capability.rows(key, target)
@@ -343,7 +371,7 @@ def test_new_rows_are_reached_with_no_edit(monkeypatch):
 
 def test_the_usual_batches_hold_every_hard_row():
     assert len(hard_logits(4, torch.float32)) == HARD_TOKENS
-    assert len(hard_rows(4, torch.float32)) == HARD_BATCH
+    assert len(hard_vocab_rows(4, torch.float32)) == HARD_BATCH
 
 
 def test_a_gpu_also_gets_a_stream_and_a_graph_for_each_operator():

@@ -294,6 +294,14 @@ def test_a_model_is_its_own_shapes_each_once(pretend, tmp_path, table):
     assert not table.exists()
 
 
+def test_the_samplers_share_an_entry_that_plain_sample_measures(pretend, table):
+    pretend(lambda *_: 1.0)
+    assert command("tune --op verify,token_logprobs --edits --dtype bf16 --num-tokens 4 --device cpu").code == 0
+    (entry,) = tuned.read(table)
+    assert entry["query"] == {"module": "module_sample", "dtype": "bfloat16"}
+    assert entry["measured"] == "--op sample --dtype bf16 --vocab 151936"
+
+
 def test_another_table_is_tuned_from_its_own_rows_and_not_from_the_users(pretend, tmp_path, table):
     other, query = tmp_path / "other", tuned_query.of_key(ROUTER)
     for file, lanes in ((other, 8), (table, 16)):

@@ -9,7 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from support import DTYPES, ROOT, fork_python, output_of, randn, refuses, start_python
 
-from aiter_lite import BuildError, gate, jit, route, route_and_align
+from aiter_lite import BuildError, gate, jit, route, route_and_align, sample, verify
 from aiter_lite.core import dispatch, registry
 from aiter_lite.core.target import Target
 from aiter_lite.jit import manifest
@@ -77,6 +77,26 @@ def test_a_recording_on_a_device_without_kernels_holds_its_calls(file, monkeypat
     monkeypatch.setattr(dispatch, "_warn_once", lambda _: None)
     dispatch.load(SampleKey(torch.float16), torch.device("xpu"), "logits")
     assert json.loads(file.read_text()) == {"format": 1, "arch": CPU.arch, "op": "sample", "dtype": "fp16"}
+
+
+def test_the_samplers_step_is_recorded_listed_and_served_frozen(file, cache, monkeypatch):
+    logits, allowed = torch.tensor([[[0.0, 3, 1], [2, 0, 1]]]), torch.tensor([[0b101]], dtype=torch.int32)
+
+    def step():
+        tokens, _ = sample(logits[:, 0], temperature=0, bitmask=allowed)
+        verified, _ = verify(logits, torch.tensor([[1]]), temperature=0)
+        return tokens.tolist(), verified.tolist()
+
+    monkeypatch.setenv("AITER_LITE_RECORD", str(file))
+    monkeypatch.setenv("AITER_LITE_NO_JIT", "1")
+    with pytest.raises(BuildError, match="--op sample --dtype fp32 --edits"):
+        step()
+    assert command(f"prebuild --op verify --dtype fp32 --arch {CPU.arch} --manifest", file).code == 0
+    assert step() == ([2], [[1, 0]])
+    recorded = [{"op": "sample", "dtype": "fp32", "edits": True}, {"op": "verify", "dtype": "fp32"}]
+    assert [line.options for line in manifest.read(file)] == recorded
+    listed = sorted(command("list --json").json["modules"], key=lambda module: module["path"])
+    assert [(module["status"], module["options"]) for module in listed] == [("ok", each) for each in recorded]
 
 
 @pytest.mark.slow

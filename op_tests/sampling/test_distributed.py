@@ -2,6 +2,7 @@
 
 import math
 
+import foreign_device
 import pytest
 import torch
 import torch.distributed as dist
@@ -9,14 +10,30 @@ from distributed_support import Ranks, assert_as_unsharded, observed, split
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from support import DTYPES, INF, NAN, randint, randn, refuses
-from vocab_support import FILTERS, assert_follows, assert_identical, framed, hard_rows
+from vocab_support import (
+    FILTERS,
+    ORDERS,
+    assert_follows,
+    assert_identical,
+    framed,
+    hard_rows,
+    map_tensors,
+    random_edits,
+)
 
 import aiter_lite
 import aiter_lite.distributed
+from aiter_lite import LogitBias, Penalties
 from aiter_lite.ops.sampling.reference import Distribution
 
 # One way through each kind of exchange.
 EXCHANGES = [{"top_k": 7, "top_p": 0.9}, {"top_k": 7, "raw_logprobs": True}, {"temperature": 0}, {"top_p": 0.9}]
+
+
+@pytest.fixture(scope="module")
+def one(tmp_path_factory):
+    with Ranks(1, "gloo", tmp_path_factory.mktemp("ranks") / "store") as ranks:
+        yield ranks
 
 
 @pytest.fixture(scope="module")
@@ -123,6 +140,66 @@ def test_options_for_each_row(four, device, max_top_k, integers):
     four.check(randn(140, 300, device=device), [100, 20, 90, 90], max_top_k=max_top_k, **options)
 
 
+def test_a_single_ranks_candidates_are_still_drawn_best_first(one, device):
+    logits = randn(64, 50, device=device)
+    for options in [{"top_k": 9}, {"top_k": 49}, {"top_k": torch.arange(64, device=device), "max_top_k": 9}, {}]:
+        one.check(logits, [50], seed=1, **options)
+    one.check(logits, [50], top_k=9, seed=1, raw_logprobs=True)
+
+
+@pytest.mark.parametrize("order", ORDERS)
+def test_each_order_with_and_without_edits(four, device, order):
+    logits, sizes = randn(48, 301, device=device), [100, 21, 90, 120]
+    edits, seeds = random_edits(48, 301, device), randint(-(2**63), 2**63 - 1, 48, device=device).view(torch.uint64)
+    each_row = {"top_k": randint(-1, 30, 48, device=device), "max_top_k": 6, "top_p": randn(48, device=device).abs()}
+    for filters in [{"top_k": 40, "top_p": 0.3, "min_p": 0.1}, each_row, {"temperature": 0}, {"raw_logprobs": True}]:
+        for chosen in [{}, edits, *({name: edit} for name, edit in edits.items())]:
+            four.check(logits, sizes, 2, vocab_size=301, order=order, seed=seeds, **filters, **chosen)
+
+
+def test_edits_name_tokens_of_the_whole_vocabulary(two):
+    logits = -torch.arange(70.0).expand(2, -1)
+    lifted = LogitBias(torch.tensor([[69], [33]]), torch.full((2, 1), 100.0))
+    assert two.check(logits, [30, 40], temperature=0, logit_bias=lifted).result[0].tolist() == [69, 33]
+    allowed = aiter_lite.pack_tokens(torch.tensor([[45, 68], [29, 30]]), 70)
+    assert two.check(logits, [30, 40], top_k=1, seed=0, bitmask=allowed).result[0].tolist() == [45, 29]
+
+
+def test_a_slot_out_of_range_gives_token_0(two, device):
+    logits, slots = randn(6, 50, device=device), torch.tensor([2, -1, 0, 3, 1, 2], device=device)
+    by_slot = {"min_p": torch.tensor([0, 0.2, 0.9], device=device), "seed": torch.arange(3, device=device)}
+    for options in [*EXCHANGES, {"top_k": by_slot["seed"], "max_top_k": 5}, random_edits(3, 50, device, masks=6)]:
+        tokens, logprobs = two.check(logits, [20, 30], slots=slots, **by_slot, **options).result
+        assert logprobs.isneginf().tolist() == [False, True, False, True, False, False]
+        assert tokens[[1, 3]].tolist() == [0, 0]
+
+
+def test_options_may_be_none_scalars_or_columns(two, device):
+    logits, column = randn(6, 50, device=device), torch.arange(6, device=device)[:, None]
+    two.check(logits, [20, 30], top_k=None, top_p=None, min_p=None, seed=2**64 - 1)
+    two.check(logits, [20, 30], top_k=column[4, 0], max_top_k=8, temperature=column / 2, seed=2**63, offset=column)
+    two.check(logits, [20, 30], top_k=column, max_top_k=3, top_p=column[3, 0] / 4, seed=column)
+
+
+def test_edits_may_have_the_leading_dimensions_of_the_logits(two, device):
+    edits = map_tensors(lambda tensor: tensor.unflatten(0, (2, 3)), random_edits(6, 50, device))
+    two.check(randn(2, 3, 50, device=device), [20, 30], top_k=7, seed=1, **edits)
+
+
+def on_a_device_with_no_kernels(ranks, logits, **options):
+    shards = [(shard,) for shard in split(logits, [20, 30])]
+    return foreign_device.run(ranks, aiter_lite.distributed.sample, shards, shard_sizes=[20, 30], **options)
+
+
+def test_a_device_with_no_kernels_draws_the_same_tokens(tmp_path):
+    logits, slots = randn(6, 50), torch.tensor([2, -1, 0, 3, 1, 2])
+    common = {"slots": slots, "seed": torch.arange(-3, 0).view(torch.uint64), "raw_logprobs": True, "top_k": 7}
+    with Ranks(2, "gloo", tmp_path / "store") as ranks:  # torch cannot forget that device
+        for options in [common, common | random_edits(3, 50, "cpu", masks=6)]:
+            for outcome in on_a_device_with_no_kernels(ranks, logits, **options):
+                torch.testing.assert_close(outcome.result, aiter_lite.sample(logits, **options), rtol=4e-6, atol=4e-6)
+
+
 VALUES = st.sampled_from([0.0, -0.0, 1.0, 1.5, -30.0, INF, -INF, NAN, 3e38, -3e38]) | st.floats(width=32)
 
 
@@ -141,20 +218,24 @@ def problems(draw):
         "top_k": draw(st.integers(1, vocab) | st.sampled_from([0, -1, 99])),
         "top_p": draw(st.just(1.0) | st.floats(0, 1)),
         "min_p": draw(st.just(0.0) | st.floats(0, 1)),
-        "seed": draw(st.integers(0, 2**63 - 1)),
+        "order": draw(st.sampled_from(ORDERS)),
+        "seed": draw(st.integers(0, 2**64 - 1)),
         "offset": draw(st.integers(0, 2**63 - 1)),
         "raw_logprobs": draw(st.booleans()),
     }
     if draw(st.booleans()):
         options["top_k"] = torch.tensor(draw(st.lists(st.integers(-1, 20), min_size=9, max_size=9)))
         options["max_top_k"] = draw(st.integers(1, 15) | st.none())
+    if draw(st.booleans()):
+        options["slots"] = torch.tensor(draw(st.lists(st.integers(-1, 9), min_size=9, max_size=9)))
+    if logits.dtype == torch.float32 and draw(st.booleans()):
+        options |= random_edits(9, vocab, "cpu")
     return logits, sizes, options
 
 
 def check_problem(ranks, device, problem):
     logits, sizes, options = problem
-    options = {name: value.to(device) if torch.is_tensor(value) else value for name, value in options.items()}
-    ranks.check(logits.to(device), sizes, **options)
+    ranks.check(logits.to(device), sizes, **map_tensors(lambda tensor: tensor.to(device), options))
 
 
 @settings(max_examples=60)
@@ -216,6 +297,12 @@ def test_the_bytes_exchanged(four, vocab, dtype):
         ({"temperature": 0}, rows * candidate),
         ({"top_k": per_row, "seed": 1}, shards[0].nbytes),
         ({"top_p": 0.9, "seed": 1}, shards[0].nbytes),
+        ({"top_k": 50, "seed": per_row.view(torch.uint64), "slots": per_row}, rows * 50 * candidate),
+        ({"top_k": 50, "top_p": 0.9, "order": "vllm", "seed": 1}, rows * 50 * candidate),
+        ({"top_k": 50, "min_p": 0.1, "order": "sglang", "seed": 1}, rows * 50 * candidate),
+        ({"temperature": 0, "top_p": 0.9, "order": "sglang"}, rows * candidate),
+        ({"top_k": 50, "top_p": 0.9, "order": "sglang", "seed": 1}, shards[0].nbytes),
+        ({"top_k": 50, "penalties": Penalties(), "seed": 1}, shards[0].nbytes),
     ]:
         assert four.sample(shards, shard_sizes=sizes, **options).bytes_sent == 16 * math.ceil(payload / 16)
 
@@ -253,6 +340,23 @@ def test_out_is_written_and_nothing_around_it(two, device, shape):
     for options in EXCHANGES:
         call = two.sample(split(logits, [20, 30]), into_frames, shape=shape, shard_sizes=[20, 30], seed=2, **options)
         assert_as_unsharded(call.result, logits, seed=2, **options)
+
+
+def into_int32_alone(shard, **options):
+    tokens, result = framed(len(shard), dtype=torch.int32, device=shard.device)
+    call = observed(shard, out=(tokens, None), **options)
+    assert call.result[0] is tokens
+    assert call.result[1] is None
+    return call._replace(result=[result()])
+
+
+@pytest.mark.parametrize("has_slots", [False, True])
+def test_out_may_have_int32_tokens_and_no_logprobs(two, device, has_slots):
+    logits = randn(6, 50, device=device)
+    common = {"seed": 2, "slots": torch.arange(-1, 5, device=device) if has_slots else None}
+    for options in EXCHANGES:
+        call = two.sample(split(logits, [20, 30]), into_int32_alone, shard_sizes=[20, 30], **common, **options)
+        assert call.result[0].tolist() == aiter_lite.sample(logits, **common, **options)[0].tolist()
 
 
 def in_pairs(shard, **options):
@@ -295,20 +399,29 @@ BAD_ARGUMENTS = [
     ({"top_k": 2.0}, TypeError, "top_k must be an integer"),
     ({"top_p": 1.5}, ValueError, "top_p must be from 0 to 1"),
     ({"min_p": NAN}, ValueError, "min_p must be finite"),
-    ({"seed": 2**63}, ValueError, "seed must be from"),
+    ({"seed": 2**64}, ValueError, "seed must be from"),
     ({"offset": -1}, ValueError, "offset must be from 0"),
     ({"generator": 1}, TypeError, "generator must be a torch.Generator"),
     ({"raw_logprobs": "yes"}, TypeError, "raw_logprobs must be True or False"),
     ({"top_k": torch.ones(3)}, TypeError, "top_k must have dtype torch.int32 or torch.int64, got torch.float32"),
     ({"top_p": torch.ones(3).int()}, TypeError, "top_p must have dtype"),
-    ({"seed": torch.arange(4)}, ValueError, "seed must have shape [3], as the rows of logits, got [4]"),
+    ({"seed": torch.arange(4)}, ValueError, "seed must have shape [3], a value for each row of logits [3, 8], got [4]"),
     ({"min_p": torch.ones(3, device="meta")}, ValueError, "min_p must be on the device of logits, cpu, got meta"),
     ({"out": TOKENS}, TypeError, "out must be a (tokens, logprobs) pair"),
-    ({"out": (TOKENS, None)}, TypeError, "out[1] must be a torch.Tensor"),
-    ({"out": (LOGPROBS, TOKENS)}, TypeError, "out[0] must have dtype torch.int64"),
+    ({"out": (None, LOGPROBS)}, TypeError, "out[0] must be a torch.Tensor"),
+    ({"out": (LOGPROBS, TOKENS)}, TypeError, "out[0] must have dtype torch.int32 or torch.int64"),
     ({"out": (TOKENS, LOGPROBS[:2])}, ValueError, "out[1] must have shape [3]"),
     ({"out": (TOKENS[:1].expand(3), LOGPROBS)}, ValueError, "out[0] must have elements that do not overlap"),
     ({"out": (TOKENS, LOGPROBS), "seed": TOKENS}, ValueError, "out[0] must have memory of its own, got that of seed"),
+    ({"order": "hf"}, ValueError, "order must be 'transformers', 'vllm' or 'sglang', got 'hf'"),
+    ({"slots": torch.zeros(3)}, TypeError, "slots must have dtype torch.int32 or torch.int64"),
+    ({"slots": TOKENS, "top_k": TOKENS[:2], "seed": TOKENS}, ValueError, "[2], a value for each slot of top_k [2]"),
+    ({"bitmask": torch.zeros(2, 1).int()}, ValueError, "bitmask must have shape [3, 1], a row for each row of logits"),
+    ({"bitmask_rows": TOKENS}, ValueError, "bitmask must be given with bitmask_rows"),
+    ({"logit_bias": LogitBias(TOKENS, LOGPROBS)}, ValueError, "logit_bias.token_ids must have two dimensions"),
+    ({"penalties": Penalties(torch.zeros(3, 8).int())}, ValueError, "penalties.counts must have shape [3, 16]"),
+    ({"penalties": Penalties(repetition=0.0)}, ValueError, "penalties.repetition must be above 0"),
+    ({"out": (TOKENS, LOGPROBS), "penalties": Penalties(rows=TOKENS)}, ValueError, "got that of penalties.rows"),
 ]
 
 

@@ -4,7 +4,7 @@ import pytest
 import torch
 from distributed_support import Ranks, assert_as_unsharded, observed, split
 from support import DTYPES, needs_gpu, randn
-from vocab_support import FILTERS, assert_follows, hard_rows
+from vocab_support import FILTERS, assert_follows, hard_rows, random_edits
 
 import aiter_lite.distributed
 
@@ -31,6 +31,9 @@ def every_exchange(rows):
         {"top_k": numbers * 20, "max_top_k": 64, "temperature": numbers / 4, "seed": numbers},
         {"temperature": 0},
         {"top_p": 0.9, "seed": numbers},
+        {"top_k": 50, "seed": (-numbers).view(torch.uint64), "slots": numbers - 1, "raw_logprobs": True},
+        {"top_k": 50, "top_p": 0.1, "order": "sglang", "seed": 2**64 - 1},
+        {"top_k": 50, "seed": numbers, **random_edits(rows, VOCAB, "cuda")},
     ]
 
 

@@ -86,10 +86,6 @@ class VerifyCase(FilterCase):
         rows = next((rows for rows in range(2, MAX_DRAFTS + 2) if tokens % rows == 0), 1)
         return [self.replace(tokens=tokens // rows, drafts=rows - 1)]
 
-    @property
-    def rows_per_token(self) -> float:
-        return self.drafts + 1
-
     @classmethod
     def own_grid(cls, op: str) -> Grid:
         return super().own_grid(op) | {"draft_probs": [False], "drafts": [3]}
