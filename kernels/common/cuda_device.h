@@ -150,6 +150,17 @@ INLINE void load_vector_if(bool condition, u32 (&words)[2], const char* address)
                : "l"(address), "r"(int(condition)));
 }
 
+template <Dtype DTYPE>
+INLINE void load_bits_if(bool condition, u32& bits, const char* address) {
+#define LOAD(TYPE)                                                                    \
+  asm volatile("{ .reg .pred p; setp.ne.s32 p, %2, 0; @p ld.global" TYPE " %0, [%1]; }" \
+               : "+r"(bits)                                                           \
+               : "l"(address), "r"(int(condition)))
+  if constexpr (DTYPE == Dtype::float32) LOAD(".u32");
+  else LOAD(".u16");
+#undef LOAD
+}
+
 // Brings memory into L2. That cache is never stale, so this may come before the wait for the previous kernel.
 INLINE void prefetch(const char* address) { asm volatile("prefetch.global.L2 [%0];" : : "l"(address)); }
 
@@ -221,6 +232,12 @@ template <class T>
 INLINE void keep_in_register(T*& global) {
   asm volatile("" : "+l"(global));
   __builtin_assume(__isGlobal(global));
+}
+
+// Has a whole struct loaded by this point.
+template <class T>
+INLINE void keep_in_registers(T& value) {
+  UNROLL for (int i = 0; i < sizeof(T) / sizeof(u64); i++) asm volatile("" : "+l"(reinterpret_cast<u64*>(&value)[i]));
 }
 
 template <class... Values>

@@ -13,6 +13,9 @@ INLINE void sync() { __syncwarp(); }               // orders the lanes' accesses
 INLINE bool any(bool condition) { return __any_sync(~0u, condition); }
 INLINE Mask ballot(bool condition) { return __ballot_sync(~0u, condition); }
 
+// index(), in a way that tells the compiler that branches on it do not split the wave. It takes a little longer.
+INLINE int uniform_index() { return __shfl_sync(~0u, index(), 0); }
+
 // The value of lane (own ^ distance), for a distance that is a power of two.
 template <class T>
 INLINE T shuffle_xor(T value, int distance) { return __shfl_xor_sync(~0u, value, distance); }

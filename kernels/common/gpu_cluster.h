@@ -1,10 +1,16 @@
-// Cluster-wide collectives on shared memory. Each synchronises the cluster before and after, and leaves the result in
-// every block.
+// Cluster-wide collectives on shared memory.
 #pragma once
 #include "common/base.h"
 
 namespace cluster {
 
+// The first block's copy of a shared word becomes `value`, once its mailbox is delivered and it has synchronised.
+INLINE void send_to_first(Mailbox& mailbox, int* word, int value) {
+  if (rank() == 0) *word = value;
+  else send(0, mailbox, word, value);
+}
+
+// These two synchronise the cluster before and after, and leave the result in every block.
 template <int THREADS>
 INLINE void all_reduce_sum(u64* values, int count) {
   const int blocks = size();

@@ -67,6 +67,11 @@ INLINE void load_vector_if(bool condition, u32 (&words)[N], const char* address)
   if (condition) load_vector(words, address);
 }
 
+template <Dtype DTYPE>
+INLINE void load_bits_if(bool condition, u32& bits, const char* address) {
+  if (condition) bits = load_bits<DTYPE>(address);
+}
+
 INLINE void store_relaxed(u64 (&words)[2], u64 first, u64 second) {
   __atomic_store_n(words, first, __ATOMIC_RELAXED), __atomic_store_n(words + 1, second, __ATOMIC_RELAXED);
 }
@@ -96,6 +101,8 @@ INLINE void release_next_kernel_if(bool) {}
 INLINE void prefetch(const char*) {}
 template <class T>
 INLINE void keep_in_register(T&) {}
+template <class T>
+INLINE void keep_in_registers(T&) {}
 
 #include "common/gpu_no_cluster.h"
 #include "common/hip_wave.h"

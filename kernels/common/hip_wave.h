@@ -20,6 +20,7 @@ INLINE Mask ballot(bool condition) { return __builtin_amdgcn_ballot_w32(conditio
 INLINE int lane() { return threadIdx.x % SIZE; }
 // As a scalar, so that what follows from it takes no vector registers.
 INLINE int index() { return __builtin_amdgcn_readfirstlane(threadIdx.x / SIZE); }
+INLINE int uniform_index() { return index(); }
 INLINE bool any(bool condition) { return ballot(condition) != 0; }
 
 INLINE void sync() {

@@ -97,6 +97,7 @@ struct Batch {
 };
 
 // Of a GPU's blocks: their threads, those of verify's last step, and the further shared memory that edits take.
-constexpr int THREADS = 512, ENDING_THREADS = 128, EDIT_BYTES = 14 << 10;
+constexpr int MAX_BLOCKS_PER_ROW = 16, VECTOR_BYTES = 16;
+constexpr int THREADS = 512, ENDING_THREADS = 128, EDIT_BYTES = 15 << 10;
 
 }  // namespace sampling

@@ -1,4 +1,4 @@
-// Applying a row's edits to its logits as they are read. The bias and verify's drafts are in a hash table by quad.
+// Applying a row's edits to its logits as they are read. The bias and verify's drafts are in a hash table.
 #pragma once
 #include "sampling/drafts.h"
 #include "sampling/edits.h"
@@ -6,17 +6,18 @@
 
 namespace sampling {
 
-constexpr int CHAINS = 1024;
+constexpr int CHAINS = 256, MARK_WORDS = 1024;
 
-// An entry's token without the bits that its chain implies, and the number of the next entry, counted from 1.
+// The number of the next entry, counted from 1, and this one's token without the bits that its chain implies.
 struct Link {
-  u32 next : 11, place : 2, high : 19;
+  u32 next : 11, high : 21;
 };
 
 // Beyond Shared, since the two together take more than a block gets by default.
 struct EditState {
   Edits edits;
   i64 bitmask_step, count_step, prompt_step;
+  u32 marks[MARK_WORDS];  // a bit for each token that may have an entry
   u32 heads[CHAINS];
   Link links[MAX_BIASES + MAX_DRAFTS];
   float biases[MAX_BIASES];
@@ -24,10 +25,12 @@ struct EditState {
 static_assert(sizeof(EditState) <= EDIT_BYTES);
 
 INLINE EditState& edit_state() { return extra_shared<EditState>(); }
-INLINE u32& head_for(int token) { return edit_state().heads[u32(token) / QUAD % CHAINS]; }
+INLINE u32& head_for(int token) { return edit_state().heads[u32(token) % CHAINS]; }
+INLINE u32& marks_for(int token) { return edit_state().marks[u32(token) / 32 % MARK_WORDS]; }
 
 INLINE void clear_edit_table() {
-  UNROLL for (int i = 0; i < CHAINS; i += THREADS) edit_state().heads[i + threadIdx.x] = 0;
+  UNROLL for (int i = 0; i < MARK_WORDS; i += THREADS) edit_state().marks[i + threadIdx.x] = 0;
+  if (threadIdx.x < CHAINS) edit_state().heads[threadIdx.x] = 0;
 }
 
 INLINE void set_edits(const Batch& batch, const Edits& edits) {
@@ -38,7 +41,9 @@ INLINE void set_edits(const Batch& batch, const Edits& edits) {
 
 INLINE void insert_edit(int entry, int token) {
   if (token < 0) return;
-  edit_state().links[entry] = {atomicExch(&head_for(token), entry + 1), u32(token) % QUAD, u32(token) / (QUAD * CHAINS)};
+  const u32 next = atomicExch(&head_for(token), entry + 1);
+  edit_state().links[entry] = {next, u32(token) / CHAINS};
+  atomicOr(&marks_for(token), 1u << token % 32);
 }
 
 // The whole block calls it, once set_edits' results are visible. draft(i) gives the i-th draft before the row.
@@ -53,49 +58,60 @@ INLINE void fill_edit_table(const Batch& batch, int drafts, Draft draft) {
   __syncthreads();
 }
 
-// For the few quads that may have a bias or a penalty. `in_prompt` has a bit for each token.
-NO_INLINE Array<float, QUAD> edit_quad(Array<float, QUAD> x, Array<int, QUAD> counts, u32 in_prompt, int first) {
+INLINE float edit_token(float x, int token, int count, bool in_prompt, bool is_marked) {
   const EditState& state = edit_state();
-  Array<int, QUAD> last_bias = {};
-  NO_UNROLL for (int entry = head_for(first); entry;) {
-    const Link link = state.links[entry - 1];
-    UNROLL for (int i = 0; i < QUAD; i++) {
-      const bool matches = link.high == u32(first) / (QUAD * CHAINS) && link.place == i;
-      counts[i] += matches && entry > MAX_BIASES && counts[i] < 0x7fffffff;
-      last_bias[i] = larger(last_bias[i], matches && entry <= MAX_BIASES ? entry : 0);
-    }
-    entry = link.next;
+  int last_bias = 0;
+  NO_UNROLL for (int entry = is_marked ? head_for(token) : 0; entry; entry = state.links[entry - 1].next) {
+    if (state.links[entry - 1].high != u32(token) / CHAINS) continue;
+    if (entry > MAX_BIASES) count += count < 0x7fffffff;
+    else last_bias = larger(last_bias, entry);
   }
-  UNROLL for (int i = 0; i < QUAD; i++)
-    x[i] = state.edits.edited(x[i], last_bias[i] ? state.biases[last_bias[i] - 1] : 0, counts[i], in_prompt >> i & 1);
-  return x;
+  return state.edits.edited(x, last_bias ? state.biases[last_bias - 1] : 0, count, in_prompt);
 }
 
-// What a thread's quads are edited with. Making it starts the loads.
-struct QuadEdits {
-  Array<Quad<Dtype::float32>, QUADS> counts = {};
-  Array<u32, QUADS> allowed, in_prompt;  // whole words
+// Words of a row's bitmask and prompt mask, or their bits for a thread's tokens.
+struct MaskBits {
+  u32 allowed, in_prompt;
 
-  INLINE QuadEdits(const Firsts& firsts, int columns) {
+  static INLINE MaskBits load_word(int token, int columns) {
+    const int word = u32(token) / 32;
     const EditState& state = edit_state();
     const Edits& edits = state.edits;
-    if (edits.counts) counts = load_quads<Dtype::float32>(edits.counts, state.count_step, columns, firsts);
-    UNROLL for (int q = 0; q < QUADS; q++) {
-      const int word = u32(firsts[q]) / 32;
-      allowed[q] = edits.mask_words < 0 ? ~0u : 0, in_prompt[q] = 0;
-      if (word < edits.mask_words) allowed[q] = load_bits<Dtype::float32>(edits.bitmask + word * state.bitmask_step);
-      if (edits.prompt_mask && firsts[q] < columns)
-        in_prompt[q] = load_bits<Dtype::float32>(edits.prompt_mask + word * state.prompt_step);
-    }
-  }
-
-  INLINE void apply(Array<float, QUAD>& x, int q, int first, int columns) const {
-    const u32(&words)[QUAD] = counts[q].words;
-    const u32 prompt_bits = in_prompt[q] >> first % 32 & 0xf, allowed_bits = allowed[q] >> first % 32;
-    if (first < columns && (words[0] | words[1] | words[2] | words[3] | prompt_bits | head_for(first)))
-      x = edit_quad(x, {int(words[0]), int(words[1]), int(words[2]), int(words[3])}, prompt_bits, first);
-    UNROLL for (int i = 0; i < QUAD; i++) x[i] = allowed_bits >> i & 1 ? x[i] : float_from(NEGATIVE_INFINITY_BITS);
+    MaskBits bits = {edits.mask_words < 0 ? ~0u : 0, 0};
+    load_bits_if<Dtype::float32>(word < edits.mask_words, bits.allowed, edits.bitmask + word * state.bitmask_step);
+    const bool reads_prompt = edits.prompt_mask && token < columns;
+    load_bits_if<Dtype::float32>(reads_prompt, bits.in_prompt, edits.prompt_mask + word * state.prompt_step);
+    return bits;
   }
 };
+
+template <int N>
+using Counts = Quads<Dtype::float32, N, 0>;
+
+// How many of the row's tokens have a count.
+INLINE int counted(int columns) { return edit_state().edits.counts ? columns : 0; }
+
+// Few tokens have a bias or a penalty, so the lanes take their first such ones together, and then their second.
+template <int N>
+INLINE void apply_edits(Array<float, N * QUAD>& x, const QuadStarts<N>& starts, const Counts<N>& counts, MaskBits bits,
+                        u32 marks) {
+  constexpr int SIZE = N * QUAD;
+  Array<int, SIZE> all_counts, values;
+  u32 pending = bits.in_prompt | marks;
+  UNROLL for (int i = 0; i < SIZE; i++) {
+    all_counts[i] = counts.words[i / QUAD][i % QUAD], values[i] = bits_of(x[i]);
+    pending = set_bit_if(all_counts[i], pending, i);
+  }
+  NO_UNROLL for (pending &= bits.allowed; pending;) {
+    const int place = bit_length(pending) - 1;
+    int bit = 1u << place;
+    keep_in_register(bit);  // its bits then become predicates all at once
+    const float edited = edit_token(float_from(pick<0, SIZE>(values, place)), starts.picked(place / QUAD) + place % QUAD,
+                                    pick<0, SIZE>(all_counts, place), bits.in_prompt & bit, marks & bit);
+    UNROLL for (int i = 0; i < SIZE; i++) values[i] = bit >> i & 1 ? bits_of(edited) : values[i];
+    pending ^= bit;
+  }
+  UNROLL for (int i = 0; i < SIZE; i++) x[i] = float_from(bits.allowed >> i & 1 ? values[i] : NEGATIVE_INFINITY_BITS);
+}
 
 }  // namespace sampling

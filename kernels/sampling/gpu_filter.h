@@ -1,7 +1,7 @@
 // Filtering a row and drawing from it, by the quickest way that its options allow.
 #pragma once
 #include "sampling/gpu_cdf.h"
-#include "sampling/gpu_segments.h"
+#include "sampling/gpu_draw.h"
 #include "sampling/gpu_shortlist.h"
 
 namespace sampling {
@@ -11,7 +11,6 @@ constexpr Draw NO_DRAW = {0, {NO_KEYS.low, 0}};  // for a row with no token
 // What an operator needs to know: which tokens stay, also their mass, or also a draw.
 enum class Goal { cutoff, mass, draw };
 
-template <Goal GOAL>
 constexpr u32 FILTER_FLAGS = Plan::CHUNK_MAXIMA | Plan::WEIGHTS | Plan::ARGMAX | Plan::SKIPS_ROW;
 
 template <Goal GOAL>
@@ -20,7 +19,7 @@ INLINE Plan plan_for(const Params& params, int columns) {
   const u32 flags = params.top_k == 1      ? Plan::ARGMAX
                     : params.is_unfiltered ? (GOAL == Goal::cutoff ? 0 : Plan::WEIGHTS)
                                            : (lists ? Plan::CHUNK_MAXIMA : 0) | (params.top_p_of_row ? Plan::WEIGHTS : 0);
-  return {flags, flags & Plan::WEIGHTS ? params.inverse_temperature : 1};
+  return {flags, params.inverse_temperature};
 }
 
 template <Goal GOAL, class Cdf>
@@ -31,67 +30,79 @@ INLINE Draw filter_for(Cdf& cdf, const Filters& filters, const Params& params) {
   return {0, kept};
 }
 
-// Only the first wave gets the result.
+// The first block calls it, with the first `count` keys of the sorted list.
 template <Goal GOAL>
-INLINE Draw filter_list(int count, Filters filters, const Scale& scale, const Params& params) {
-  filters.top_k = shared.list.keys[count - 1];
-  if (count > WaveCdf::MAX_LENGTH) {
-    SortedCdf cdf = cdf_of_list(count, scale);
-    return wave::index() ? NO_DRAW : filter_for<GOAL>(cdf, filters, params);
+INLINE Draw filter_list(int count, const Params& params) {
+  const bool is_short = count <= WaveCdf::MAX_LENGTH, is_idle = wave::uniform_index();
+  if (is_short && is_idle) return NO_DRAW;
+  const Scale scale(shared.summary.row_max, params.inverse_temperature);
+  const Filters filters = {shared.list.keys[count - 1], shared.summary.min_p, shared.summary.row_mass};
+  if (is_short) {
+    WaveCdf cdf(count, scale);
+    return filter_for<GOAL>(cdf, filters, params);
   }
-  if (wave::index()) return NO_DRAW;
-  WaveCdf cdf(count, scale);
-  return filter_for<GOAL>(cdf, filters, params);
+  SortedCdf cdf = cdf_of_list(count, scale);
+  return is_idle ? NO_DRAW : filter_for<GOAL>(cdf, filters, params);
 }
 
-// The whole cluster calls it after the scan. The first block's first wave gets the result, and that block's
-// shared.summary is set. `segments` are the first block's, if the plan has weights.
+// The first block calls it.
+template <class Row>
+INLINE Draw draw_unfiltered(const Row& row, const Params& params) {
+  if (wave::uniform_index() == 0) {
+    const Segments segments;
+    const u64 mass = pick_segment(row, segments.masses(params.inverse_temperature), params.random_bits);
+    if (wave::lane() == 0) shared.summary = {segments.max, 0, mass};
+  }
+  __syncthreads();
+  const Weights weights(shared.summary.row_max, params.inverse_temperature);
+  const Key key = draw_in_segment(row, [&](const Quad& quad) {
+    Array<u64, QUAD> masses;
+    UNROLL for (int i = 0; i < QUAD; i++) masses[i] = weights.mass(quad.x[i]);
+    return masses;
+  });
+  return {key, {LOWEST_FINITE_KEY, shared.summary.row_mass}};
+}
+
+// The first wave calls it, to set shared.summary. That is all that a greedy or unfiltered row needs.
+INLINE Draw summarise(const Params& params) {
+  const Segments segments;
+  Summary summary = {segments.max};
+  if (shared.plan.flags & Plan::WEIGHTS) summary.row_mass = segments.total_mass(params.inverse_temperature);
+  summary.min_p = min_p_cutoff({segments.max, params.inverse_temperature}, params);
+  if (wave::lane() == 0) shared.summary = summary;
+  if (summary.is_empty()) return NO_DRAW;
+  if (params.top_k > 1) return {0, {LOWEST_FINITE_KEY, summary.row_mass}};
+  const Key key = token_key(segments.max, segments.argmax());
+  return {key, {key, u64(MAX_MASS)}};
+}
+
+// The whole cluster calls it after the scan. Only the first wave gets the result.
 template <Goal GOAL, class Row>
-INLINE Draw filter_row(const Row& row, int row_max, const Share& segments) {
+INLINE Draw filter_row(const Row& row) {
   const Params& params = shared.params;
   const int k = params.top_k;
   const bool is_first = is_first_block(), others_help = k > MAX_SINGLE_BLOCK_K && !params.is_unfiltered;
   if (!is_first && !others_help) return NO_DRAW;
-  if (is_first && threadIdx.x == 0) shared.summary = {row_max, 0, segments.total};
-  const bool is_empty = row_max < value_key_in(LOWEST_FINITE_KEY);
-  if (is_empty && !others_help) return NO_DRAW;
+  if (GOAL == Goal::draw && params.is_unfiltered && k > 1) return draw_unfiltered(row, params);
+  const Draw whole = is_first_wave() ? summarise(params) : NO_DRAW;
+  if (k == 1 || params.is_unfiltered) return whole;
 
-  if (k == 1) {
-    const Key key = token_key(row_max, segments_of(row).argmax(row_max));
-    return {key, {key, u64(MAX_MASS)}};
-  }
-  if (params.is_unfiltered) {
-    if (GOAL != Goal::draw) return {0, {LOWEST_FINITE_KEY, segments.total}};
-    const Weights weights(row_max, params.inverse_temperature);
-    const Key key = draw_by_index(row, segments, params.random_bits, 0, [&](const Fragment& fragment) {
-      Array<u64, QUAD> masses;
-      UNROLL for (int i = 0; i < QUAD; i++) masses[i] = weights.mass(fragment.x[i]);
-      return masses;
-    });
-    return {key, {LOWEST_FINITE_KEY, segments.total}};
-  }
-
-  Scale scale(row_max, params.inverse_temperature);
-  Filters filters = {LOWEST_FINITE_KEY, LOWEST_FINITE_KEY, segments.total};
   int count = 0;
-  if (is_first && !is_empty) {
-    filters.min_p = min_p_cutoff(scale, params);
-    if (k > MAX_LIST_K && k == row.columns) count = shortlist(row, filters, scale, params);
-    if (threadIdx.x == 0) shared.summary.shortlisted = count, shared.summary.min_p = filters.min_p;
-  }
   if (others_help) {
+    if (is_first && k > MAX_LIST_K && k == row.columns) {
+      __syncthreads();
+      count = shortlist(row, params);
+      if (threadIdx.x == 0) shared.summary.shortlisted = count;
+    }
     announce(shared.summary, SUMMARY_MAIL);
-    const Summary& summary = shared.summary;
-    if (summary.row_max < value_key_in(LOWEST_FINITE_KEY) || (summary.shortlisted && !is_first)) return NO_DRAW;
-    scale = {summary.row_max, params.inverse_temperature};
-    filters = {LOWEST_FINITE_KEY, summary.min_p, summary.row_mass};
+    if (shared.summary.is_empty() || (shared.summary.shortlisted && !is_first)) return NO_DRAW;
   }
   if (k <= MAX_LIST_K) count = select_top_k(row, k, LOWEST_FINITE_KEY);
-  if (count) return filter_list<GOAL>(count, filters, scale, params);
+  if (count) return filter_list<GOAL>(count, params);
   if (k <= MAX_LIST_K) return NO_DRAW;
 
-  RowCdf<Row> cdf = {row, scale};
-  filters.top_k = top_k_cutoff(row, k);
+  const Filters filters = {top_k_cutoff(row, k), shared.summary.min_p, shared.summary.row_mass};
+  RowCdf<Row> cdf = {row, {shared.summary.row_max, params.inverse_temperature}};
   return filter_for<GOAL>(cdf, filters, params);
 }
 

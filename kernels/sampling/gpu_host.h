@@ -16,13 +16,26 @@ inline void split_pages(Batch& batch, gpu::Variant& variant) {
   }
 }
 
-// `ending` is verify's second kernel.
+// Whether gpu_greedy.h serves the batch.
+template <Dtype DTYPE>
+bool is_plain_greedy(const Batch& batch) {
+  const auto is_number = [&](int option, u64 bits) {
+    return !batch.options[option].values.data && batch.options[option].number == bits;
+  };
+  const u64 bytes = reinterpret_cast<u64>(batch.logits.data) | batch.logits.stride | batch.columns * size_of(DTYPE);
+  return (is_number(TEMPERATURE, 0) || is_number(TOP_K, 1)) && !batch.slots.values.values.data &&
+         (batch.report == Report::logprob || !batch.values.data) && batch.logit_step == size_of(DTYPE) &&
+         bytes % VECTOR_BYTES == 0;
+}
+
+// `second` is the module's other kernel: verify's ending, or sample's greedy one.
 template <Operator OPERATOR, Dtype DTYPE, bool EDITS, class Args>
-int select_on_gpu(const Args& args, const gpu::Variant* variants, gpu::Kernel* ending, u32 wave_size) {
+int select_on_gpu(const Args& args, const gpu::Variant* variants, gpu::Kernel* second, u32 wave_size) {
   constexpr int MIN_COLUMNS_PER_BLOCK = 4096;  // fewer are not worth a cluster's barriers
   Call<OPERATOR, DTYPE, EDITS, Args> call(args);
   const auto launch = [&](Batch& batch) {
     gpu::Variant variant = gpu::variant_for(batch.rows, variants);
+    if (OPERATOR == Operator::sample && !EDITS && is_plain_greedy<DTYPE>(batch)) variant.kernel = second;
     variant.threads = THREADS, variant.extra_shared = EDITS ? EDIT_BYTES : 0;
     while (variant.cluster > 1 && batch.columns < int(variant.cluster) * MIN_COLUMNS_PER_BLOCK) variant.cluster /= 2;
     variant = variant.fitted_to(call.device());
@@ -30,7 +43,7 @@ int select_on_gpu(const Args& args, const gpu::Variant* variants, gpu::Kernel* e
     if (!variant.launch(call.device(), batch.rows * variant.cluster << batch.part_shift, batch)) return false;
     if (OPERATOR != Operator::verify) return true;
 
-    const gpu::Variant last = {ending, 0, ENDING_THREADS, 0, 1, variant.pdl};
+    const gpu::Variant last = {second, 0, ENDING_THREADS, 0, 1, variant.pdl};
     const u32 requests = batch.rows / (batch.drafts.count + 1);
     return last.launch(call.device(), gpu::ceil_div_u32(requests, ENDING_THREADS / wave_size), batch);
   };

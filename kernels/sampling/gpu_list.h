@@ -45,15 +45,32 @@ INLINE int finish_list(BlockGroup group) {
   return shared.key_count;
 }
 
-// Fills an empty list with the listed chunks' keys that reach the cutoff. Returns their number, or any above SLOTS.
 template <class Row>
-NO_INLINE int gather(Tokens<Row> tokens, Key cutoff) {
+NO_INLINE int gather_many(Tokens<Row> tokens, Key cutoff) {
   const float minimum = value_in(cutoff);
   const auto near = [&](float x, int) { return x >= minimum; };
   const auto wanted = [&](Key key) { return key >= cutoff; };
   tokens.for_each(false, [&](const Fragment& fragment) {
     append(fragment, places_where(fragment, near), tokens.group, wanted);
   });
+  return finish_list(tokens.group);
+}
+
+// Fills an empty list with the listed chunks' keys that reach the cutoff. Returns their number, or any above SLOTS.
+template <class Row>
+INLINE int gather(const Tokens<Row>& tokens, Key cutoff) {
+  const int end = tokens.chunks << tokens.chunk_shift();
+  if (tokens.group.blocks > 1 || end > THREADS * QUAD) return gather_many(tokens, cutoff);
+
+  // The usual case takes less time to start: a thread has one quad.
+  if (threadIdx.x * QUAD < end) {
+    const Quad quad = tokens.row.read_quad(tokens.listed_token(threadIdx.x * QUAD));
+    int count = 0;
+    UNROLL for (int i = 0; i < QUAD; i++) count += quad.key(i) >= cutoff;
+    int slot = count ? reserve_slots(&shared.key_count, count) : SLOTS;
+    UNROLL for (int i = 0; i < QUAD; i++)
+      if (quad.key(i) >= cutoff && slot < SLOTS) shared.list.keys[slot++] = quad.key(i);
+  }
   return finish_list(tokens.group);
 }
 

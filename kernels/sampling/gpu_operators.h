@@ -10,12 +10,10 @@ template <class Sampler>
 INLINE void sample(Sampler& sampler, u32 output) {
   const Batch& batch = sampler.batch;
   const bool is_scanned = sampler.scan_row(), is_raw = batch.report == Report::raw_logprob;
-  int raw_max = sampler.row_max;
-  u64 raw_mass = sampler.segments.total;
-  if (is_first_block() && shared.plan.flags & Plan::HAS_RAW_SCAN) {
-    const Segments raw = segments_of(sampler.row, true);
-    raw_max = raw.max(), raw_mass = raw.masses({raw_max, 1}, 1).total;
-    __syncthreads();
+  Summary raw = {};
+  if (is_raw && is_first_wave()) {
+    const Segments segments(shared.plan.flags & Plan::HAS_RAW_SCAN);
+    raw = {segments.max, 0, segments.total_mass(1)};
   }
   const Draw draw = is_scanned ? sampler.filter() : NO_DRAW;
   if (!is_first_block() || threadIdx.x) return;
@@ -25,8 +23,8 @@ INLINE void sample(Sampler& sampler, u32 output) {
   float x = value_in(draw.key), logprob = 0;
   if (is_raw && decltype(sampler.row)::EDITS) x = decode<decltype(sampler.row)::DTYPE>(sampler.row.bits_at(token));
   if (is_raw || shared.params.top_k > 1) {
-    const Scale scale(is_raw ? raw_max : sampler.row_max, is_raw ? 1 : shared.params.inverse_temperature);
-    logprob = logprob_of(x, scale, log_total(is_raw ? raw_mass : draw.kept.mass));
+    const Scale scale(is_raw ? raw.row_max : shared.summary.row_max, is_raw ? 1 : shared.params.inverse_temperature);
+    logprob = logprob_of(x, scale, log_total(is_raw ? raw.row_mass : draw.kept.mass));
   }
   store_token(batch, output, token, logprob);
 }
@@ -36,7 +34,7 @@ template <Operator OPERATOR, Dtype DTYPE, class Sampler>
 INLINE void store_kept(Sampler& sampler, u32 output) {
   const Batch& batch = sampler.batch;
   const Draw draw = sampler.scan_row() ? sampler.filter() : NO_DRAW;
-  if (is_first_block() && threadIdx.x == 0) shared.outcome = {draw.kept, sampler.row_max};
+  if (is_first_block() && threadIdx.x == 0) shared.outcome = {draw.kept, shared.summary.row_max};
   announce(shared.outcome, OUTCOME_MAIL);
   const auto [kept, row_max, _] = shared.outcome;
   const bool has_list = shared.params.top_k <= MAX_LIST_K || shared.summary.shortlisted;
@@ -65,8 +63,6 @@ INLINE void run(const Batch& batch) {
     const DraftRow row(Place::of_row(batch, cluster::index()));
     Sampler<OPERATOR, DTYPE, EDITS> sampler = {batch, row};
     sampler.prepare();
-    await_previous_kernel(row.place.logits);
-    release_next_kernel_if(batch.release_early);
     if constexpr (OPERATOR == Operator::sample) sample(sampler, row.place.output);
     else store_kept<OPERATOR, DTYPE>(sampler, row.place.output);
   }

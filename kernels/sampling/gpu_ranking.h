@@ -40,13 +40,8 @@ INLINE void topk(const Batch& batch) {
   const int k = batch.options[TOP_K].number;
   if (threadIdx.x == 0) shared.plan = {flags_for_ranks(k)};
   prepare_scan();
-  await_previous_kernel(row.data);
-  release_next_kernel_if(batch.release_early);
-  scan<Plan::CHUNK_MAXIMA>(row, [] {});
-  if (is_first_block() && wave::index() == 0) {
-    const int row_max = segments_of(row).max();
-    if (threadIdx.x == 0) shared.summary.row_max = row_max;
-  }
+  scan<Plan::CHUNK_MAXIMA>(batch, row, [] {}, [] {});
+  if (is_first_wave()) shared.summary.row_max = Segments().max;
 
   const i64 part = cluster::index() - (number << batch.part_shift);
   for_each_rank(row, k, part * k >> batch.part_shift, (part + 1) * k >> batch.part_shift, [&](int rank, Key key) {
@@ -63,9 +58,8 @@ INLINE void token_logprobs(const Batch& batch) {
   const auto row = Row<DTYPE, false>::of(batch, place.logits);
   const int n = batch.options[TOP_K].number;
   prepare_scan();
-  await_previous_kernel(row.data);
-  release_next_kernel_if(batch.release_early);
   if (threadIdx.x == THREADS - 1) {
+    await_previous_kernel(true);
     OptionValues values = {batch};
     values.bits[TEMPERATURE] = option_bits(batch.options[TEMPERATURE], place.row);
     const i64 token = batch.options[TOKEN].integer(place.row);
@@ -76,31 +70,29 @@ INLINE void token_logprobs(const Batch& batch) {
     shared.draft.token = exists;
     if (is_first_block()) batch.ids.store_id(place.output, 0, token);
   }
-  scan<Plan::CHUNK_MAXIMA | Plan::WEIGHTS | Plan::RANK>(row, [] {});
+  scan<Plan::CHUNK_MAXIMA | Plan::WEIGHTS | Plan::RANK>(batch, row, [] {}, [] {});
 
-  const Plan plan = shared.plan;
-  int row_max = 0;
-  float log_mass = 0;
-  const auto store_logprob = [&](int column, float x) {
-    const float logprob = logprob_of(x, {row_max, plan.inverse_temperature}, log_mass);
-    *reinterpret_cast<float*>(batch.values.at(place.output, column)) = logprob;
+  const auto store_logprob = [&](int column, float x, const Summary& summary) {
+    const Scale scale(summary.row_max, shared.plan.inverse_temperature);
+    *reinterpret_cast<float*>(batch.values.at(place.output, column)) = logprob_of(x, scale, log_total(summary.row_mass));
   };
-  if (is_first_block()) {
-    const Segments segments = segments_of(row);
-    row_max = segments.max();
-    if (wave::index() == WAVES - 1) {
-      // NaN reaches no value, but ties with -inf.
-      const int rank = plan.ranked < -LARGEST_FLOAT ? row.columns * shared.draft.token : segments.total_count();
-      if (wave::lane() == 0) shared.summary.row_max = row_max, batch.ranks.store_id(place.output, 0, rank);
+  if (is_first_wave()) {
+    const Segments segments;
+    const Summary summary = {segments.max, 0, segments.total_mass(shared.plan.inverse_temperature)};
+    // NaN reaches no value, but ties with -inf.
+    const int rank = shared.plan.ranked < -LARGEST_FLOAT ? row.columns * shared.draft.token : segments.total_count();
+    if (wave::lane() == 0) {
+      shared.summary = summary;
+      batch.ranks.store_id(place.output, 0, rank);
+      if (n == 0) store_logprob(0, shared.plan.ranked, summary);
     }
-    log_mass = log_total(segments.masses({row_max, plan.inverse_temperature}, 1).total);
-    if (threadIdx.x == THREADS - 1) store_logprob(0, plan.ranked);
   }
   if (n == 0) return;
   for_each_rank(row, n, 0, n, [&](int rank, Key key) {
     batch.ids.store_id(place.output, 1 + rank, index_in(key));
-    store_logprob(1 + rank, value_in(key));
+    store_logprob(1 + rank, value_in(key), shared.summary);
   });
+  if (is_first_block() && threadIdx.x == THREADS - 1) store_logprob(0, shared.plan.ranked, shared.summary);
 }
 
 }  // namespace sampling

@@ -1,6 +1,5 @@
 // Reading a row of logits on the GPU.
 #pragma once
-#include "common/gpu_pick.h"
 #include "sampling/gpu_edits.h"
 #include "sampling/gpu_shared.h"
 
@@ -12,20 +11,19 @@ struct BlockGroup {
 
   static INLINE BlockGroup whole_cluster() { return {cluster::size(), cluster::rank()}; }
   static INLINE BlockGroup single_block() { return {1, 0}; }
-  INLINE int threads() const { return blocks * THREADS; }
   INLINE int waves() const { return blocks * WAVES; }
   // Waves alternate between the blocks, so that a short job is spread over all, and leaves the last waves idle.
-  INLINE int wave() const { return wave::index() * blocks + rank; }
+  INLINE int wave() const { return wave::uniform_index() * blocks + rank; }
   INLINE void sync_own_writes() const { blocks > 1 ? cluster::sync_own_writes() : __syncthreads(); }
 };
 
-// A thread's quads, with NaN as -inf. A place that holds no token is -inf with an index outside the row, so that its
+// A thread's N quads, with NaN as -inf. A place that holds no token is -inf with an index outside the row, so that its
 // key is below every token's.
-struct Fragment {
-  static constexpr int SIZE = QUADS * QUAD;
-  using Values = Array<float, SIZE>;
-  Values x;
-  Firsts firsts;
+template <int N>
+struct QuadValues {
+  static constexpr int SIZE = N * QUAD;
+  Array<float, SIZE> x;
+  QuadStarts<N> firsts;
 
   INLINE int index(int i) const { return firsts[i / QUAD] + i % QUAD; }
   INLINE Key key(int i) const { return token_key(key_of(x[i]), index(i)); }
@@ -39,35 +37,45 @@ struct Fragment {
   INLINE Key picked_key(u32 i) const {
     Array<int, SIZE> bits;
     UNROLL for (int j = 0; j < SIZE; j++) bits[j] = bits_of(x[j]);
-    return token_key(key_of(float_from(pick<0, SIZE>(bits, i))), pick<0, QUADS>(firsts, i / QUAD) + i % QUAD);
+    return token_key(key_of(float_from(pick<0, SIZE>(bits, i))), firsts.picked(i / QUAD) + i % QUAD);
   }
 };
+
+constexpr int QUADS = 4;  // that a thread takes at a time, in the passes after the scan
+using Fragment = QuadValues<QUADS>;
+using Firsts = QuadStarts<QUADS>;
+using Quad = QuadValues<1>;
 
 constexpr int MIN_CHUNK = 32;                 // tokens
 constexpr int TILE = MIN_CHUNK * wave::SIZE;  // the tokens that a wave scans at a time
 
-// The first indices of a lane's quads, where its wave takes consecutive ones from token `start` on.
-INLINE Firsts firsts_from(int start) {
-  Firsts firsts;
-  UNROLL for (int q = 0; q < QUADS; q++) firsts[q] = start + (q * wave::SIZE + wave::lane()) * QUAD;
-  return firsts;
-}
+// For any layout, and for edits. It is not inlined, which keeps a module quick to build.
+template <class Row, int N>
+NO_INLINE Array<float, N * QUAD> read_values(Row row, Array<int, N> firsts) {
+  const QuadStarts<N> starts = {0, firsts};
+  Quads<Row::DTYPE, N> quads;
+  if constexpr (Row::EDITS) {
+    const EditState& state = edit_state();
+    Array<MaskBits, N> words;
+    UNROLL for (int q = 0; q < N; q++) words[q] = MaskBits::load_word(firsts[q], row.columns);
+    Counts<N> counts;
+    counts.load_any(state.edits.counts, state.count_step, counted(row.columns), starts);
+    quads.load_any(row.data, row.step, row.columns, starts);
 
-// All but the scan's usual case read through this one copy, which keeps a module quick to build.
-template <class Row>
-NO_INLINE Fragment::Values read_values(Row row, Firsts firsts, bool edited) {
-  const auto quads = load_quads<Row::DTYPE>(row.data, row.step, row.columns, firsts);
-  Array<Array<float, QUAD>, QUADS> x;
-  const auto decode = [&](int q) { UNROLL for (int i = 0; i < QUAD; i++) x[q][i] = row.ranked(quads[q][i]); };
-  if (Row::EDITS && edited) {
-    const QuadEdits edits(firsts, row.columns);
-    UNROLL for (int q = 0; q < QUADS; q++) decode(q), edits.apply(x[q], q, firsts[q], row.columns);
+    MaskBits bits = {};
+    u32 marks = 0;
+    UNROLL for (int q = 0; q < N; q++) {
+      const auto own = [&](u32 word) { return (word >> u32(firsts[q]) % 32 & 0xf) << q * QUAD; };
+      bits.allowed |= own(words[q].allowed), bits.in_prompt |= own(words[q].in_prompt);
+      marks |= own(marks_for(firsts[q]));
+    }
+    Array<float, N * QUAD> x = quads.decoded();
+    apply_edits(x, starts, counts, bits, marks);
+    return x;
   } else {
-    UNROLL for (int q = 0; q < QUADS; q++) decode(q);
+    quads.load_any(row.data, row.step, row.columns, starts);
+    return quads.decoded();
   }
-  Fragment::Values values;
-  UNROLL for (int i = 0; i < Fragment::SIZE; i++) values[i] = without_nan(x[i / QUAD][i % QUAD]);
-  return values;
 }
 
 // A chunk is MIN_CHUNK << shift() consecutive tokens, and a segment TILE << shift().
@@ -92,11 +100,30 @@ struct Row {
   INLINE u32 bits_at(u32 index) const { return load_bits<DTYPE>(data + index * step); }
   INLINE float ranked(float x) const { return MAY_NEGATE ? x * (negate ? -1.0f : 1.0f) : x; }
 
-  INLINE Fragment read(const Firsts& firsts, bool edited = true) const {
-    return {read_values(*this, firsts, edited), firsts};
+  // Reading in two steps, with other work between them. Only plain rows gain from that.
+  INLINE bool is_plain() const { return !EDITS && has_packed_quads<DTYPE>(data, step) && columns % QUAD == 0; }
+
+  template <int N>
+  INLINE void start_reading(Quads<DTYPE, N>& loads, const QuadStarts<N>& firsts) const {
+    if (!EDITS) loads.load(data, is_plain() ? columns : 0, firsts);
   }
-  // One quad, and none in the other places.
-  INLINE Fragment read_quad(int first) const { return read({first, columns, columns, columns}); }
+
+  template <int N>
+  INLINE QuadValues<N> finish_reading(const Quads<DTYPE, N>& loads, const QuadStarts<N>& firsts) const {
+    Array<int, N> starts;
+    UNROLL for (int q = 0; q < N; q++) starts[q] = firsts[q];
+    QuadValues<N> values = {is_plain() ? loads.decoded() : read_values(*this, starts), firsts};
+    UNROLL for (float& x : values.x.items) x = without_nan(ranked(x));
+    return values;
+  }
+
+  template <int N>
+  INLINE QuadValues<N> read(const QuadStarts<N>& firsts) const {
+    Quads<DTYPE, N> loads;
+    start_reading(loads, firsts);
+    return finish_reading(loads, firsts);
+  }
+  INLINE Quad read_quad(int first) const { return read(QuadStarts<1>{first}); }
 };
 
 // Tokens for a BlockGroup to iterate over: the whole row, or the listed chunks.
@@ -106,24 +133,36 @@ struct Tokens {
   int chunks = -1;  // that are listed
   BlockGroup group = BlockGroup::whole_cluster();
 
+  INLINE int chunk_shift() const { return row.shift() + ceil_log2(MIN_CHUNK); }
+
+  // The index of the token at this place among the listed chunks', or else the row's end.
+  INLINE int listed_token(int place) const {
+    const int slot = place >> chunk_shift();
+    return slot < chunks ? place + ((shared.chunks[slot] - slot) << chunk_shift()) : row.columns;
+  }
+
   // Calls visit(fragment) in whole waves until all are seen. A backward pass finds the previous pass's end in L2.
   template <class Visit>
   INLINE void for_each(bool backward, Visit visit) const {
     constexpr int SPAN = Fragment::SIZE * wave::SIZE;
-    const int shift = row.shift() + ceil_log2(MIN_CHUNK), end = chunks < 0 ? row.columns : chunks << shift;
-    // A short list gives each thread one quad, rather than a few threads four.
-    int start = group.wave() * (chunks < 0 ? SPAN : SPAN / QUADS), step = group.waves() * SPAN;
-    if (backward && chunks < 0) start = (end - 1 & -SPAN) - start, step = -step;
-    NO_UNROLL for (; u32(start) < end; start += step) {
-      Firsts firsts = firsts_from(start);
-      if (chunks >= 0) {
-        UNROLL for (int q = 0; q < QUADS; q++) {
-          const int place = start + (q * group.threads() + wave::lane()) * QUAD, slot = place >> shift;
-          firsts[q] = slot < chunks ? place + ((shared.chunks[slot] - slot) << shift) : row.columns;
-        }
-      }
-      visit(row.read(firsts));
-    }
+    const int end = chunks < 0 ? row.columns : chunks << chunk_shift();
+    int start = group.wave() * SPAN, step = group.waves() * SPAN;
+    if (backward) start = (end - 1 & -SPAN) - start, step = -step;
+    if (u32(start) >= end) return;
+    const auto firsts_at = [&](int start) {
+      Firsts firsts = Firsts::from(start);
+      if (chunks < 0) return firsts;
+      UNROLL for (int q = 0; q < QUADS; q++) firsts.offsets[q] = listed_token(firsts[q]);
+      return Firsts{0, firsts.offsets};
+    };
+    Quads<Row::DTYPE, QUADS> loads;
+    Firsts firsts = firsts_at(start);
+    row.start_reading(loads, firsts);
+    NO_UNROLL do {
+      const Fragment fragment = row.finish_reading(loads, firsts);
+      if (u32(start += step) < end) row.start_reading(loads, firsts = firsts_at(start));
+      visit(fragment);
+    } while (u32(start) < end);
   }
 };
 

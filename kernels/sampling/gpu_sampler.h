@@ -13,8 +13,6 @@ struct Sampler {
   const Batch& batch;
   const DraftRow& drafts;  // which has only a place, unless this verifies
   const Row<DTYPE, EDITS> row = Row<DTYPE, EDITS>::of(batch, drafts.place.logits);
-  int row_max = LOWEST_INT;  // these are the first block's
-  Share segments = {};
 
   static INLINE void prepare() {
     if (EDITS) clear_edit_table();
@@ -23,21 +21,18 @@ struct Sampler {
 
   // Returns false for a row that is skipped.
   INLINE bool scan_row() {
-    const bool reads_options = wave::index() == WAVES - 1;  // which has the least of the row to read
+    const bool reads_options = wave::uniform_index() == WAVES - 1;  // which has the least of the row to read
     if (reads_options) read_options();
-    scan<FILTER_FLAGS<GOAL> | (OPERATOR == Operator::sample ? Plan::HAS_RAW_SCAN : 0)>(row, [&] {
-      if (EDITS) fill_edit_table(batch, VERIFIES ? drafts.place.drafts : 0, [&](int i) { return drafts.draft(batch, i); });
+    const auto prepare_edits = [&] {
+      fill_edit_table(batch, VERIFIES ? drafts.place.drafts : 0, [&](int i) { return drafts.draft(batch, i); });
+    };
+    scan<FILTER_FLAGS | (OPERATOR == Operator::sample ? Plan::HAS_RAW_SCAN : 0)>(batch, row, prepare_edits, [&] {
       if (GOAL == Goal::draw && reads_options) draw_random_bits();
     });
-    const Plan plan = shared.plan;
-    if (plan.flags & Plan::SKIPS_ROW) return false;
-    if (!is_first_block()) return true;
-    row_max = segments_of(row).max();
-    if (plan.flags & Plan::WEIGHTS) segments = segments_of(row).masses({row_max, plan.inverse_temperature}, 0);
-    return true;
+    return !(shared.plan.flags & Plan::SKIPS_ROW);
   }
 
-  INLINE Draw filter() const { return filter_row<GOAL>(row, row_max, segments); }
+  INLINE Draw filter() const { return filter_row<GOAL>(row); }
 
  private:
   // Each lane fetches an option, so that they arrive together.
@@ -45,21 +40,28 @@ struct Sampler {
     OptionValues values = {batch};
     constexpr int READ = EDITS ? OPTIONS : PLAIN_OPTIONS;
     const Place& place = drafts.place;
+    const int number = at_most(READ - 1, wave::lane());
+    Option option = batch.options[number];
+    keep_in_registers(option);
+    // Numbers need not wait. Tensors must be asked for before the logits are, or they would queue behind those.
+    await_previous_kernel(EDITS || wave::any(option.values.data || batch.slots.is_given()));
     const Entries entries(batch, place, EDITS);
-    const u64 own = entries.bits(batch, place, at_most(READ - 1, wave::lane()));
+    const u64 own = option_bits(option, entries.of(batch, place, number));
     const bool follows_valid_drafts = !VERIFIES || read_drafts();
-    UNROLL for (int option = 0; option < READ; option++) values.bits[option] = wave::team_shuffle<wave::SIZE>(own, option);
+    UNROLL for (int i = 0; i < READ; i++) values.bits[i] = wave::team_shuffle<wave::SIZE>(own, i);
     if (SEED <= wave::lane() && wave::lane() < PLAIN_OPTIONS) shared.seed_options[wave::lane() - SEED] = own;
     if (wave::lane() > 0) return;
 
     const Params params(values);
     Plan plan = plan_for<GOAL>(params, batch.columns);
     if (OPERATOR == Operator::sample && batch.report == Report::raw_logprob && batch.values.data)
-      plan.flags |= EDITS || plan.inverse_temperature != 1 ? Plan::HAS_RAW_SCAN : Plan::WEIGHTS;
+      plan.flags |= has_raw_weights(params) ? Plan::WEIGHTS : Plan::HAS_RAW_SCAN;
     if (entries.slot < 0 || !follows_valid_drafts) plan.flags = Plan::SKIPS_ROW;
     shared.plan = plan, shared.params = params;
     if constexpr (EDITS) set_edits(batch, {values, place, entries});
   }
+
+  static INLINE bool has_raw_weights(const Params& params) { return !EDITS && params.inverse_temperature == 1; }
 
   // Keeps the row's own, and says whether all before it are in range.
   INLINE bool read_drafts() const {
@@ -72,7 +74,6 @@ struct Sampler {
     return !wave::any(is_past_end);
   }
 
-  // The scan does not wait for these.
   INLINE void draw_random_bits() const {
     const bool has_probs = VERIFIES && batch.drafts.has_probs;
     if (wave::lane() > has_probs || (shared.plan.flags & Plan::ARGMAX && !has_probs)) return;

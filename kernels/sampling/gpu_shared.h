@@ -7,6 +7,7 @@ namespace sampling {
 constexpr int WAVES = THREADS / wave::SIZE;
 constexpr int CHUNKS_PER_THREAD = 10, MAX_CHUNKS = CHUNKS_PER_THREAD * THREADS;
 constexpr int MAX_SEGMENTS = MAX_CHUNKS / wave::SIZE;                    // each has a chunk for each lane
+constexpr int SEGMENTS_PER_LANE = ceil_div(MAX_SEGMENTS, wave::SIZE);
 constexpr int SLOTS_PER_THREAD = 3, SLOTS = SLOTS_PER_THREAD * THREADS;  // of a list, or bins of a histogram
 constexpr int CELLS = 2 * SLOTS;                                         // of a histogram: bins times their copies
 constexpr int GROUPS = 128;                                              // chunk c is in group c % GROUPS
@@ -28,18 +29,22 @@ struct alignas(16) Plan {
 };
 
 // What it finds in a segment.
-struct Segment {
+struct alignas(16) Segment {
   int max;       // as a key
   float weight;  // the sum of its tokens', where that maximum has 1
   int count;     // for ARGMAX, the index of the first token with it
+
+  static INLINE Segment empty() { return {value_key_in(LOWEST_KEY), 0, 0}; }
 };
 
 // What the first block tells the others before they help to filter, and once the filters are known.
 struct Summary {
   int row_max;  // as a key
   int shortlisted;
-  u64 row_mass;
+  u64 row_mass;  // if the plan has weights
   Key min_p;
+
+  INLINE bool is_empty() const { return row_max < value_key_in(LOWEST_FINITE_KEY); }
 };
 struct Outcome {
   Prefix kept;
@@ -64,7 +69,7 @@ struct alignas(16) Shared {
         u64 cumulative[SLOTS];
         Key own_keys[SLOTS];  // this block's part of `keys`
         struct {
-          Segment segments[2][MAX_SEGMENTS];  // the second are of the untouched logits
+          Segment segments[2][SEGMENTS_PER_LANE * wave::SIZE];  // the second are of the untouched logits
           int group_maxima[GROUPS];
         } scan;
         struct {

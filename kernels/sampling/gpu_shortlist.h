@@ -32,22 +32,24 @@ INLINE u64 least_mass_of_list(int count, const Scale& scale) {
 
 // Returns the length of a sorted list that holds all that the filters keep, or 0.
 template <class Row>
-INLINE int shortlist(const Row& row, const Filters& filters, const Scale& scale, const Params& params) {
+INLINE int shortlist(const Row& row, const Params& params) {
   // Each try takes the tokens that weigh at least some share of `spare`. The first covers most rows of a model.
   constexpr float FIRST_SHARE = 1.0f / 128, STEP = 0.25f;
   constexpr int TRIES = 5;
-  const u64 wanted = fraction_of(filters.row_mass, params.top_p);
-  const float spare = (filters.row_mass - wanted) * (1 / MAX_MASS);
+  const Summary summary = shared.summary;
+  const Scale scale(summary.row_max, params.inverse_temperature);
+  const u64 wanted = fraction_of(summary.row_mass, params.top_p);
+  const float spare = (summary.row_mass - wanted) * (1 / MAX_MASS);
   const Weights weights(scale.row_max, params.inverse_temperature);
   const bool may_end_early = params.top_p_of_row && wanted < u64(MAX_LIST_K * MAX_MASS);
-  if (!may_end_early && params.min_p == 0) return 0;
+  if (summary.is_empty() || (!may_end_early && params.min_p == 0)) return 0;
 
   float least = spare * FIRST_SHARE;
   NO_UNROLL for (int tried = 0; tried < TRIES; tried++, least *= STEP) {
     const float x = 2 * multiply_add(binary_logarithm(least), reciprocal(weights.factor), weights.half_max);
     const Key guess = lowest_with(at_most(scale.row_max, key_of(without_nan(x))));
-    const Key cutoff = may_end_early ? larger(guess, filters.min_p) : filters.min_p;
-    const bool is_complete = cutoff == filters.min_p;
+    const Key cutoff = may_end_early ? larger(guess, summary.min_p) : summary.min_p;
+    const bool is_complete = cutoff == summary.min_p;
     if (!is_complete && !has_light_tail(cutoff, weights, spare, tried + 1)) continue;
 
     const int listed = Chunks<Row>{row}.list(cutoff);

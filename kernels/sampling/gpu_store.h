@@ -12,21 +12,21 @@ INLINE void store_row(const Row& row, char* out, i64 step, Key cutoff, bool has_
   const BlockGroup group = BlockGroup::whole_cluster();
   const int shift = row.shift() + ceil_log2(MIN_CHUNK);
   NO_UNROLL for (int start = group.wave() * SPAN; start < row.columns; start += group.waves() * SPAN) {
-    const Firsts firsts = firsts_from(start);
+    const Firsts firsts = Firsts::from(start);
     bool may_keep = cutoff != NO_KEYS.low;
     if (has_chunk_maxima) {
       int max = LOWEST_INT;
       UNROLL for (int q = 0; q < QUADS; q++) max = larger(max, shared.chunk_maxima[firsts[q] >> shift]);
       may_keep &= max >= value_key_in(cutoff);
     }
-    Array<Quad<OUT>, QUADS> quads;
-    UNROLL for (int i = 0; i < Fragment::SIZE; i++) quads[i / QUAD].set(i % QUAD, dropped);
+    Array<Array<u32, QUAD>, QUADS> bits;
+    UNROLL for (int i = 0; i < Fragment::SIZE; i++) bits[i / QUAD][i % QUAD] = dropped;
     if (wave::any(may_keep)) {
       const Fragment fragment = row.read(firsts);
       UNROLL for (int i = 0; i < Fragment::SIZE; i++)
-        quads[i / QUAD].set(i % QUAD, fragment.reaches(i, cutoff) ? bits_of_kept(fragment.x[i]) : dropped);
+        bits[i / QUAD][i % QUAD] = fragment.reaches(i, cutoff) ? bits_of_kept(fragment.x[i]) : dropped;
     }
-    UNROLL for (int q = 0; q < QUADS; q++) quads[q].store(out, step, firsts[q], row.columns);
+    UNROLL for (int q = 0; q < QUADS; q++) store_quad<OUT>(out, step, row.columns, firsts[q], bits[q]);
   }
 }
 

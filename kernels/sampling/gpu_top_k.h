@@ -149,12 +149,12 @@ INLINE int select_top_k(const Row& row, int k, Key cutoff) {
   if (is_shared) listed = broadcast_chunks(cutoff);
 
   const Tokens<Row> tokens = {row, listed, is_shared ? BlockGroup::whole_cluster() : BlockGroup::single_block()};
-  const Key highest = highest_with(shared.summary.row_max);
+  const Key highest = highest_with(shared.summary.row_max);  // list_chunks has synchronised
   int count = gather(tokens, cutoff);
   if (count > SLOTS) {  // the chunks hold many winners each
     cutoff = bracket_rank(tokens, {cutoff, highest}, k, slack).range.low;
     clear_list();
-    count = gather(tokens, cutoff);
+    count = gather_many(tokens, cutoff);
   }
   if (!is_first_block()) return 0;
   sort_list(count, {cutoff, highest});

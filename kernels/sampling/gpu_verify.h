@@ -15,10 +15,14 @@ struct Residual {
       : weights(outcome.row_max, shared.params.inverse_temperature), cutoff(outcome.kept.cutoff),
         inverse_total(MAX_MASS * reciprocal(outcome.kept.mass)) {}
 
-  INLINE float target(const Fragment& fragment, int i) const {
-    return fragment.reaches(i, cutoff) ? weights(fragment.x[i]) * inverse_total : 0;
+  template <int N>
+  INLINE float target(const QuadValues<N>& logits, int i) const {
+    return logits.reaches(i, cutoff) ? weights(logits.x[i]) * inverse_total : 0;
   }
-  INLINE float of(const Fragment& fragment, int i, float q) const { return larger(target(fragment, i) - draft_prob(q), 0.0f); }
+  template <int N>
+  INLINE float of(const QuadValues<N>& logits, int i, float q) const {
+    return larger(target(logits, i) - draft_prob(q), 0.0f);
+  }
 };
 
 // The whole cluster calls it. The first block gets the key of the token drawn, or `otherwise`.
@@ -34,7 +38,7 @@ INLINE Key draw_from_residual(const Row& row, const char* draft_probs, i64 step,
     float sum = 0;
     prefetch_tile(probs, segment * length);
     NO_UNROLL for (int start = segment * length; start < (segment + 1) * length; start += SPAN) {
-      const Fragment fragment = row.read(firsts_from(start));
+      const Fragment fragment = row.read(Firsts::from(start));
       bool keeps_any = false;
       UNROLL for (int i = 0; i < Fragment::SIZE; i++) keeps_any |= fragment.x[i] >= value_in(residual.cutoff);
       if (!wave::any(keeps_any)) continue;
@@ -42,19 +46,27 @@ INLINE Key draw_from_residual(const Row& row, const char* draft_probs, i64 step,
       UNROLL for (int i = 0; i < Fragment::SIZE; i++) sum += residual.of(fragment, i, q.x[i]);
     }
     sum = wave::team_sum<wave::SIZE>(sum);
-    if (wave::lane() == 0) send_to_first(RESIDUAL_MAIL, sums + segment, bits_of(sum));
+    if (wave::lane() == 0) cluster::send_to_first(shared.mailboxes[RESIDUAL_MAIL], sums + segment, bits_of(sum));
   }
   collect_segments(RESIDUAL_MAIL, row.segments(), 1);
   if (!is_first_block()) return otherwise;
 
-  const u64 own = threadIdx.x < row.segments() ? u64(float_from(sums[threadIdx.x]) * Residual::WHOLE_MASS) : 0;
-  const Share segments = share_of(own, row.segments(), 0);
-  return draw_by_index(row, segments, shared.params.random_bits, otherwise, [&](const Fragment& fragment) {
-    const Fragment q = probs.read(fragment.firsts);
+  if (wave::uniform_index() == 0) {
+    SegmentMasses masses;
+    UNROLL for (int i = 0; i < SEGMENTS_PER_LANE; i++) {
+      const int segment = wave::lane() * SEGMENTS_PER_LANE + i;
+      masses[i] = segment < row.segments() ? float_from(sums[segment]) * Residual::WHOLE_MASS : 0;
+    }
+    pick_segment(row, masses, shared.params.random_bits);
+  }
+  __syncthreads();
+  const Key key = draw_in_segment(row, [&](const Quad& quad) {
+    const Quad q = probs.read(quad.firsts);
     Array<u64, QUAD> masses;
-    UNROLL for (int i = 0; i < QUAD; i++) masses[i] = residual.of(fragment, i, q.x[i]) * Residual::WHOLE_MASS;
+    UNROLL for (int i = 0; i < QUAD; i++) masses[i] = residual.of(quad, i, q.x[i]) * Residual::WHOLE_MASS;
     return masses;
   });
+  return key == NO_PICK ? otherwise : key;
 }
 
 // For the first block's first wave, which has the draw. Says whether the row's draft stays.
@@ -64,8 +76,7 @@ INLINE bool check_draft(const Row& row, const Draw& draw) {
   Outcome outcome = {draw.kept, shared.summary.row_max, false};
   bool accepted = false;
   if (draft >= 0 && draw.kept.mass) {
-    const Fragment quad = row.read_quad(draft & -QUAD);
-    const Fragment own = {{value_in(quad.picked_key(draft % QUAD))}, {draft}};
+    const Quad quad = row.read_quad(draft & -QUAD), own = {{value_in(quad.picked_key(draft % QUAD))}, {draft, {}}};
     accepted = accepts(Residual(outcome).target(own, 0), shared.draft.prob, shared.draft.random_bits);
     outcome.rejects = !accepted && shared.params.top_k > 1;
   }
@@ -77,8 +88,7 @@ template <Dtype DTYPE, bool EDITS>
 INLINE void verify(const Batch& batch) {
   using Sampler = sampling::Sampler<Operator::verify, DTYPE, EDITS>;
   Sampler::prepare();
-  await_previous_kernel(1);
-  release_next_kernel_if(batch.release_early);
+  await_previous_kernel(true);
   const DraftRow drafts(batch, cluster::index());
   const bool writes = is_first_block() && threadIdx.x == 0;
   if (!drafts.place.logits) {
@@ -92,7 +102,7 @@ INLINE void verify(const Batch& batch) {
   bool accepted = token == shared.draft.token && !batch.drafts.has_probs;
 
   if (batch.drafts.has_probs && is_scanned && shared.draft.token >= 0) {
-    if (is_first_block() && wave::index() == 0) accepted = check_draft(sampler.row, draw);
+    if (is_first_wave()) accepted = check_draft(sampler.row, draw);
     announce(shared.outcome, OUTCOME_MAIL);
     if (accepted) token = shared.draft.token;
     if (shared.outcome.rejects)

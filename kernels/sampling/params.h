@@ -41,10 +41,13 @@ struct Entries {
     penalties = has_edits && own.is_given() ? own.of(place.request) : slot;
   }
 
-  INLINE u64 bits(const Batch& batch, const Place& place, int option) const {
+  INLINE i64 of(const Batch& batch, const Place& place, int option) const {
     const bool by_row = option == MASK_ROW || (option == OFFSET && batch.drafts.has_own_offsets);
     const i64 entry = by_row ? place.row : option == OFFSET ? place.request : option < REPETITION ? slot : penalties;
-    return option_bits(batch.options[option], place.logits ? entry : -1);
+    return place.logits ? entry : -1;
+  }
+  INLINE u64 bits(const Batch& batch, const Place& place, int option) const {
+    return option_bits(batch.options[option], of(batch, place, option));
   }
 };
 
