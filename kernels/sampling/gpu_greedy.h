@@ -17,27 +17,28 @@ struct Best {
   }
 };
 
-// Of vectors `first`, `first + step` and so on.
+// Of every THREADS-th vector from `first` on, before `end`.
 template <Dtype DTYPE>
-INLINE Best best_of_vectors(const char* row, int vectors, int first, int step) {
+INLINE Best best_of_vectors(const char* row, int first, int end) {
   constexpr int LOADS = 10, WORDS = VECTOR_BYTES / sizeof(u32), PER_WORD = sizeof(u32) / size_of(DTYPE);
   constexpr int PER_VECTOR = WORDS * PER_WORD;
   float max = float_from(NEGATIVE_INFINITY_BITS);
   int best_vector = 0;
   u32 best_words[WORDS] = {};
-  NO_UNROLL for (; first < vectors; first += LOADS * step) {
+  NO_UNROLL for (; first < end; first += LOADS * THREADS) {
+    const char* address = row + u32(first * VECTOR_BYTES);
     u32 words[LOADS][WORDS];
     UNROLL for (int i = 0; i < LOADS; i++) {
       UNROLL for (u32& word : words[i]) word = ~0u;  // NaN
-      load_vector_if(first + i * step < vectors, words[i], row + u32((first + i * step) * VECTOR_BYTES));
+      load_vector_if(i * THREADS < end - first, words[i], address + i * THREADS * VECTOR_BYTES);
     }
     UNROLL for (int i = 0; i < LOADS; i++) {
-      if (first + i * step >= vectors) break;
+      if (i * THREADS >= end - first) break;
       float vector_max = decode<DTYPE>(words[i][0]);
       UNROLL for (int j = 1; j < PER_VECTOR; j++)
         vector_max = larger(decode<DTYPE>(words[i][j / PER_WORD], j % PER_WORD), vector_max);
       const bool wins = vector_max > max;
-      max = larger(vector_max, max), best_vector = select(wins, first + i * step, best_vector);
+      max = larger(vector_max, max), best_vector = select(wins, first + i * THREADS, best_vector);
       UNROLL for (int j = 0; j < WORDS; j++) best_words[j] = select(wins, words[i][j], best_words[j]);
     }
   }
@@ -55,15 +56,17 @@ INLINE void greedy(const Batch& batch) {
   if (threadIdx.x == 0) cluster::open(mailbox);
   cluster::arrive_release();
 
-  const int blocks = cluster::size(), rank = cluster::rank(), own = wave::index() * blocks + rank;
+  const int blocks = cluster::size(), rank = cluster::rank(), own = rank * WAVES + wave::index();
   const int vectors = batch.columns / (VECTOR_BYTES / size_of(DTYPE));
+  const int part = (u32(vectors - 1) / wave::SIZE >> lowest_set_bit(u32(blocks))) * wave::SIZE + wave::SIZE;
+  const int first = rank * part + threadIdx.x, end = at_most(vectors, (rank + 1) * part);
   const char* row = batch.logits[cluster::index()];
   Matrix ids = batch.ids, values = batch.values;
   ids.data = ids.at(cluster::index()), values.data = values.data ? values.at(cluster::index()) : nullptr;
   keep_in_register(ids.data), keep_in_register(values.data);
-  await_previous_kernel(row, vectors, own);
+  await_previous_kernel(row, first, end);
   release_next_kernel_if(batch.release_early);
-  const Best best = best_of_vectors<DTYPE>(row, vectors, own * wave::SIZE + wave::lane(), blocks * THREADS).of_wave();
+  const Best best = best_of_vectors<DTYPE>(row, first, end).of_wave();
 
   cluster::wait();
   if (wave::lane() < 2) cluster::send_to_first(mailbox, &bests[own].max + wave::lane(), wave::lane() ? best.index : best.max);

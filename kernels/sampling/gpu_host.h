@@ -4,11 +4,15 @@
 
 namespace sampling {
 
+constexpr int MULTIPROCESSORS = 132;  // of the GPUs that clusters were measured on
+
 // topk sorts a long list a page at a time. While the GPU has blocks to spare, more clusters share a row's pages.
 inline void split_pages(Batch& batch, gpu::Variant& variant) {
   constexpr int BLOCKS = 128, MIN_PART = 512, LONG_PART = 4096;
   const u64 k = batch.options[TOP_K].number;
-  for (; k > 4 * MIN_PART && k >> batch.part_shift > MIN_PART; batch.part_shift++) {
+  if (k <= 4 * MIN_PART) return;
+  variant.cluster = at_most(8, variant.cluster);
+  for (; k >> batch.part_shift > MIN_PART; batch.part_shift++) {
     // Only 15 clusters of 8 run at once, and 30 of 4.
     if ((u64(batch.rows) * variant.cluster << batch.part_shift) * 2 <= BLOCKS - (variant.cluster > 2)) continue;
     if (variant.cluster == 1 || k >> batch.part_shift <= LONG_PART) break;
@@ -35,7 +39,11 @@ int select_on_gpu(const Args& args, const gpu::Variant* variants, gpu::Kernel* s
   Call<OPERATOR, DTYPE, EDITS, Args> call(args);
   const auto launch = [&](Batch& batch) {
     gpu::Variant variant = gpu::variant_for(batch.rows, variants);
-    if (OPERATOR == Operator::sample && !EDITS && is_plain_greedy<DTYPE>(batch)) variant.kernel = second;
+    if (OPERATOR == Operator::sample && !EDITS && is_plain_greedy<DTYPE>(batch)) {
+      variant.kernel = second;
+      // A multiprocessor needs two of its blocks to reach the memory's speed.
+      if (variant.cluster == 1 && variants->cluster > 1 && batch.rows <= MULTIPROCESSORS) variant.cluster = 2;
+    }
     variant.threads = THREADS, variant.extra_shared = EDITS ? EDIT_BYTES : 0;
     while (variant.cluster > 1 && batch.columns < int(variant.cluster) * MIN_COLUMNS_PER_BLOCK) variant.cluster /= 2;
     variant = variant.fitted_to(call.device());

@@ -78,8 +78,17 @@ INLINE int gather(const Tokens<Row>& tokens, Key cutoff) {
 template <class Row>
 NO_INLINE int gather_sorted(Row row, Range first, Range second) {
   const Tokens<Row> tokens = {row};
-  const float ends[] = {value_in(first.low), value_in(first.high), value_in(second.low), value_in(second.high)};
-  const auto near = [&](float x, int) { return (x >= ends[0] & x <= ends[1]) | (x >= ends[2] & x <= ends[3]); };
+  const Range other = second.low > second.high ? first : second;
+  const auto least = [](Range range) { return -(0.0f - value_in(range.low)); };  // is_above needs a zero to be -0.0
+  const float ends[] = {least(first), value_in(first.high), least(other), value_in(other.high)};
+  const auto near = [&](const Fragment& fragment) {
+    u32 outside = 0;
+    UNROLL for (int i = Fragment::SIZE - 1; i >= 0; i--) {
+      const float x = fragment.x[i];
+      outside = 2 * outside + ((is_above(ends[0], x) | is_above(x, ends[1])) & (is_above(ends[2], x) | is_above(x, ends[3])));
+    }
+    return outside ^ (1 << Fragment::SIZE) - 1;
+  };
   // Within one long tie, every value would pass `near`.
   const bool in_tie = second.low > second.high && value_key_in(first.low) == value_key_in(first.high);
   const u32 start = index_in(first.high), length = index_in(first.low) - start;
@@ -87,7 +96,7 @@ NO_INLINE int gather_sorted(Row row, Range first, Range second) {
   const auto wanted = [&](Key key) { return first.holds(key) | second.holds(key); };
   clear_list();
   tokens.for_each(false, [&](const Fragment& fragment) {
-    append(fragment, in_tie ? places_where(fragment, near_in_tie) : places_where(fragment, near), tokens.group, wanted);
+    append(fragment, in_tie ? places_where(fragment, near_in_tie) : near(fragment), tokens.group, wanted);
   });
   const int count = finish_list(tokens.group);
   sort_list(count, {min(first.low, second.low), max(first.high, second.high)});

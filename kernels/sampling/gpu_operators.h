@@ -10,10 +10,10 @@ template <class Sampler>
 INLINE void sample(Sampler& sampler, u32 output) {
   const Batch& batch = sampler.batch;
   const bool is_scanned = sampler.scan_row(), is_raw = batch.report == Report::raw_logprob;
-  Summary raw = {};
   if (is_raw && is_first_wave()) {
     const Segments segments(shared.plan.flags & Plan::HAS_RAW_SCAN);
-    raw = {segments.max, 0, segments.total_mass(1)};
+    const u64 mass = segments.total_mass(1);
+    if (wave::lane() == 0) shared.raw = {segments.max, mass};
   }
   const Draw draw = is_scanned ? sampler.filter() : NO_DRAW;
   if (!is_first_block() || threadIdx.x) return;
@@ -23,8 +23,8 @@ INLINE void sample(Sampler& sampler, u32 output) {
   float x = value_in(draw.key), logprob = 0;
   if (is_raw && decltype(sampler.row)::EDITS) x = decode<decltype(sampler.row)::DTYPE>(sampler.row.bits_at(token));
   if (is_raw || shared.params.top_k > 1) {
-    const Scale scale(is_raw ? raw.row_max : shared.summary.row_max, is_raw ? 1 : shared.params.inverse_temperature);
-    logprob = logprob_of(x, scale, log_total(is_raw ? raw.row_mass : draw.kept.mass));
+    const Scale scale(is_raw ? shared.raw.row_max : shared.summary.row_max, is_raw ? 1 : shared.params.inverse_temperature);
+    logprob = logprob_of(x, scale, log_total(is_raw ? shared.raw.mass : draw.kept.mass));
   }
   store_token(batch, output, token, logprob);
 }

@@ -46,6 +46,13 @@ struct Quads {
     }
   }
 
+  // Whole quads of a contiguous row.
+  INLINE void load_unaligned(const char* row, const QuadStarts<N>& starts) {
+    const char* base = row + u32(starts.base * SIZE);
+    UNROLL for (int q = 0; q < N; q++)
+      UNROLL for (int i = 0; i < QUAD; i++) set(q, i, load_bits<DTYPE>(base + (starts.offsets[q] + i) * SIZE));
+  }
+
   INLINE void load_singly(const char* row, i64 step, int columns, const QuadStarts<N>& starts) {
     UNROLL for (int q = 0; q < N; q++) {
       const char* address = row + starts[q] * step;
@@ -53,8 +60,7 @@ struct Quads {
         u32 bits = FILL >> (32 - 8 * SIZE);
         keep_in_register(address);
         load_bits_if<DTYPE>(starts.offsets[q] + i < columns - starts.base, bits, address);
-        u32& word = words[q][i / PER_WORD];
-        word = i % PER_WORD ? word | bits << 16 : bits;
+        set(q, i, bits);
       }
     }
   }
@@ -70,6 +76,12 @@ struct Quads {
     Array<float, N * QUAD> x;
     UNROLL for (int i = 0; i < N * QUAD; i++) x[i] = decode<DTYPE>(words[i / QUAD][i % QUAD / PER_WORD], i % PER_WORD);
     return x;
+  }
+
+ private:
+  INLINE void set(int q, int i, u32 bits) {
+    u32& word = words[q][i / PER_WORD];
+    word = i % PER_WORD ? word | bits << 16 : bits;
   }
 };
 

@@ -36,11 +36,12 @@ INLINE u32 flags_for_ranks(int k) { return 0 < k && k <= MAX_LIST_K ? Plan::CHUN
 template <Dtype DTYPE>
 INLINE void topk(const Batch& batch) {
   const u32 number = cluster::index() >> batch.part_shift;
-  const auto row = Row<DTYPE, false, true>::of(batch, batch.logits[number]);
+  auto row = Row<DTYPE, false, true>::of(batch, batch.logits[number]);
   const int k = batch.options[TOP_K].number;
   if (threadIdx.x == 0) shared.plan = {flags_for_ranks(k)};
   prepare_scan();
-  scan<Plan::CHUNK_MAXIMA>(batch, row, [] {}, [] {});
+  Scan<Plan::CHUNK_MAXIMA, decltype(row)> scan = {row};
+  scan.await_previous_kernel(), scan.start(batch), scan.run(), scan.collect();
   if (is_first_wave()) shared.summary.row_max = Segments().max;
 
   const i64 part = cluster::index() - (number << batch.part_shift);
@@ -55,22 +56,28 @@ INLINE void topk(const Batch& batch) {
 template <Dtype DTYPE>
 INLINE void token_logprobs(const Batch& batch) {
   const Place place = Place::of_row(batch, cluster::index());
-  const auto row = Row<DTYPE, false>::of(batch, place.logits);
+  auto row = Row<DTYPE, false>::of(batch, place.logits);
   const int n = batch.options[TOP_K].number;
   prepare_scan();
-  if (threadIdx.x == THREADS - 1) {
-    await_previous_kernel(true);
-    OptionValues values = {batch};
-    values.bits[TEMPERATURE] = option_bits(batch.options[TEMPERATURE], place.row);
-    const i64 token = batch.options[TOKEN].integer(place.row);
+  Scan<Plan::CHUNK_MAXIMA | Plan::WEIGHTS | Plan::RANK, decltype(row)> scan = {row};
+  scan.await_previous_kernel();
+  const bool plans = threadIdx.x == THREADS - 1;
+  const OptionLoad own_temperature(batch.options[TEMPERATURE], plans ? place.row : -1);
+  const OptionLoad own_token(batch.options[TOKEN], plans ? place.row : -1);
+  scan.start(batch);
+  if (plans) {
+    const i64 token = own_token.bits();
     const bool exists = u64(token) < row.columns;
-    const float x = without_nan(decode<DTYPE>(exists ? row.bits_at(token) : ~0u));
+    const u32 bits = exists ? row.bits_at(token) : ~0u;
+    OptionValues values = {batch};
+    values.bits[TEMPERATURE] = own_temperature.bits();
     const float temperature = values.real(TEMPERATURE, 1, 0, LARGEST_FLOAT);
-    shared.plan = {flags_for_ranks(n) | Plan::WEIGHTS | Plan::RANK, temperature > 0 ? 1 / temperature : 1, x};
+    shared.plan = {flags_for_ranks(n) | Plan::WEIGHTS | Plan::RANK, temperature > 0 ? 1 / temperature : 1,
+                   without_nan(decode<DTYPE>(bits))};
     shared.draft.token = exists;
     if (is_first_block()) batch.ids.store_id(place.output, 0, token);
   }
-  scan<Plan::CHUNK_MAXIMA | Plan::WEIGHTS | Plan::RANK>(batch, row, [] {}, [] {});
+  scan.run(), scan.collect();
 
   const auto store_logprob = [&](int column, float x, const Summary& summary) {
     const Scale scale(summary.row_max, shared.plan.inverse_temperature);

@@ -49,33 +49,28 @@ using Quad = QuadValues<1>;
 constexpr int MIN_CHUNK = 32;                 // tokens
 constexpr int TILE = MIN_CHUNK * wave::SIZE;  // the tokens that a wave scans at a time
 
-// For any layout, and for edits. It is not inlined, which keeps a module quick to build.
+// These two are not inlined, which keeps a module quick to build.
 template <class Row, int N>
-NO_INLINE Array<float, N * QUAD> read_values(Row row, Array<int, N> firsts) {
-  const QuadStarts<N> starts = {0, firsts};
+NO_INLINE Array<float, N * QUAD> read_any_layout(Row row, Array<int, N> firsts) {
   Quads<Row::DTYPE, N> quads;
-  if constexpr (Row::EDITS) {
-    const EditState& state = edit_state();
-    Array<MaskBits, N> words;
-    UNROLL for (int q = 0; q < N; q++) words[q] = MaskBits::load_word(firsts[q], row.columns);
-    Counts<N> counts;
-    counts.load_any(state.edits.counts, state.count_step, counted(row.columns), starts);
-    quads.load_any(row.data, row.step, row.columns, starts);
+  quads.load_any(row.data, row.step, row.columns, {0, firsts});
+  return quads.decoded();
+}
 
-    MaskBits bits = {};
-    u32 marks = 0;
-    UNROLL for (int q = 0; q < N; q++) {
-      const auto own = [&](u32 word) { return (word >> u32(firsts[q]) % 32 & 0xf) << q * QUAD; };
-      bits.allowed |= own(words[q].allowed), bits.in_prompt |= own(words[q].in_prompt);
-      marks |= own(marks_for(firsts[q]));
-    }
-    Array<float, N * QUAD> x = quads.decoded();
-    apply_edits(x, starts, counts, bits, marks);
-    return x;
-  } else {
-    quads.load_any(row.data, row.step, row.columns, starts);
-    return quads.decoded();
-  }
+template <class Row>
+NO_INLINE Array<float, QUAD> read_edited(Row row, int first) {
+  const EditState& state = edit_state();
+  const QuadStarts<1> start = {first};
+  const MaskBits words = MaskBits::load_word(first, row.columns);
+  Counts<1> counts;
+  counts.load_any(state.edits.counts, state.count_step, counted(row.columns), start);
+  Quads<Row::DTYPE, 1> logits;
+  logits.load_any(row.data, row.step, row.columns, start);
+
+  Array<float, QUAD> x = logits.decoded();
+  const auto own = [&](u32 word) { return word >> u32(first) % 32 & 0xf; };
+  apply_edits(x, start, counts, {own(words.allowed), own(words.in_prompt)}, own(marks_for(first)));
+  return x;
 }
 
 // A chunk is MIN_CHUNK << shift() consecutive tokens, and a segment TILE << shift().
@@ -101,7 +96,7 @@ struct Row {
   INLINE float ranked(float x) const { return MAY_NEGATE ? x * (negate ? -1.0f : 1.0f) : x; }
 
   // Reading in two steps, with other work between them. Only plain rows gain from that.
-  INLINE bool is_plain() const { return !EDITS && has_packed_quads<DTYPE>(data, step) && columns % QUAD == 0; }
+  INLINE bool is_plain() const { return has_packed_quads<DTYPE>(data, step) && columns % QUAD == 0; }
 
   template <int N>
   INLINE void start_reading(Quads<DTYPE, N>& loads, const QuadStarts<N>& firsts) const {
@@ -110,9 +105,17 @@ struct Row {
 
   template <int N>
   INLINE QuadValues<N> finish_reading(const Quads<DTYPE, N>& loads, const QuadStarts<N>& firsts) const {
-    Array<int, N> starts;
-    UNROLL for (int q = 0; q < N; q++) starts[q] = firsts[q];
-    QuadValues<N> values = {is_plain() ? loads.decoded() : read_values(*this, starts), firsts};
+    QuadValues<N> values = {{}, firsts};
+    if constexpr (EDITS) {
+      UNROLL for (int q = 0; q < N; q++) {
+        const Array<float, QUAD> quad = read_edited(*this, firsts[q]);
+        UNROLL for (int i = 0; i < QUAD; i++) values.x[q * QUAD + i] = quad[i];
+      }
+    } else {
+      Array<int, N> starts;
+      UNROLL for (int q = 0; q < N; q++) starts[q] = firsts[q];
+      values.x = is_plain() ? loads.decoded() : read_any_layout(*this, starts);
+    }
     UNROLL for (float& x : values.x.items) x = without_nan(ranked(x));
     return values;
   }

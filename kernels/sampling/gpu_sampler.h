@@ -21,34 +21,44 @@ struct Sampler {
 
   // Returns false for a row that is skipped.
   INLINE bool scan_row() {
-    const bool reads_options = wave::uniform_index() == WAVES - 1;  // which has the least of the row to read
-    if (reads_options) read_options();
-    const auto prepare_edits = [&] {
+    constexpr u32 FLAGS = FILTER_FLAGS | (OPERATOR == Operator::sample ? Plan::HAS_RAW_SCAN : 0);
+    Scan<FLAGS, Row<DTYPE, EDITS>> scan = {row};
+    // The last wave has the least of the row to read. Each of its lanes fetches an option, so that they arrive together.
+    const bool reads_options = wave::uniform_index() == WAVES - 1;
+    const int number = at_most(READ_OPTIONS - 1, wave::lane());
+    Option option = {};
+    if (reads_options) keep_in_registers(option = batch.options[number]);
+    scan.await_previous_kernel();
+
+    // Options go first, or they would queue behind the logits.
+    Entries entries = {};
+    OptionLoad own = {};
+    if (reads_options) {
+      entries = {batch, drafts.place, EDITS};
+      own = {option, entries.of(batch, drafts.place, number)};
+    }
+    scan.start(batch);
+    if (reads_options) write_plan(entries, own.bits());
+    if (EDITS) {
+      scan.start_edits();
       fill_edit_table(batch, VERIFIES ? drafts.place.drafts : 0, [&](int i) { return drafts.draft(batch, i); });
-    };
-    scan<FILTER_FLAGS | (OPERATOR == Operator::sample ? Plan::HAS_RAW_SCAN : 0)>(batch, row, prepare_edits, [&] {
-      if (GOAL == Goal::draw && reads_options) draw_random_bits();
-    });
-    return !(shared.plan.flags & Plan::SKIPS_ROW);
+    }
+    if (!scan.run()) return false;
+    if (GOAL == Goal::draw && reads_options) draw_random_bits();
+    scan.collect();
+    return true;
   }
 
   INLINE Draw filter() const { return filter_row<GOAL>(row); }
 
  private:
-  // Each lane fetches an option, so that they arrive together.
-  INLINE void read_options() const {
-    OptionValues values = {batch};
-    constexpr int READ = EDITS ? OPTIONS : PLAIN_OPTIONS;
-    const Place& place = drafts.place;
-    const int number = at_most(READ - 1, wave::lane());
-    Option option = batch.options[number];
-    keep_in_registers(option);
-    // Numbers need not wait. Tensors must be asked for before the logits are, or they would queue behind those.
-    await_previous_kernel(EDITS || wave::any(option.values.data || batch.slots.is_given()));
-    const Entries entries(batch, place, EDITS);
-    const u64 own = option_bits(option, entries.of(batch, place, number));
+  static constexpr int READ_OPTIONS = EDITS ? OPTIONS : PLAIN_OPTIONS;
+
+  // Lane i has the bits of option i.
+  INLINE void write_plan(const Entries& entries, u64 own) const {
     const bool follows_valid_drafts = !VERIFIES || read_drafts();
-    UNROLL for (int i = 0; i < READ; i++) values.bits[i] = wave::team_shuffle<wave::SIZE>(own, i);
+    OptionValues values = {batch};
+    UNROLL for (int i = 0; i < READ_OPTIONS; i++) values.bits[i] = wave::team_shuffle<wave::SIZE>(own, i);
     if (SEED <= wave::lane() && wave::lane() < PLAIN_OPTIONS) shared.seed_options[wave::lane() - SEED] = own;
     if (wave::lane() > 0) return;
 
@@ -58,7 +68,7 @@ struct Sampler {
       plan.flags |= has_raw_weights(params) ? Plan::WEIGHTS : Plan::HAS_RAW_SCAN;
     if (entries.slot < 0 || !follows_valid_drafts) plan.flags = Plan::SKIPS_ROW;
     shared.plan = plan, shared.params = params;
-    if constexpr (EDITS) set_edits(batch, {values, place, entries});
+    if constexpr (EDITS) set_edits(batch, {values, drafts.place, entries});
   }
 
   static INLINE bool has_raw_weights(const Params& params) { return !EDITS && params.inverse_temperature == 1; }

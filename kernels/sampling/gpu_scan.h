@@ -61,56 +61,67 @@ struct SegmentScan {
   }
 };
 
-// Leaves the segments and chunk maxima of shared.plan in the first block. After prepare_scan(), and after one wave has
-// begun to write that plan. FLAGS are all that it may hold. prepare_edits() is called once it is known, and
-// while_waiting() once a wave has done its part.
-template <u32 FLAGS, class Row, class PrepareEdits, class WhileWaiting>
-INLINE void scan(const Batch& batch, const Row& row, PrepareEdits prepare_edits, WhileWaiting while_waiting) {
+// Leaves the segments and chunk maxima of shared.plan in the first block. FLAGS are all that the plan may hold.
+// Its steps come in this order, and one wave of each block writes the plan between start() and the next.
+template <u32 FLAGS, class Row>
+struct Scan {
+  const Row& row;
   const BlockGroup group = BlockGroup::whole_cluster();
   const int shift = row.shift(), length = TILE << shift, first_start = group.wave() * length;
-  TileReader<Row> reader(row);
-  await_previous_kernel(row.data, first_start, reader.packed);
-  reader.start_logits(first_start);
-  release_next_kernel_if(batch.release_early);
+  TileReader<Row> reader = TileReader<Row>(row);
 
-  Plan plan = {};
-  const auto await_plan = [&] {
-    cluster::wait(), __syncthreads();
-    plan = shared.plan, plan.flags &= FLAGS;
-  };
-  if (Row::EDITS) await_plan(), reader.start_edits(first_start), prepare_edits();
+  INLINE void await_previous_kernel() const { ::await_previous_kernel(row.data, first_start, reader.packed); }
 
-  SegmentScan segment;
-  bool is_planned = Row::EDITS, raw = false;
-  NO_UNROLL for (int start = first_start;;) {
-    const bool ends_segment = (start + TILE & length - 1) == 0 || start + TILE >= row.columns;
-    const int next = start + TILE + (ends_segment ? (group.waves() - 1) * length : 0);
-    Tile tile;
-    if (start < row.columns) {
-      tile.x = reader.finish(start, !raw);
-      if (!Row::EDITS && next < row.columns) reader.start_logits(next);
-      tile.find_maxima();
-    }
-    // Unless it has edits, the first tile comes this far while the options are read.
-    if (!is_planned) await_plan(), is_planned = true;
-    if (start >= row.columns || plan.flags & Plan::SKIPS_ROW) break;
-
-    const Plan own = {(raw ? Plan::WEIGHTS : plan.flags) & FLAGS, raw ? 1 : plan.inverse_temperature, plan.ranked};
-    segment.add(row, tile, start, own);
-    // Registers would not hold these beside the tile.
-    if (Row::EDITS && next < row.columns) {
-      reader.start_logits(next);
-      if (!raw) reader.start_edits(next);
-    }
-    if (ends_segment) segment.send(u32(start) / TILE >> shift, raw, own);
-    if (next < row.columns) start = next;
-    else if (plan.flags & FLAGS & Plan::HAS_RAW_SCAN && !raw) reader.start_logits(start = first_start), raw = true;
-    else break;
+  INLINE void start(const Batch& batch) {
+    if (first_start < row.columns) reader.start_logits(first_start);
+    release_next_kernel_if(batch.release_early);
   }
-  if (plan.flags & Plan::SKIPS_ROW) return;
-  while_waiting();
-  const int words = (plan.flags & Plan::HAS_RAW_SCAN ? 6 : 3) + (plan.flags & Plan::CHUNK_MAXIMA ? wave::SIZE : 0);
-  collect_segments(SCAN_MAIL, row.segments(), words);
-}
+
+  // Only for a row with edits. Without them, a wave finds its first tile's maxima before it needs the plan.
+  INLINE void start_edits() { await_plan(), reader.start_edits(first_start); }
+
+  // Returns false if the plan skips the row.
+  INLINE bool run() {
+    if (Row::EDITS && first_start >= row.columns) return !(shared.plan.flags & Plan::SKIPS_ROW);
+    SegmentScan segment;
+    bool raw = false, is_planned = Row::EDITS;
+    NO_UNROLL for (int start = first_start;;) {
+      const bool ends_segment = (start + TILE & length - 1) == 0 || start + TILE >= row.columns;
+      int next = start + TILE + (ends_segment ? (group.waves() - 1) * length : 0);
+      Tile tile;
+      if (Row::EDITS || start < row.columns) {
+        tile.x = reader.finish(start, !raw);
+        if (!Row::EDITS && next < row.columns) reader.start_logits(next);
+        tile.find_maxima();
+      }
+      if (!is_planned) await_plan(), is_planned = true;
+      Plan plan = shared.plan;
+      if (plan.flags & FLAGS & Plan::SKIPS_ROW) return false;
+      if (start >= row.columns) return true;
+
+      if (raw) plan = {Plan::WEIGHTS, 1};
+      plan.flags &= FLAGS;
+      segment.add(row, tile, start, plan);
+      if (ends_segment) segment.send(u32(start) / TILE >> shift, raw, plan);
+
+      const bool starts_raw = next >= row.columns && plan.flags & Plan::HAS_RAW_SCAN;
+      if (starts_raw) next = first_start, raw = true;
+      if (next >= row.columns) return true;
+      // With edits, the registers would not have held the next tile beside this one.
+      if (Row::EDITS || starts_raw) reader.start_logits(next);
+      if (Row::EDITS) reader.start_edits(raw ? row.columns : next);
+      start = next;
+    }
+  }
+
+  INLINE void collect() const {
+    const u32 flags = shared.plan.flags & FLAGS;
+    const int words = (flags & Plan::HAS_RAW_SCAN ? 6 : 3) + (flags & Plan::CHUNK_MAXIMA ? wave::SIZE : 0);
+    collect_segments(SCAN_MAIL, row.segments(), words);
+  }
+
+ private:
+  static INLINE void await_plan() { cluster::wait(), __syncthreads(); }
+};
 
 }  // namespace sampling

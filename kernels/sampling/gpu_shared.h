@@ -100,6 +100,10 @@ struct alignas(16) Shared {
   Params params;
   u64 seed_options[PLAIN_OPTIONS - SEED];
   Summary summary;
+  struct {
+    int row_max;
+    u64 mass;
+  } raw;  // of the untouched logits
   Outcome outcome;
   cluster::Mailbox mailboxes[MAILBOXES];
   struct {

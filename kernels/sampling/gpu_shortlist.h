@@ -5,21 +5,31 @@
 
 namespace sampling {
 
-// Whether the chunks below the cutoff leave the nucleus a good chance to end above it: their maxima alone should weigh
-// well below `spare`, the weight outside the nucleus.
-INLINE bool has_light_tail(Key cutoff, const Weights& weights, float spare, int round) {
-  constexpr float UNITS = 0x1p16f, LIGHT = 0.6f;
-  float tail = 0;
-  UNROLL for (int i = 0; i < CHUNKS_PER_THREAD; i++) {
-    const int chunk_max = shared.chunk_maxima[i * THREADS + threadIdx.x];
-    tail += chunk_max < value_key_in(cutoff) ? weights(value_of(chunk_max)) : 0;
+// What the chunk maxima say of a list that ends at some weight.
+struct Forecast {
+  int chunks;           // that it would read
+  bool has_light_tail;  // whether the other chunks leave the nucleus a good chance to end in it
+
+  // Their maxima alone should weigh well below `spare`, the weight outside the nucleus.
+  INLINE Forecast(const Array<float, CHUNKS_PER_THREAD>& own_weights, float least, float spare, int round) {
+    constexpr float UNITS = 0x1p16f, LIGHT = 0.6f;
+    float tail = 0;
+    u32 count = 0;
+    UNROLL for (const float weight : own_weights.items) {
+      if (weight < least) tail += weight;
+      else count++;
+    }
+    const auto of_wave = [](uint4 part) -> uint4 {
+      return {wave::team_sum<wave::SIZE>(part.x), wave::team_sum<wave::SIZE>(part.y)};
+    };
+    uint4* parts = shared.wave_parts[round % 2];
+    const uint4 part = of_wave({count, u32(saturate(tail * reciprocal(spare)) * UNITS)});
+    if (wave::lane() == 0) parts[wave::index()] = part;
+    __syncthreads();
+    const uint4 all = of_wave(wave::lane() < WAVES ? parts[wave::lane()] : uint4{});
+    chunks = all.x, has_light_tail = all.y < LIGHT * UNITS;
   }
-  const u32 part = wave::team_sum<wave::SIZE>(u32(saturate(tail * reciprocal(spare)) * UNITS));
-  uint4* parts = shared.wave_parts[round % 2];
-  if (wave::lane() == 0) parts[wave::index()].x = part;
-  __syncthreads();
-  return wave::team_sum<wave::SIZE>(wave::lane() < WAVES ? parts[wave::lane()].x : 0) < LIGHT * UNITS;
-}
+};
 
 // At most the mass of the list's first `count` keys. Each wave finds it for itself.
 INLINE u64 least_mass_of_list(int count, const Scale& scale) {
@@ -44,13 +54,22 @@ INLINE int shortlist(const Row& row, const Params& params) {
   const bool may_end_early = params.top_p_of_row && wanted < u64(MAX_LIST_K * MAX_MASS);
   if (summary.is_empty() || (!may_end_early && params.min_p == 0)) return 0;
 
+  Array<float, CHUNKS_PER_THREAD> own_weights;
+  UNROLL for (int i = 0; i < CHUNKS_PER_THREAD; i++)
+    own_weights[i] = weights(value_of(shared.chunk_maxima[Chunks<Row>::own(i)]));
+
   float least = spare * FIRST_SHARE;
   NO_UNROLL for (int tried = 0; tried < TRIES; tried++, least *= STEP) {
+    const bool is_complete = !may_end_early || least <= params.min_p;
+    if (!is_complete) {
+      const Forecast forecast(own_weights, least, spare, tried);
+      // Each try takes several times as many as the last.
+      if (forecast.chunks > (forecast.has_light_tail ? MAX_LIST_K : MAX_LIST_K / 2)) return 0;
+      if (!forecast.has_light_tail) continue;
+    }
     const float x = 2 * multiply_add(binary_logarithm(least), reciprocal(weights.factor), weights.half_max);
     const Key guess = lowest_with(at_most(scale.row_max, key_of(without_nan(x))));
-    const Key cutoff = may_end_early ? larger(guess, summary.min_p) : summary.min_p;
-    const bool is_complete = cutoff == summary.min_p;
-    if (!is_complete && !has_light_tail(cutoff, weights, spare, tried + 1)) continue;
+    const Key cutoff = is_complete ? summary.min_p : larger(guess, summary.min_p);
 
     const int listed = Chunks<Row>{row}.list(cutoff);
     const int count = listed > MAX_LIST_K ? SLOTS + 1 : gather(Tokens<Row>{row, listed, BlockGroup::single_block()}, cutoff);

@@ -117,7 +117,10 @@ struct TileReader {
 
   INLINE Array<float, Tile::SIZE> finish(int start, bool edited) {
     const Starts starts = Starts::from(start);
-    if (start >= packed) logits.load_singly(row.data, row.step, row.columns, starts);
+    if (start >= packed) {
+      if (row.step == size_of(Row::DTYPE) && start + TILE <= row.columns) logits.load_unaligned(row.data, starts);
+      else logits.load_singly(row.data, row.step, row.columns, starts);
+    }
     Array<float, Tile::SIZE> x = logits.decoded();
     UNROLL for (int i = 0; i < Tile::SIZE; i++) x[i] = row.ranked(x[i]);
     if (Row::EDITS && edited) {

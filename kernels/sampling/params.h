@@ -18,23 +18,39 @@ struct Place {
   }
 };
 
-// An option's value in the form of its `number`, which stands in where the index is negative.
-INLINE u64 option_bits(const Option& option, i64 index) {
-  if (!option.values.data || index < 0) return option.number;
-  const char* address = option.address(index);
-  const Option::Type type = option.type;
-  // A GPU's lanes read options of different types. No conversion may come between their loads.
-  const bool is_short = type == Option::float16 || type == Option::bfloat16;
-  const u32 low = is_short ? *reinterpret_cast<const u16*>(address) : *reinterpret_cast<const u32*>(address);
-  const u32 high = type == Option::float64 || type == Option::int64 ? reinterpret_cast<const u32*>(address)[1] : int(low) >> 31;
-  const u64 bits = u64(high) << 32 | low;
-  if (type == Option::float64) return u32(bits_of(float(double_from(bits))));
-  return !is_short ? bits : type == Option::bfloat16 ? low << 16 : u32(bits_of(from_float16(low)));
-}
+// An option's value, in two steps: a GPU does other work while the first one's loads are under way.
+struct OptionLoad {
+  Option::Type type;
+  u32 low, high;
+
+  OptionLoad() = default;
+
+  // The option's number stands in where the index is negative.
+  INLINE OptionLoad(const Option& option, i64 index) : type(Option::int64), low(option.number), high(option.number >> 32) {
+    if (!option.values.data || index < 0) return;
+    const char* address = option.address(index);
+    type = option.type;
+    low = is_short() ? load_bits<Dtype::float16>(address) : load_bits<Dtype::float32>(address);
+    if (type == Option::float64 || type == Option::int64) high = load_bits<Dtype::float32>(address + sizeof low);
+  }
+
+  // In the form of the option's number.
+  INLINE u64 bits() const {
+    const u64 both = u64(high) << 32 | low;
+    if (type == Option::float64) return u32(bits_of(float(double_from(both))));
+    if (is_short()) return type == Option::bfloat16 ? low << 16 : u32(bits_of(from_float16(low)));
+    return type == Option::int64 ? both : i64(int(low));
+  }
+
+ private:
+  INLINE bool is_short() const { return type == Option::float16 || type == Option::bfloat16; }
+};
 
 // A row's entries in the option tensors, or -1 where it has none.
 struct Entries {
   i64 slot, penalties;
+
+  Entries() = default;
 
   INLINE Entries(const Batch& batch, const Place& place, bool has_edits) : slot(batch.slots.of(place.request)) {
     const Index& own = batch.edits.penalty_rows;
@@ -47,7 +63,7 @@ struct Entries {
     return place.logits ? entry : -1;
   }
   INLINE u64 bits(const Batch& batch, const Place& place, int option) const {
-    return option_bits(batch.options[option], of(batch, place, option));
+    return OptionLoad(batch.options[option], of(batch, place, option)).bits();
   }
 };
 

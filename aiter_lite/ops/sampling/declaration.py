@@ -79,8 +79,8 @@ def _guard_ranks(name: str, least: int, args: type[TopkArgs | LogprobArgs]) -> C
 
 # All share their kernels' rows, and `sample` stands for them when they are tuned.
 _TUNABLES = Tunables(
-    [4, 15, 30, 66, 132, 264],
-    lambda *_: [Choice("chunks", cluster=cluster) for cluster in (1, 2, 4, 8)],
+    [7, 15, 30, 66, 132, 264],
+    lambda *_: [Choice("chunks", cluster=cluster) for cluster in (1, 2, 4, 8, 16)],
     timed_with={"vocab": 151936},
     for_model=lambda model: map(SampleKey, reversed(model.dtypes)),
     representative=lambda keys: SampleKey(keys[0].dtype),
