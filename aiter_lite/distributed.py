@@ -23,6 +23,7 @@ from aiter_lite.ops.sampling.declaration import SAMPLE
 from aiter_lite.ops.sampling.edits import LogitBias, Penalties, checked_edits
 from aiter_lite.ops.sampling.functions import SAMPLE_NAMES
 from aiter_lite.ops.sampling.options import MAX_COLUMNS, ORDERS, Options, Report, filter_options, random_options
+from aiter_lite.ops.sampling.ranking import topk
 
 __all__ = ["sample"]
 
@@ -78,7 +79,7 @@ def sample(
     edits = checked_edits(bitmask, bitmask_rows, logit_bias, penalties) or ()
     k = _max_kept(filters[0], filters[1], max_top_k)
     report = Report.RAW_LOGPROB.value if raw and logprobs is not None else Report.LOGPROB.value
-    given = (*filters, *random_options(seed, offset, generator, shard, filters[0]), report, *edits)
+    given: tuple[Any, ...] = (*filters, *random_options(seed, offset, generator, shard, filters[0]), report, *edits)
     if logits.dim() > 2:
         given = sampling.by_row_number(given, logits)
     _check_tensors((logits, logprobs, tokens, *given), sum(sizes))
@@ -163,7 +164,7 @@ def _candidates(shard: Tensor, count: int, start: int) -> tuple[Tensor, Tensor]:
     found = min(count, shard.shape[-1])
     values, ids = shard, shard.new_empty((*shard.shape[:-1], found), dtype=torch.int32)
     if found:
-        values, columns = sampling.topk(shard, found)
+        values, columns = topk(shard, found)
         torch.add(columns, start, out=ids)
     return _widened(values, count, -math.inf), _widened(ids, count, 0)
 

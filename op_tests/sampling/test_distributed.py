@@ -297,7 +297,7 @@ def test_the_bytes_exchanged(four, vocab, dtype):
         ({"temperature": 0}, rows * candidate),
         ({"top_k": per_row, "seed": 1}, shards[0].nbytes),
         ({"top_p": 0.9, "seed": 1}, shards[0].nbytes),
-        ({"top_k": 50, "seed": per_row.view(torch.uint64), "slots": per_row}, rows * 50 * candidate),
+        ({"top_k": 50, "seed": per_row.to(torch.uint64), "slots": per_row}, rows * 50 * candidate),
         ({"top_k": 50, "top_p": 0.9, "order": "vllm", "seed": 1}, rows * 50 * candidate),
         ({"top_k": 50, "min_p": 0.1, "order": "sglang", "seed": 1}, rows * 50 * candidate),
         ({"temperature": 0, "top_p": 0.9, "order": "sglang"}, rows * candidate),
