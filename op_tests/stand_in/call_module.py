@@ -44,9 +44,16 @@ def routing_arguments(device, tokens, ids_device=None, k=8):
     return logits, weights, ids, None, None, None, 1.0, True
 
 
-def sample_arguments(device, tokens, vocab):
-    logprobs, ids = on_gpu(device, np.float32, tokens), on_gpu(device, np.int64, tokens)
-    return on_gpu(device, np.float32, tokens, vocab), logprobs, ids, 1.0, 20, 0.9, 0.0, 7, 0, 0, 0
+def sample_arguments(device, tokens, vocab, drafts=None):
+    """With `drafts`, those of verify for so many requests."""
+    options = 1.0, 20, 0.9, 0.0, 0, None, 7, 0, None, 0
+    if drafts is None:
+        logprobs, ids = on_gpu(device, np.float32, tokens), on_gpu(device, np.int64, tokens)
+        return on_gpu(device, np.float32, tokens, vocab), logprobs, ids, *options
+    counts, ids = on_gpu(device, np.int32, tokens), on_gpu(device, np.int64, tokens, drafts + 1)
+    no_edits, drafted = (*[None] * 8, 1.0, 0.0, 0.0, None), on_gpu(device, np.int64, tokens, drafts)
+    logits = on_gpu(device, np.float32, tokens, drafts + 1, vocab)
+    return logits, counts, ids, *options, *no_edits, drafted, None, None, drafts
 
 
 def sum_arguments(device, tokens, columns=8):

@@ -75,7 +75,8 @@ std::string describe(const std::string& kernel, const void* parameter) {
   }
   if (kernel.rfind("vocab_", 0) == 0) {
     const auto& batch = *static_cast<const sampling::Batch*>(parameter);
-    return describe(batch.logits, batch.values, batch.rows) + " first=" + std::to_string(batch.first_row);
+    const Rows values = {batch.values.data, batch.values.stride};
+    return describe(batch.logits, values, batch.rows) + " first=" + std::to_string(batch.first_row);
   }
   const auto& job = *static_cast<const experts::Summation*>(parameter);
   return describe(job.input, job.output, job.rows) + " columns=" + std::to_string(job.columns) +

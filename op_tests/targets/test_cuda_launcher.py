@@ -1,17 +1,22 @@
 """The real launcher against a stand-in driver with two devices. Each call is made on a new thread."""
 
+from dataclasses import replace
+
 import pytest
 import torch
 from launcher_support import STAND_IN, both_sides_of_each_threshold, numbers_in, printed_by_calls, shared_library
 from support import needs_cupy
 
+from aiter_lite.core import capability
 from aiter_lite.core.target import Target
 from aiter_lite.ops.routing.declaration import RouteKey
-from aiter_lite.ops.sampling.declaration import SampleKey
+from aiter_lite.ops.sampling.declaration import SampleKey, VerifyKey
 
 pytestmark = needs_cupy
 ROUTING, SAMPLING = RouteKey(torch.float32, 128, 8, "softmax"), SampleKey(torch.float32)
+EDITING = VerifyKey(torch.float32, edits=True)
 LONG_ROW = 151936
+MAX_DYNAMIC_SHARED_SIZE, NON_PORTABLE_CLUSTER_SIZE_ALLOWED = 8, 14  # CUfunction_attribute
 
 
 @pytest.fixture(scope="module")
@@ -61,12 +66,54 @@ def test_the_row_count_picks_the_tables_kernel(launch, arch, pdl):
         assert line.startswith(f"topk_{symbol} blocks={blocks} threads={row.threads} pdl={pdl} cluster=0 ")
 
 
-@pytest.mark.parametrize(("fitting", "cluster"), [(6, 4), (2, 2), (1, 1), (0, 1), (16, 8)])
+@pytest.fixture
+def clusters_of_16(monkeypatch):
+    """The samplers' first row asks for them, whatever the table says."""
+    first, *others = sample_rows("sm_90")
+    monkeypatch.setattr(capability, "rows", lambda *_: [replace(first, cluster=16), *others])
+
+
+@pytest.mark.usefixtures("clusters_of_16")
+@pytest.mark.parametrize(("fitting", "cluster"), [(6, 4), (2, 2), (1, 1), (0, 1), (15, 8), (16, 16), (32, 16)])
 def test_a_slice_of_a_gpu_gets_the_clusters_that_it_holds(launch, fitting, cluster):
     calls = [{"device": device, "tokens": 3, "vocab": LONG_ROW} for device in (0, 1, 1, 0)]
     launches = map(numbers_in, launch(*calls, module=SAMPLING, SLICE_CLUSTER=fitting)[::2])
-    whole, part = (3 * 8, 8), (3 * cluster, cluster if cluster > 1 else 0)
+    whole, part = (3 * 16, 16), (3 * cluster, cluster if cluster > 1 else 0)
     assert [(each["blocks"], each["cluster"]) for each in launches] == [whole, part, part, whole]
+
+
+@pytest.mark.usefixtures("clusters_of_16")
+def test_a_driver_that_refuses_clusters_of_16_gets_those_of_8(launch):
+    call = {"device": 0, "tokens": 3, "vocab": LONG_ROW}
+    lines = launch(call, call, module=SAMPLING, REFUSE_ATTRIBUTE=NON_PORTABLE_CLUSTER_SIZE_ALLOWED)
+    assert [(each["blocks"], each["cluster"]) for each in map(numbers_in, lines[::2])] == [(3 * 8, 8)] * 2
+
+
+@pytest.mark.parametrize("vocab", [100, LONG_ROW], ids=["one block", "a cluster"])
+def test_edits_get_their_shared_memory_on_each_device(launch, vocab):
+    places = [(0, 0), (0, 0), (1, 0), (1, 1), (0, None)]
+    calls = [
+        {"device": device, "current": current, "tokens": 1, "vocab": vocab, "drafts": 2} for device, current in places
+    ]
+    lines = launch(*calls, module=EDITING)
+    assert [line.split()[0] for line in lines] == ["vocab_verify", "vocab_end_requests", "after:"] * len(calls), lines
+    for (device, _), rows, ending in zip(
+        places, map(numbers_in, lines[::3]), map(numbers_in, lines[1::3]), strict=True
+    ):
+        assert rows["shared"] > 0
+        assert rows["cluster"] == (sample_rows("sm_90")[0].cluster if vocab == LONG_ROW else 0)
+        assert (ending["blocks"], ending["cluster"], ending["shared"]) == (1, 0, 0)
+        assert rows["stream"] == ending["stream"] == 70 + device
+
+
+def test_refused_shared_memory_is_reported_and_stops_only_the_edits(launch):
+    call = {"device": 1, "current": 0, "vocab": LONG_ROW}
+    assert launch(call | {"drafts": 2}, module=EDITING, REFUSE_ATTRIBUTE=MAX_DYNAMIC_SHARED_SIZE) == [
+        "RuntimeError: cuKernelSetAttribute failed with CUDA error 1: the stand-in refused",
+        "after: current=0 retained=0",
+    ]
+    plain, _ = launch(call, module=SAMPLING, REFUSE_ATTRIBUTE=MAX_DYNAMIC_SHARED_SIZE)
+    assert numbers_in(plain)["shared"] == 0
 
 
 def sample_launches(launch, arch, shapes):
