@@ -52,6 +52,11 @@ def each_operator():
         (aiter.sample, (x[0],), {"seed": 3}),
         (aiter.top_k_sampling, (x, 1), {}),
         (aiter.mask_logits, (x,), {"top_p": 0.5}),
+        (aiter.sampling_probs, (x,), {"top_k": 5, "slots": torch.arange(9).flip(0)}),
+        (aiter.token_logprobs, (x, x.argmin(-1), 3), {}),
+        (aiter.verify, (x.view(3, 3, 64), x.argmax(-1).view(3, 3)[:, :2]), {"top_k": 2, "seed": 3}),
+        (aiter.pack_tokens, (table, 64), {}),
+        (aiter.greedy_sample, (tokens, x), {}),
     ]
 
 

@@ -10,7 +10,23 @@ from torch._inductor.utils import run_and_get_code
 from torch.utils._pytree import tree_leaves
 from torch.utils.checkpoint import checkpoint
 
-from aiter_lite import Router, gate, jit, mask_logits, moe_align, moe_sum, route, route_and_align, sample, topk
+from aiter_lite import (
+    Penalties,
+    Router,
+    gate,
+    jit,
+    mask_logits,
+    moe_align,
+    moe_sum,
+    pack_tokens,
+    route,
+    route_and_align,
+    sample,
+    sampling_probs,
+    token_logprobs,
+    topk,
+    verify,
+)
 from aiter_lite.compat import vllm
 from aiter_lite.core import dispatch
 
@@ -66,12 +82,20 @@ def routing(logits, **options):
 
 
 def layer(logits):
-    """Reaches every op."""
+    """With `decode`, reaches every op."""
     weights, ids = routing(logits)
     total, weight = torch.empty_like(logits), torch.eye(EXPERTS, device=logits.device).flip(0)
     moe_sum(logits.unsqueeze(-2).expand(*ids.shape, -1), total, ids)
     fused = gate(logits, weight, K, renormalize=True), route_and_align(logits, K, 4, renormalize=True)
     return weights, ids, moe_align(ids, EXPERTS, 4), total, fused, sample(logits, top_k=5)
+
+
+def decode(logits):
+    best = topk(logits, 3)[1]
+    allowed, drafted = torch.atleast_2d(pack_tokens(best, EXPERTS)), logits.reshape(-1, 1, EXPERTS).expand(-1, 3, -1)
+    tokens, _ = sample(logits, bitmask=allowed, penalties=Penalties(prompt_mask=allowed, repetition=2.0))
+    verdicts = verify(drafted, best.reshape(-1, 3)[:, :2], top_k=2)
+    return token_logprobs(logits, tokens, 2), sampling_probs(logits, bitmask=allowed), verdicts
 
 
 @pytest.mark.sweep
@@ -81,14 +105,22 @@ def test_any_leading_dimensions(device, backend, shape):
     assert_one_graph_acts_as_eager(layer, lambda _: [randn(*shape, EXPERTS, device=device)], backend, rows=[None])
 
 
+@pytest.mark.sweep
 @each_backend
-def test_an_unbacked_row_count_also_covers_one_row_and_none(device, backend):
+@pytest.mark.parametrize("shape", [(0,), (), (3, 1), (2, 3)], ids=str)
+def test_a_samplers_step_with_any_leading_dimensions(device, backend, shape):
+    assert_one_graph_acts_as_eager(decode, lambda _: [randn(*shape, EXPERTS, device=device)], backend, rows=[None])
+
+
+@each_backend
+@pytest.mark.parametrize("call", [layer, decode])
+def test_an_unbacked_row_count_also_covers_one_row_and_none(device, backend, call):
     def inputs(rows):
         logits = randn(rows, EXPERTS, device=device)
         torch._dynamo.decorators.mark_unbacked(logits, 0)
         return [logits]
 
-    assert_one_graph_acts_as_eager(layer, inputs, backend, rows=(7, 1, 0, 33))
+    assert_one_graph_acts_as_eager(call, inputs, backend, rows=(7, 1, 0, 33))
 
 
 @each_backend

@@ -67,6 +67,39 @@ CASES = {
     ),
     aiter_lite.mask_logits: lambda vocab, shares: aiter_lite.mask_logits(vocab, top_k=9, top_p=shares, min_p=0.2),
     aiter_lite.top_k_sampling: lambda vocab: aiter_lite.top_k_sampling(vocab),
+    aiter_lite.LogitBias: lambda vocab, picks, biases, counts, words, tokens: aiter_lite.sample(
+        vocab, logit_bias=aiter_lite.LogitBias(picks, biases, counts), bitmask=words, seed=2**64 - 1, out=(tokens, None)
+    ),
+    aiter_lite.Penalties: lambda vocab, seen, words, shares, unsigned_seeds, order, counts: aiter_lite.sample(
+        vocab,
+        penalties=aiter_lite.Penalties(seen, words, 1.5, shares, 0.5),
+        top_k=None,
+        top_p=shares,
+        seed=unsigned_seeds,
+        offset=counts,
+        slots=order,
+        order="sglang",
+    ),
+    aiter_lite.sampling_probs: lambda vocab, shares, words, order: aiter_lite.sampling_probs(
+        vocab, temperature=shares, top_k=9, bitmask=words, bitmask_rows=order
+    ),
+    aiter_lite.token_logprobs: lambda vocab, counts, shares: aiter_lite.token_logprobs(
+        vocab, counts, 5, temperature=shares
+    ),
+    aiter_lite.verify: lambda targets, picks, draft_probs, vocab, counts, shares, order: (
+        aiter_lite.verify(targets, picks, draft_probs=draft_probs, temperature=shares, top_k=counts),
+        aiter_lite.verify(vocab, vocab.argmax(-1), row_starts=order.flip(0), max_drafts=2, seed=5, offset=counts),
+    ),
+    aiter_lite.greedy_sample: lambda tokens, vocab: aiter_lite.greedy_sample(tokens, vocab),
+    aiter_lite.random_sample: lambda tokens, vocab, shares: aiter_lite.random_sample(tokens, vocab, shares),
+    aiter_lite.mixed_sample: lambda tokens, vocab, shares: aiter_lite.mixed_sample(tokens, vocab, shares),
+    aiter_lite.top_k_renorm_probs: lambda probs, counts: aiter_lite.top_k_renorm_probs(probs, counts, 0),
+    aiter_lite.top_p_sampling_from_probs: lambda probs, order: aiter_lite.top_p_sampling_from_probs(
+        probs, order, None, 0.9
+    ),
+    aiter_lite.top_k_top_p_sampling_from_probs: lambda probs, shares: aiter_lite.top_k_top_p_sampling_from_probs(
+        probs, None, None, 9, shares, 0.0
+    ),
     infiniops.topk_softmax: lambda logits, padding, weights, ids, sources: infiniops.topk_softmax(
         logits, None, padding, True, weights, ids, sources
     ),
@@ -94,7 +127,7 @@ CASES = {
     vllm.apply_top_k_top_p: lambda masked, counts, shares: vllm.apply_top_k_top_p(masked, counts, shares),
 }
 ONE_FOR_EACH_OP = {vllm.topk_softmax, vllm.moe_align_block_size, aiter_lite.moe_sum, aiter_lite.sample}
-ONE_FOR_EACH_OP |= {aiter_lite.gate, aiter_lite.route_and_align}
+ONE_FOR_EACH_OP |= {aiter_lite.gate, aiter_lite.route_and_align, aiter_lite.token_logprobs, aiter_lite.verify}
 
 
 def name_of(operator):
@@ -127,6 +160,14 @@ def read_tensors(rows):
         "shares": randn(rows).sigmoid(),
         "counts": randint(0, 20, rows),
         "seeds": randint(0, 2**62, rows),
+        "unsigned_seeds": randint(-(2**62), 2**62, rows).view(torch.uint64),
+        "order": torch.arange(rows).flip(0),
+        "biases": randn(rows, K) * 9,
+        "words": randint(-(2**31), 2**31, rows, (VOCABULARY + 31) // 32).int(),
+        "seen": randint(0, 3, rows, VOCABULARY).int(),
+        "probs": randn(rows, VOCABULARY).softmax(-1),
+        "targets": randn(rows, K + 1, VOCABULARY, seed=rows),
+        "draft_probs": randn(rows, K, VOCABULARY).softmax(-1),
     }
 
 
@@ -154,7 +195,7 @@ def inputs_of(case, rows, device):
 
 def test_every_public_operator_has_a_case():
     public = {getattr(module, name) for module in (aiter_lite, infiniops, sglang, vllm) for name in module.__all__}
-    plain_torch = {aiter_lite.biased_grouped_topk_torch, aiter_lite.grouped_topk_torch}
+    plain_torch = {aiter_lite.biased_grouped_topk_torch, aiter_lite.grouped_topk_torch, aiter_lite.pack_tokens}
     assert public - plain_torch - {aiter_lite.BuildError, aiter_lite.compat, aiter_lite.distributed} == set(CASES)
 
 

@@ -52,7 +52,8 @@ def test_make_fx_records_every_operator(device, operator):
 @pytest.mark.parametrize("shape", [(200000, 64), (2, 3)], ids=str)
 def test_a_graph_of_fixed_sizes_refuses_rows_that_its_results_cannot_hold(place, shape):
     graph = make_fx(lambda x: topk(x, 8))(randn(2, 64, device=place))
-    with refuses(ValueError, "k must be from 1 to 3" if shape[1] == 3 else "x must have the rows and dtype"):
+    too_few = "out[0] must have shape [200000, 8], a row for each row of x"
+    with refuses(ValueError, "k must be from 1 to 3" if shape[1] == 3 else too_few):
         graph(torch.zeros(shape, device=place))
 
 
