@@ -371,7 +371,11 @@ def test_sglangs_own_functions_are_what_is_checked(monkeypatch, capsys, op, plac
         ("--model all --op moe_sum", "--model applies to --op route, gate, route_and_align, not to moe_sum"),
         ("--model all --topk 2 --dtype fp16 --no-renormalize", "--dtype, --topk, --no-renormalize cannot go with"),
         ("--model all --logits any", "--logits cannot go with --model"),
-        ("--model all --batch 2", "--batch applies to --op topk, sample, top_k_sampling, mask_logits, not to route"),
+        (
+            "--model all --batch 2",
+            "--batch applies to --op topk, sample, top_k_sampling, mask_logits, "
+            "sampling_probs, token_logprobs, verify, not to route",
+        ),
         ("--model kimi-k3 --num-tokens 999999", "--num-tokens must be from 1 to 299593"),
         (
             "--num-groups 4",

@@ -262,6 +262,7 @@ def test_every_verifier_gets_our_drafts_and_distributions(job, flags, probs):
     _, logits, options, calls = job("verify", f"{flags} {probs} --drafts 2")
     options = unseeded(options)
     drafts = options.pop("draft_tokens")
+    torch.manual_seed(0)  # some draws reject no request's first draft
     tokens, counts = calls.pop("torch")(logits)
     reference.check_verify(logits, drafts, tokens, counts, **options)
     assert {1, 3} <= set(counts.tolist())

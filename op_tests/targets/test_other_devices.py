@@ -230,7 +230,7 @@ def test_a_seed_draws_the_cpu_kernels_token(monkeypatch):
     logits = torch.cat([hard_rows(2000, torch.float32), randn(50, 2000) * 3])
     expected = [aiter_lite.sample(logits, seed=2**62 + 5, offset=2**40, **filters)[0] for filters in FILTERS]
     OTHER_DEVICE.take_over(monkeypatch)
-    tokens = [checked_sample(logits, 2**62 + 5, 2**40, **filters)[0] for filters in FILTERS]
+    tokens = [checked_sample(logits, seed=2**62 + 5, offset=2**40, **filters)[0] for filters in FILTERS]
     assert (torch.stack(tokens) != torch.stack(expected)).sum() <= 1  # a draw may fall on a rounding boundary
 
 
