@@ -16,6 +16,8 @@ if TYPE_CHECKING:
     from aiter_lite.core.key import Key
     from aiter_lite.core.operator import Operator
 
+PORTABLE_CLUSTER = 8  # any GPU with clusters holds so many blocks in one
+
 
 @dataclass(frozen=True)
 class Row:
@@ -114,7 +116,14 @@ def listed(key: "Key", target: Target) -> list[Row]:
         raise ValueError(
             f"the rows of {key.operator.table} for {key.label} on {target.arch} must have one implementation"
         )
+    for row in chosen:
+        if (cluster := row.choice(target).cluster) > PORTABLE_CLUSTER and not _is_tunable(key, target, cluster):
+            raise ValueError(f"the kernel in row {row.number} of {key.operator.table} takes no cluster of {cluster}")
     return chosen
+
+
+def _is_tunable(key: "Key", target: Target, cluster: int) -> bool:
+    return any(choice.cluster == cluster for choice in key.operator.tunables.choices(key.query(), target))
 
 
 def rows(key: "Key", target: Target) -> list[Row]:

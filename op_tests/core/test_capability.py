@@ -1,4 +1,5 @@
 import itertools
+from dataclasses import replace
 
 import pytest
 import torch
@@ -68,6 +69,15 @@ def test_the_fused_rows_are_ones_that_their_kernels_can_run(arch, monkeypatch):
             assert row.most_rows <= row.cluster * row.threads // 2 // row.lanes  # half of each block routes
             # The kernel has no code for clusters if its largest block could hold every token.
             assert row.cluster == 1 or rows[-1].most_rows > teams
+
+
+def test_only_the_samplers_rows_may_have_clusters_of_16(monkeypatch):
+    table, router = capability.table, RouteKey(torch.float32, 8, 2)
+    monkeypatch.setattr(capability, "table", lambda operator: [replace(row, cluster=16) for row in table(operator)])
+    for shape in (router, RouteAndAlignKey.around(router), AlignKey(8), SumKey(torch.float16)):
+        with pytest.raises(ValueError, match=f"of {shape.operator.table} takes no cluster of 16"):
+            capability.listed(shape, HOPPER)
+    assert {row.choice(HOPPER).cluster for row in capability.listed(TopkKey(torch.float32), HOPPER)} == {16}
 
 
 def test_the_first_match_wins_for_each_row_count(monkeypatch):

@@ -83,6 +83,14 @@ def test_a_query_may_be_spelt_in_full(table, shape, row):
     assert tuned.read(table) == [entry([row], shape)]
 
 
+def test_only_the_samplers_entries_may_have_clusters_of_16(table):
+    sampler, aligner = TopkKey(torch.float16), AlignKey(8)
+    rows = {sampler: {"kernel": "chunks"}, aligner: {"kernel": "align", "threads": 512}}
+    for cluster, users in [(8, {sampler, aligner}), (16, {sampler}), (32, set())]:
+        tuned.write(table, [entry([row | {"cluster": cluster}], shape) for shape, row in rows.items()])
+        assert {shape for shape in rows if origins(shape) == {table}} == users
+
+
 def test_the_users_table_comes_before_the_shipped_one(table, monkeypatch):
     tuned.write(tuned.SHIPPED, [entry([GOOD])])
     assert origins(ROUTER) == {tuned.SHIPPED}
