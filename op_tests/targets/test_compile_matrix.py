@@ -25,6 +25,10 @@ from aiter_lite.ops.routing.declaration import ROUTE, RouteKey
 MATRIX = ["sm_75", "sm_80", "sm_89", "sm_90", "sm_100", "sm_120", "gfx90a", "gfx942", "gfx950", "gfx1100", "gfx1201"]
 LISTED = list(itertools.chain(*tomllib.loads((settings.CONFIGS / "targets.toml").read_text(encoding="utf-8")).values()))
 GPUS = [arch for arch in LISTED if arch.startswith(("sm_", "gfx"))]
+VOCABULARY = [
+    *({"op": op} for op in ("topk", "token_logprobs", "mask_logits", "sample", "sampling_probs", "verify")),
+    *({"op": op, "edits": True} for op in ("sample", "sampling_probs", "verify")),
+]
 
 
 def each_of(archs):
@@ -145,10 +149,10 @@ def test_the_fused_operators(target, overflows, monkeypatch):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
-@pytest.mark.parametrize("operator", ["topk", "sample", "mask_logits"])
+@pytest.mark.parametrize("options", VOCABULARY, ids=lambda options: options["op"] + "-edits" * ("edits" in options))
 @each_of(MATRIX)
-def test_each_vocabulary_operator(target, operator, dtype, overflows):
-    assert not overflows(registry.parse({"op": operator, "dtype": dtype}).spec(target).render("device"))
+def test_each_vocabulary_operator(target, options, dtype, overflows):
+    assert not overflows(registry.parse(options | {"dtype": dtype}).spec(target).render("device"))
 
 
 @each_of(["sm_90", "gfx942"])
