@@ -86,9 +86,9 @@ CASES = {
     aiter_lite.token_logprobs: lambda vocab, counts, shares: aiter_lite.token_logprobs(
         vocab, counts, 5, temperature=shares
     ),
-    aiter_lite.verify: lambda targets, picks, draft_probs, vocab, counts, shares, order: (
+    aiter_lite.verify: lambda targets, picks, draft_probs, vocab, counts, shares, starts: (
         aiter_lite.verify(targets, picks, draft_probs=draft_probs, temperature=shares, top_k=counts),
-        aiter_lite.verify(vocab, vocab.argmax(-1), row_starts=order.flip(0), max_drafts=2, seed=5, offset=counts),
+        aiter_lite.verify(vocab, vocab.argmax(-1), row_starts=starts, max_drafts=2, seed=5, offset=counts),
     ),
     aiter_lite.greedy_sample: lambda tokens, vocab: aiter_lite.greedy_sample(tokens, vocab),
     aiter_lite.random_sample: lambda tokens, vocab, shares: aiter_lite.random_sample(tokens, vocab, shares),
@@ -162,6 +162,7 @@ def read_tensors(rows):
         "seeds": randint(0, 2**62, rows),
         "unsigned_seeds": randint(-(2**62), 2**62, rows).view(torch.uint64),
         "order": torch.arange(rows).flip(0),
+        "starts": torch.arange(rows + 1) // 2 * 2,
         "biases": randn(rows, K) * 9,
         "words": randint(-(2**31), 2**31, rows, (VOCABULARY + 31) // 32).int(),
         "seen": randint(0, 3, rows, VOCABULARY).int(),
