@@ -5,8 +5,10 @@ import io
 import json
 import os
 import shlex
+import shutil
 import signal
 import time
+from pathlib import Path
 from typing import NamedTuple
 
 import torch
@@ -24,6 +26,7 @@ SPEC = ROUTING.spec(CPU)
 SUM_SPEC = SumKey(torch.float32).spec(CPU)
 CALL = "import torch, aiter_lite; print(aiter_lite.route(torch.tensor([0., 3, 1, 2]), 2)[1].tolist())"
 ANSWER = "[1, 3]\n"
+SHARED_CACHE = settings.cache_folder()  # the one that tests without the `cache` fixture fill
 
 # Preludes for a child's script.
 NO_LOCKS = """
@@ -66,6 +69,13 @@ def chosen(words, *more):
     done = command(f"prebuild --check --json {words}", *more)
     assert done.code in (0, 1), done.err
     return [module["options"] for module in done.json["modules"]]
+
+
+def ship(report, folder):
+    """Copies just a prebuild's modules. Tests have many in common, which a fresh cache would compile for each."""
+    (folder / "locks").mkdir(parents=True, exist_ok=True)
+    for module in report["modules"]:
+        shutil.copytree(module["path"], folder / Path(module["path"]).name)
 
 
 def refusal(words, *more):

@@ -9,6 +9,7 @@ import sys
 from pathlib import Path
 
 import pytest
+from cache_support import SHARED_CACHE, command, ship
 
 ROOT = Path(__file__).resolve().parent.parent
 PAGES = sorted(path.relative_to(ROOT).as_posix() for pattern in ("*.md", "docs/**/*.md") for path in ROOT.glob(pattern))
@@ -77,8 +78,11 @@ def test_the_decode_loop_runs_frozen_on_the_modules_that_the_manual_names(cache,
     (tmp_path / "loop.py").write_text(examples("docs/guides/decode-loop.md", "python"), encoding="utf-8")
     of_a_model = "aiter-lite prebuild --op sample --dtype fp32 --cache modules"
     samplers = examples("docs/sampling.md", "sh").replace("fp32,bf16", "fp32")
+    for line in [of_a_model, *samplers.splitlines()]:
+        words = line.removeprefix("aiter-lite ").removesuffix(" modules")
+        ship(command(words, SHARED_CACHE, "--json").json, tmp_path / "modules")
     frozen = "AITER_LITE_PREBUILT=modules AITER_LITE_NO_JIT=1 python loop.py"
-    assert "True True True\n" in output_of_shell([of_a_model, samplers, frozen], tmp_path)
+    assert "True True True\n" in output_of_shell([frozen], tmp_path)
 
 
 @pytest.mark.parametrize("page", PAGES)

@@ -4,7 +4,6 @@ import json
 import os
 import shutil
 import subprocess
-from pathlib import Path
 
 import pytest
 import torch
@@ -15,12 +14,14 @@ from cache_support import (
     HOMELESS,
     NO_CUPY,
     ROUTING,
+    SHARED_CACHE,
     SPEC,
     SUM_SPEC,
     UNPRIVILEGED,
     command,
     entries,
     error_of,
+    ship,
     snapshot,
 )
 from serve_model import serve
@@ -29,12 +30,11 @@ from support import ROOT, checked, fork_python, needs_cupy, output_of, randn, re
 import aiter_lite
 from aiter_lite import BuildError, jit
 from aiter_lite.compat import sglang
-from aiter_lite.core import dispatch, models, settings
+from aiter_lite.core import dispatch, models
 from aiter_lite.core.target import Target, cpu_archs, target_of
 from aiter_lite.jit.cache import entry_name
 
 BARE = {"CXX": None, "PATH": "", "HOME": None, "XDG_CACHE_HOME": None, "PYTHONDONTWRITEBYTECODE": None}
-SHARED_CACHE = settings.cache_folder()  # the one that tests without the `cache` fixture fill
 
 
 @pytest.fixture
@@ -188,13 +188,6 @@ def test_a_models_prebuild_is_just_what_serving_it_calls(cache, monkeypatch, nam
     monkeypatch.setattr(jit, "load", lambda spec: called.add(entry_name(spec)) or (lambda *_: None))
     list(serve(models.table()[name], torch.device("cpu")))
     assert called == {module["name"] for module in command("explain --json --arch sm_90 --model", name).json["modules"]}
-
-
-def ship(report, folder):
-    """Copies just a prebuild's modules. Models have many in common, which a fresh cache would compile for each."""
-    (folder / "locks").mkdir(parents=True)
-    for module in report["modules"]:
-        shutil.copytree(module["path"], folder / Path(module["path"]).name)
 
 
 @pytest.mark.slow
