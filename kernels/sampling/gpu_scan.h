@@ -28,12 +28,13 @@ INLINE void collect_segments(int mailbox, int segments, int words) {
 // What a wave has found in its segment so far. The weight and a rank's count are each lane's own.
 struct SegmentScan {
   Segment found = Segment::empty();
-  int best = LOWEST_INT;  // of all the wave's segments. A later one loses a tie, and then needs no index
+  int best = LOWEST_INT;  // of all the wave's segments. One that falls short of it needs no index
 
   template <class Row>
   INLINE void add(const Row& row, const Tile& tile, int start, const Plan& plan) {
     const int max = larger(found.max, tile.max);
-    if (plan.flags & Plan::ARGMAX && tile.max > best) best = tile.max, found.count = start + tile.argmax();
+    if (plan.flags & Plan::ARGMAX && tile.max >= best && tile.max > found.max)
+      best = tile.max, found.count = start + tile.argmax();
     if (plan.flags & Plan::CHUNK_MAXIMA) {
       const int chunk_max = key_of(without_nan(team_maxima(tile.quad_maxima)));
       const int first = start + Tile::own_chunk();
@@ -55,8 +56,10 @@ struct SegmentScan {
     }
     if (plan.flags & Plan::WEIGHTS) found.weight = wave::team_sum<wave::SIZE>(found.weight);
     if (plan.flags & Plan::RANK) found.count = wave::team_sum<wave::SIZE>(u32(found.count));
-    const int word = select(wave::lane() == 0, found.max, select(wave::lane() == 1, bits_of(found.weight), found.count));
-    if (wave::lane() < 3) cluster::send_to_first(shared.mailboxes[SCAN_MAIL], &shared.list.scan.segments[raw][segment].max + wave::lane(), word);
+    const int lane = wave::lane();
+    const int word = select(lane == 0, found.max, select(lane == 1, bits_of(found.weight), found.count));
+    int* words = &shared.list.scan.segments[raw][segment].max;
+    if (lane < 3) cluster::send_to_first(shared.mailboxes[SCAN_MAIL], words + lane, word);
     found = Segment::empty();
   }
 };

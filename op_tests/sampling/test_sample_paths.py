@@ -75,6 +75,25 @@ def test_greedy_takes_the_first_of_ties_that_lie_apart(device, vocab):
         assert sampled(logits, **options)[0].tolist() == firsts
 
 
+@pytest.mark.parametrize("distance", [2**power for power in range(13, 19)])
+def test_greedy_takes_the_first_of_ties_that_one_wave_reads(device, distance):
+    """A wave comes back after some power of two of tokens, which depends on its size and the cluster's."""
+    logits = torch.zeros(1, distance + 100, device=device)
+    logits[0, 0], logits[0, 5::distance] = -INF, 9
+    for columns in (logits, logits[:, :-1]):
+        assert sampled(columns, temperature=logits[:, 1])[0].tolist() == [5]
+
+
+@pytest.mark.large
+@pytest.mark.gpu_threshold
+@pytest.mark.parametrize("rows", [8, 16, 31, 67, 133])
+def test_greedy_breaks_ties_alike_in_any_batch(device, rows):
+    logits = randn(rows, 151936, device=device).clamp(max=3).bfloat16()
+    firsts = (logits == 3).int().cumsum(1).eq(0).sum(1)
+    for temperature in (0, torch.zeros(rows, device=device)):
+        assert torch.equal(sampled(logits, temperature=temperature)[0], firsts)
+
+
 @pytest.mark.parametrize("vocab", VOCABS[:4])
 def test_the_extreme_random_numbers_draw_the_first_and_the_last_token(device, vocab):
     offsets, seeds = torch.tensor([LOWEST_OFFSET, HIGHEST_OFFSET], device=device), torch.tensor(7, device=device)

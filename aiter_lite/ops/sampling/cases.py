@@ -22,8 +22,8 @@ from aiter_lite.ops.sampling.cases_inputs import HARD_BATCH, cycle, hard_vocab_r
 from aiter_lite.ops.sampling.declaration import VocabKey
 from aiter_lite.ops.sampling.options import MAX_COLUMNS, count_columns
 
-HARD_VOCAB = 33000  # enough for the largest cluster, and for more chunks than the list of candidates holds
-SHORT_VOCAB, VOCAB = 1001, 151936
+HARD_VOCAB = 33000  # enough for clusters of 8, and for more chunks than the list of candidates holds
+SHORT_VOCAB, VOCAB = 1001, 151936  # the second also for clusters of 16
 STANDARD_SHAPES = [(1, 151936, 20), (15, 155136, 50), (120, 151936, 20)]  # batch, vocabulary, k
 LOGITS_CHECKED_AT_ONCE = 2**22  # the float64 reference needs some 100 bytes for each
 
