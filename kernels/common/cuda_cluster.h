@@ -62,7 +62,8 @@ INLINE void deliver(Mailbox& mailbox, int words) {
   if (threadIdx.x == 0)
     asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" : : "r"(address), "r"(4 * words) : "memory");
   for (int done = 0; !done;) {
-    asm volatile("{ .reg .pred p; mbarrier.try_wait.parity.acquire.cluster.shared::cta.b64 p, [%1], 0; selp.b32 %0, 1, 0, p; }"
+    asm volatile("{ .reg .pred p; mbarrier.try_wait.parity.acquire.cluster.shared::cta.b64 p, [%1], 0; "
+                 "selp.b32 %0, 1, 0, p; }"
                  : "=r"(done)
                  : "r"(address)
                  : "memory");

@@ -110,7 +110,8 @@ struct Kernel {
       int device;
       void* function;
       // Where clusters of more than 8 are refused, the query says so.
-      if (!cuda.get_device.call(&device, ordinal)) cuda.set_attribute.call(NON_PORTABLE_CLUSTER_SIZE_ALLOWED, 1, handle, device);
+      if (!cuda.get_device.call(&device, ordinal))
+        cuda.set_attribute.call(NON_PORTABLE_CLUSTER_SIZE_ALLOWED, 1, handle, device);
       return cuda.run(cuda.get_function, &function, handle) &&
              cuda.run(cuda.largest_cluster, &blocks, function, &config);
     };
@@ -171,6 +172,8 @@ struct Kernel {
 };
 
 inline bool start(Kernel& kernel, Launch launch) { return kernel.launch(launch); }
-inline u32 largest_cluster(Kernel& kernel, Launch launch) { return at_most(launch.cluster, kernel.largest_cluster(launch)); }
+inline u32 largest_cluster(Kernel& kernel, Launch launch) {
+  return at_most(launch.cluster, kernel.largest_cluster(launch));
+}
 
 }  // namespace gpu

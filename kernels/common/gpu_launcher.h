@@ -65,7 +65,8 @@ struct Variant {
 
   Variant fitted_to(int ordinal) const {
     Variant fitted = *this;
-    if (cluster > 1) fitted.cluster = largest_cluster(*kernel, {ordinal, 0, threads, pdl, nullptr, cluster, extra_shared});
+    if (cluster > 1)
+      fitted.cluster = largest_cluster(*kernel, {ordinal, 0, threads, pdl, nullptr, cluster, extra_shared});
     return fitted;
   }
 

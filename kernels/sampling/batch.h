@@ -21,7 +21,8 @@ struct Option {
 
   INLINE const char* address(i64 index) const { return values.data + index * values.stride; }
   INLINE i64 integer(i64 index) const {
-    return type == int32 ? *reinterpret_cast<const int*>(address(index)) : *reinterpret_cast<const i64*>(address(index));
+    const char* item = address(index);
+    return type == int32 ? *reinterpret_cast<const int*>(item) : *reinterpret_cast<const i64*>(item);
   }
 };
 

@@ -119,7 +119,8 @@ class Call {
     if (OPERATOR == Operator::verify) return values.check_dtype(values.holds(kDLInt, 32), "torch.int32");
     if (OPERATOR != Operator::topk && OPERATOR != Operator::mask_logits)
       return values.check_dtype(values.holds(Dtype::float32), "torch.float32");
-    return values.holds(DTYPE) || values.refuse("TypeError", "dtype", "have the dtype of {logits.name}, {logits.dtype}");
+    return values.holds(DTYPE) ||
+           values.refuse("TypeError", "dtype", "have the dtype of {logits.name}, {logits.dtype}");
   }
 
   bool check_outputs() const {

@@ -121,7 +121,8 @@ class OptionReader {
 
   bool read_words(Matrix& matrix, const Tensor& tensor, Extent& extent, i64 columns = -1) {
     return !tensor ||
-           (tensor.check_dtype(tensor.holds(kDLInt, 32), "torch.int32") && read_matrix(matrix, tensor, extent, columns));
+           (tensor.check_dtype(tensor.holds(kDLInt, 32), "torch.int32") &&
+            read_matrix(matrix, tensor, extent, columns));
   }
 
   template <class Args>

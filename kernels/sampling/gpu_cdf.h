@@ -67,7 +67,9 @@ NO_INLINE u64 sum_probs(Row row, Scale scale, Key cutoff) {
         if (!fragment.reaches(i, cutoff)) fragment.x[i] = float_from(NEGATIVE_INFINITY_BITS);
     }
     const auto exponent = [&](int i) { return scale.exponent(fragment.x[i]); };
-    const auto unit = [&](int i) { return bin_of(exponent(i)) < LARGE_MASS_BINS ? MAX_MASS / LARGE_MASS_UNIT : MAX_MASS; };
+    const auto unit = [&](int i) {
+      return bin_of(exponent(i)) < LARGE_MASS_BINS ? MAX_MASS / LARGE_MASS_UNIT : MAX_MASS;
+    };
     histogram.add([&](int i) { return at_most(last_cell, histogram.cell(bin_of(exponent(i)))); },
                   [&](int i) -> u32 { return exponential(exponent(i)) * unit(i); });
   });

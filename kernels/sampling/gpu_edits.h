@@ -106,8 +106,9 @@ INLINE void apply_edits(Array<float, N * QUAD>& x, const QuadStarts<N>& starts, 
     const int place = bit_length(pending) - 1;
     int bit = 1u << place;
     keep_in_register(bit);  // its bits then become predicates all at once
-    const float edited = edit_token(float_from(pick<0, SIZE>(values, place)), starts.picked(place / QUAD) + place % QUAD,
-                                    pick<0, SIZE>(all_counts, place), bits.in_prompt & bit, marks & bit);
+    const float logit = float_from(pick<0, SIZE>(values, place));
+    const int token = starts.picked(place / QUAD) + place % QUAD;
+    const float edited = edit_token(logit, token, pick<0, SIZE>(all_counts, place), bits.in_prompt & bit, marks & bit);
     UNROLL for (int i = 0; i < SIZE; i++) values[i] = bit >> i & 1 ? bits_of(edited) : values[i];
     pending ^= bit;
   }

@@ -16,9 +16,9 @@ constexpr u32 FILTER_FLAGS = Plan::CHUNK_MAXIMA | Plan::WEIGHTS | Plan::ARGMAX |
 template <Goal GOAL>
 INLINE Plan plan_for(const Params& params, int columns) {
   const bool lists = params.top_k <= MAX_LIST_K || params.top_k == columns;
-  const u32 flags = params.top_k == 1      ? Plan::ARGMAX
-                    : params.is_unfiltered ? (GOAL == Goal::cutoff ? 0 : Plan::WEIGHTS)
-                                           : (lists ? Plan::CHUNK_MAXIMA : 0) | (params.top_p_of_row ? Plan::WEIGHTS : 0);
+  const u32 filtered = (lists ? Plan::CHUNK_MAXIMA : 0) | (params.top_p_of_row ? Plan::WEIGHTS : 0);
+  const u32 unfiltered = GOAL == Goal::cutoff ? 0 : Plan::WEIGHTS;
+  const u32 flags = params.top_k == 1 ? Plan::ARGMAX : params.is_unfiltered ? unfiltered : filtered;
   return {flags, params.inverse_temperature};
 }
 

@@ -69,7 +69,8 @@ INLINE void greedy(const Batch& batch) {
   const Best best = best_of_vectors<DTYPE>(row, first, end).of_wave();
 
   cluster::wait();
-  if (wave::lane() < 2) cluster::send_to_first(mailbox, &bests[own].max + wave::lane(), wave::lane() ? best.index : best.max);
+  if (wave::lane() < 2)
+    cluster::send_to_first(mailbox, &bests[own].max + wave::lane(), wave::lane() ? best.index : best.max);
   if (rank == 0) __syncthreads();
   cluster::deliver(mailbox, rank ? 0 : 2 * WAVES * (blocks - 1));
   if (rank || wave::index()) return;

@@ -85,7 +85,8 @@ NO_INLINE int gather_sorted(Row row, Range first, Range second) {
     u32 outside = 0;
     UNROLL for (int i = Fragment::SIZE - 1; i >= 0; i--) {
       const float x = fragment.x[i];
-      outside = 2 * outside + ((is_above(ends[0], x) | is_above(x, ends[1])) & (is_above(ends[2], x) | is_above(x, ends[3])));
+      const u32 outside_first = is_above(ends[0], x) | is_above(x, ends[1]);
+      outside = 2 * outside + (outside_first & (is_above(ends[2], x) | is_above(x, ends[3])));
     }
     return outside ^ (1 << Fragment::SIZE) - 1;
   };

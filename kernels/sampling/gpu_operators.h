@@ -23,7 +23,8 @@ INLINE void sample(Sampler& sampler, u32 output) {
   float x = value_in(draw.key), logprob = 0;
   if (is_raw && decltype(sampler.row)::EDITS) x = decode<decltype(sampler.row)::DTYPE>(sampler.row.bits_at(token));
   if (is_raw || shared.params.top_k > 1) {
-    const Scale scale(is_raw ? shared.raw.row_max : shared.summary.row_max, is_raw ? 1 : shared.params.inverse_temperature);
+    const Scale scale(is_raw ? shared.raw.row_max : shared.summary.row_max,
+                      is_raw ? 1 : shared.params.inverse_temperature);
     logprob = logprob_of(x, scale, log_total(is_raw ? shared.raw.mass : draw.kept.mass));
   }
   store_token(batch, output, token, logprob);

@@ -49,7 +49,8 @@ INLINE void topk(const Batch& batch) {
     const float x = value_in(key);
     const bool lost_bits = x == 0 || x < -LARGEST_FLOAT;  // a key has neither the sign of zero nor the bits of NaN
     *reinterpret_cast<i64*>(batch.ids.at(number, rank)) = index_in(key);
-    store_bits<DTYPE>(batch.values.at(number, rank), lost_bits ? row.bits_at(index_in(key)) : encode<DTYPE>(row.ranked(x)));
+    store_bits<DTYPE>(batch.values.at(number, rank),
+                      lost_bits ? row.bits_at(index_in(key)) : encode<DTYPE>(row.ranked(x)));
   });
 }
 
@@ -81,7 +82,8 @@ INLINE void token_logprobs(const Batch& batch) {
 
   const auto store_logprob = [&](int column, float x, const Summary& summary) {
     const Scale scale(summary.row_max, shared.plan.inverse_temperature);
-    *reinterpret_cast<float*>(batch.values.at(place.output, column)) = logprob_of(x, scale, log_total(summary.row_mass));
+    const float logprob = logprob_of(x, scale, log_total(summary.row_mass));
+    *reinterpret_cast<float*>(batch.values.at(place.output, column)) = logprob;
   };
   if (is_first_wave()) {
     const Segments segments;

@@ -23,7 +23,7 @@ struct Sampler {
   INLINE bool scan_row() {
     constexpr u32 FLAGS = FILTER_FLAGS | (OPERATOR == Operator::sample ? Plan::HAS_RAW_SCAN : 0);
     Scan<FLAGS, Row<DTYPE, EDITS>> scan = {row};
-    // The last wave has the least of the row to read. Each of its lanes fetches an option, so that they arrive together.
+    // The last wave has the least of the row to read. Its lanes fetch an option each, so that all arrive together.
     const bool reads_options = wave::uniform_index() == WAVES - 1;
     const int number = at_most(READ_OPTIONS - 1, wave::lane());
     Option option = {};
@@ -89,10 +89,13 @@ struct Sampler {
     if (wave::lane() > has_probs || (shared.plan.flags & Plan::ARGMAX && !has_probs)) return;
     const Purpose purpose = !has_probs ? Purpose::sample : wave::lane() ? Purpose::acceptance : Purpose::after_drafts;
     OptionValues values = {batch};
-    UNROLL for (int option = SEED; option < PLAIN_OPTIONS; option++) values.bits[option] = shared.seed_options[option - SEED];
+    UNROLL for (int option = SEED; option < PLAIN_OPTIONS; option++)
+      values.bits[option] = shared.seed_options[option - SEED];
     (wave::lane() ? shared.draft.random_bits : shared.params.random_bits) = values.random_bits(drafts.place, purpose);
-    if (has_probs && wave::lane() && shared.draft.token >= 0)
-      shared.draft.prob = draft_prob(load_float<Dtype::float32>(drafts.draft_probs(batch) + shared.draft.token * batch.drafts.probs.step));
+    if (has_probs && wave::lane() && shared.draft.token >= 0) {
+      const char* q = drafts.draft_probs(batch) + shared.draft.token * batch.drafts.probs.step;
+      shared.draft.prob = draft_prob(load_float<Dtype::float32>(q));
+    }
   }
 };
 

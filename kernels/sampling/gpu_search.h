@@ -38,7 +38,8 @@ struct Histogram {
       Array<u32, QUAD> masses, before;
       UNROLL for (int i = 0; i < QUAD; i++) cells[i] = cell_of(first + i), masses[i] = mass_of(first + i);
       UNROLL for (int i = 0; i < QUAD; i++) before[i] = atomicAdd(&shared.cells.low[cells[i]], masses[i]);
-      UNROLL for (int i = 0; i < QUAD; i++) increment_if(before[i] + masses[i] < masses[i], shared.cells.high[cells[i]]);
+      UNROLL for (int i = 0; i < QUAD; i++)
+        increment_if(before[i] + masses[i] < masses[i], shared.cells.high[cells[i]]);
     }
   }
 };

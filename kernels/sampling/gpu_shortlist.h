@@ -72,7 +72,8 @@ INLINE int shortlist(const Row& row, const Params& params) {
     const Key cutoff = is_complete ? summary.min_p : larger(guess, summary.min_p);
 
     const int listed = Chunks<Row>{row}.list(cutoff);
-    const int count = listed > MAX_LIST_K ? SLOTS + 1 : gather(Tokens<Row>{row, listed, BlockGroup::single_block()}, cutoff);
+    if (listed > MAX_LIST_K) return 0;
+    const int count = gather(Tokens<Row>{row, listed, BlockGroup::single_block()}, cutoff);
     if (count > SLOTS) return 0;
     if (is_complete || least_mass_of_list(count, scale) >= wanted) {
       sort_list(count, {cutoff, highest_with(scale.row_max)});

@@ -7,7 +7,8 @@ namespace sampling {
 // `bits_of_kept(x)` gives an output's bits, and the other tokens get `dropped`.
 // A block that has the chunk maxima need not read the chunks that keep nothing.
 template <Dtype OUT, class Row, class Bits>
-INLINE void store_row(const Row& row, char* out, i64 step, Key cutoff, bool has_chunk_maxima, u32 dropped, Bits bits_of_kept) {
+INLINE void store_row(const Row& row, char* out, i64 step, Key cutoff, bool has_chunk_maxima, u32 dropped,
+                      Bits bits_of_kept) {
   constexpr int SPAN = Fragment::SIZE * wave::SIZE;
   const BlockGroup group = BlockGroup::whole_cluster();
   const int shift = row.shift() + ceil_log2(MIN_CHUNK);

@@ -26,7 +26,8 @@ INLINE float team_maxima(const Array<float, N>& values) {
     const bool odd = wave::lane() & DISTANCE;
     Array<float, N / 2> halved;
     UNROLL for (int i = 0; i < N; i += 2)
-      halved[i / 2] = larger(odd ? values[i + 1] : values[i], wave::shuffle_xor(odd ? values[i] : values[i + 1], DISTANCE));
+      halved[i / 2] =
+          larger(odd ? values[i + 1] : values[i], wave::shuffle_xor(odd ? values[i] : values[i + 1], DISTANCE));
     return team_maxima<2 * DISTANCE>(halved);
   }
 }
@@ -99,7 +100,8 @@ struct TileReader {
   Counts<Tile::LOADS> counts;
   MaskBits words;
 
-  INLINE explicit TileReader(const Row& row) : row(row), packed(row.columns % QUAD ? row.columns & -TILE : row.columns) {
+  INLINE explicit TileReader(const Row& row)
+      : row(row), packed(row.columns % QUAD ? row.columns & -TILE : row.columns) {
     if (!has_packed_quads<Row::DTYPE>(row.data, row.step)) packed = 0;
   }
 

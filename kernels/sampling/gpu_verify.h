@@ -123,7 +123,8 @@ INLINE void end_requests(const Batch& batch) {
     const int place = first + wave::lane();
     // Verdicts fit the lower word of either dtype.
     const int verdict = place < places ? int(load_bits<Dtype::float32>(batch.ids.at(request, place))) : 0;
-    if (const wave::Mask ending = wave::ballot(verdict < 0); ending && end == places) end = first + lowest_set_bit(ending);
+    if (const wave::Mask ending = wave::ballot(verdict < 0); ending && end == places)
+      end = first + lowest_set_bit(ending);
     if (place < end || place >= places) continue;
     batch.ids.store_id(request, place, place == end ? last_token(verdict) : -1);
     if (place == end) *reinterpret_cast<int*>(batch.values.at(request)) = end + (verdict != -1);

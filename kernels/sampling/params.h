@@ -26,7 +26,8 @@ struct OptionLoad {
   OptionLoad() = default;
 
   // The option's number stands in where the index is negative.
-  INLINE OptionLoad(const Option& option, i64 index) : type(Option::int64), low(option.number), high(option.number >> 32) {
+  INLINE OptionLoad(const Option& option, i64 index)
+      : type(Option::int64), low(option.number), high(option.number >> 32) {
     if (!option.values.data || index < 0) return;
     const char* address = option.address(index);
     type = option.type;

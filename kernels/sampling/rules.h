@@ -110,7 +110,8 @@ INLINE float logprob_of(float x, const Scale& scale, float log_total) {
 INLINE void store_token(const Batch& batch, u32 row, int token, float logprob) {
   batch.ids.store_id(row, 0, token);
   if (!batch.values.data) return;
-  *reinterpret_cast<float*>(batch.values.at(row)) = batch.report == Report::probability ? exponential(logprob) : logprob;
+  const float value = batch.report == Report::probability ? exponential(logprob) : logprob;
+  *reinterpret_cast<float*>(batch.values.at(row)) = value;
 }
 
 // For a row with nothing above -inf.
