@@ -19,9 +19,9 @@ from aiter_lite.core import arguments, tracers, writes
 from aiter_lite.core.arguments import LARGEST_FLOAT32, LARGEST_INT64
 from aiter_lite.ops.sampling import functions as sampling
 from aiter_lite.ops.sampling.args import SampleArgs
+from aiter_lite.ops.sampling.call import SAMPLE_NAMES, by_row_number, sample_outputs
 from aiter_lite.ops.sampling.declaration import SAMPLE
 from aiter_lite.ops.sampling.edits import LogitBias, Penalties, checked_edits
-from aiter_lite.ops.sampling.functions import SAMPLE_NAMES
 from aiter_lite.ops.sampling.options import MAX_COLUMNS, ORDERS, Options, Report, filter_options, random_options
 from aiter_lite.ops.sampling.ranking import topk
 
@@ -74,14 +74,13 @@ def sample(
     sizes = _real_sizes(shard_sizes, vocab_size, group.size())
     shard = _without_padding(logits, sizes[group.rank()])
     raw = arguments.flag("raw_logprobs", raw_logprobs)
-    tokens, logprobs = sampling.sample_outputs(shard, out)
+    tokens, logprobs = sample_outputs(shard, out)
     filters = filter_options(temperature, top_k, top_p, min_p, order, slots)
     edits = checked_edits(bitmask, bitmask_rows, logit_bias, penalties) or ()
     k = _max_kept(filters[0], filters[1], max_top_k)
     report = Report.RAW_LOGPROB.value if raw and logprobs is not None else Report.LOGPROB.value
     given: tuple[Any, ...] = (*filters, *random_options(seed, offset, generator, shard, filters[0]), report, *edits)
-    if logits.dim() > 2:
-        given = sampling.by_row_number(given, logits)
+    given = by_row_number(given, logits)
     _check_tensors((logits, logprobs, tokens, *given), sum(sizes))
     if 0 in shard.shape[:-1]:
         return tokens, logprobs

@@ -8,8 +8,8 @@ from torch import Tensor
 from aiter_lite.core import arguments, cupy_arrays
 from aiter_lite.core.arguments import LARGEST_FLOAT32, LARGEST_INT64
 from aiter_lite.core.fields import Names
+from aiter_lite.ops.sampling.call import by_row_number
 from aiter_lite.ops.sampling.declaration import MASK_LOGITS, SAMPLE
-from aiter_lite.ops.sampling.functions import by_row_number
 from aiter_lite.ops.sampling.options import ORDERS, Options, count_columns, random_options, real_option
 
 LEAST_TEMPERATURE = 1e-5  # aiter's kernels raise a lower one to this
@@ -129,12 +129,9 @@ def top_k_top_p_sampling_from_probs(
 def _draw(names: Names, out: Tensor, logits: Tensor, temperature: float | Tensor, generator: object) -> None:
     count_columns(names["logits"], logits)
     arguments.tensor("out", out)
-    if isinstance(generator, torch.Generator) and generator.device.type != logits.device.type:
-        raise ValueError(f"generator must be on the device of input, {logits.device}, got {generator.device}")
-    seed, _, entropy = random_options(None, 0, generator, logits, temperature)
+    seed, _, entropy = random_options(None, 0, generator, logits, temperature, names["logits"])
     options = Options(temperature=temperature, seed=seed, entropy=entropy)
-    given = by_row_number(options, logits) if logits.dim() > 2 else options
-    SAMPLE.run(names, (logits.dtype, False), logits, None, out, *given)
+    SAMPLE.run(names, (logits.dtype, False), logits, None, out, *by_row_number(options, logits))
 
 
 def _floored(name: str, temperature: Tensor) -> Tensor:

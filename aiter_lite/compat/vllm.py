@@ -8,8 +8,8 @@ from aiter_lite.ops.experts.declaration import count_blocks
 from aiter_lite.ops.experts.functions import align, moe_sum
 from aiter_lite.ops.routing import call
 from aiter_lite.ops.routing.declaration import check_k, count_experts
+from aiter_lite.ops.sampling.call import by_row_number
 from aiter_lite.ops.sampling.declaration import MASK_LOGITS
-from aiter_lite.ops.sampling.functions import by_row_number
 from aiter_lite.ops.sampling.options import Options, count_columns, integer_option, real_option
 
 __all__ = [
@@ -200,6 +200,5 @@ def apply_top_k_top_p(logits: Tensor, k: Tensor | None, p: Tensor | None, has_to
             top_k=0 if k is None else integer_option("k", k),
             top_p=1.0 if p is None else real_option("p", p),
         )
-        given = by_row_number(options, logits) if logits.dim() > 2 else options
-        MASK_LOGITS.run(_MASK_NAMES, (logits.dtype,), logits, logits, None, *given)
+        MASK_LOGITS.run(_MASK_NAMES, (logits.dtype,), logits, logits, None, *by_row_number(options, logits))
     return logits

@@ -87,6 +87,7 @@ struct Batch {
   Order order;
   Report report;
   bool negate;         // rank the smallest first
+  bool has_own_seeds;  // one for each row or slot, rather than a number or scalar for all
   bool release_early;  // let the next kernel start at once
 
   // `values` holds topk's values, the logprobs, verify's counts, the masked logits or the probabilities.

@@ -85,7 +85,7 @@ class OptionReader {
       return false;
     if (EDITS && !(read_bitmask(args, rows) && read_bias(args, slots) && read_penalties(args, requests, slots)))
       return false;
-    batch.slots.count = slots.count;
+    batch.slots.count = slots.count, batch.has_own_seeds = args.seed.tensor && args.seed.tensor.dims() > 0;
     return true;
   }
 
@@ -105,24 +105,25 @@ class OptionReader {
     return true;
   }
 
-  // [S, columns], for any number of columns if that is negative.
-  bool read_matrix(Matrix& matrix, const Tensor& tensor, Extent& extent, i64 columns = -1) {
+  // [S, columns]. `reason` says why it needs so many; without that, any number will do.
+  bool read_matrix(Matrix& matrix, const Tensor& tensor, Extent& extent, i64 columns = 0,
+                   const char* reason = nullptr) {
     if (!take(tensor)) return false;
     if (tensor.dims() != 2) return tensor.refuse("ValueError", "shape", "have two dimensions");
     extent.take_from(tensor);
-    if (columns < 0) columns = tensor.size(1);
-    if (tensor.size(0) != extent.count || tensor.size(1) != columns) {
+    if (!reason) columns = tensor.size(1);
+    if (tensor.size(0) != extent.count) {
       return tensor.refuse("ValueError", "shape", "have shape [%lld, %lld], a row for each %s of {%s.name} {%s.shape}",
                            extent.count, columns, extent.noun, extent.source->role, extent.source->role);
     }
     matrix = matrix_of(tensor);
-    return true;
+    return tensor.size(1) == columns ||
+           tensor.refuse("ValueError", "shape", "have shape [%lld, %lld], %s", extent.count, columns, reason);
   }
 
-  bool read_words(Matrix& matrix, const Tensor& tensor, Extent& extent, i64 columns = -1) {
-    return !tensor ||
-           (tensor.check_dtype(tensor.holds(kDLInt, 32), "torch.int32") &&
-            read_matrix(matrix, tensor, extent, columns));
+  bool read_words(Matrix& matrix, const Tensor& tensor, Extent& extent, i64 columns = 0, const char* reason = nullptr) {
+    return !tensor || (tensor.check_dtype(tensor.holds(kDLInt, 32), "torch.int32") &&
+                       read_matrix(matrix, tensor, extent, columns, reason));
   }
 
   template <class Args>
@@ -147,7 +148,7 @@ class OptionReader {
     if (!args.bias_starts) {
       return read_matrix(batch.edits.bias_ids, ids, slots) &&
              (ids.size(1) <= MAX_BIASES || ids.refuse("ValueError", "shape", "have at most %d columns", MAX_BIASES)) &&
-             read_matrix(batch.edits.bias_values, values, slots, ids.size(1));
+             read_matrix(batch.edits.bias_values, values, slots, ids.size(1), "that of {bias_ids.name}");
     }
     if (args.bias_starts.dims() == 0) return args.bias_starts.refuse("ValueError", "shape", "have one dimension");
     if (ids.dims() != 1) return ids.refuse("ValueError", "shape", "have one dimension with {bias_starts.name}");
@@ -161,9 +162,10 @@ class OptionReader {
   bool read_penalties(const Args& args, Extent requests, Extent& slots) {
     Extent own = {"row"}, &extent = args.penalty_rows ? own : slots;
     EditTensors& edits = batch.edits;
+    const i64 words = ceil_div(batch.columns, 32);
     const bool fit = read(edits.penalty_rows.values, args.penalty_rows, requests) &&
-                     read_words(edits.counts, args.counts, extent, batch.columns) &&
-                     read_words(edits.prompt_mask, args.prompt_mask, extent, ceil_div(batch.columns, 32)) &&
+                     read_words(edits.counts, args.counts, extent, batch.columns, "a column for each token") &&
+                     read_words(edits.prompt_mask, args.prompt_mask, extent, words, "a word for each 32 tokens") &&
                      read(batch.options[REPETITION], args.repetition, extent) &&
                      read(batch.options[FREQUENCY], args.frequency, extent) &&
                      read(batch.options[PRESENCE], args.presence, extent);

@@ -1,5 +1,4 @@
-// Verifying speculative drafts, for every backend. Each row of logits writes a verdict to its place in the tokens,
-// without waiting for the others. A last step then ends each request at its first negative verdict.
+// Speculative drafts, for every backend: where a row's are, and when one is accepted.
 #pragma once
 #include "sampling/params.h"
 
@@ -37,15 +36,7 @@ struct DraftRow {
   INLINE const char* draft_probs(const Batch& batch) const {
     return batch.drafts.probs.at(place.request) + place.drafts * batch.drafts.prob_stride;
   }
-
-  // The verdict is an accepted draft itself, -2 less the token that ends the request, or -1 where there is no row.
-  INLINE void store_verdict(const Batch& batch, int token, bool accepted) const {
-    batch.ids.store_id(place.output, place.drafts, !place.logits ? -1 : accepted ? token : -2 - token);
-  }
 };
-
-// What the first negative verdict becomes.
-INLINE int last_token(int verdict) { return -2 - verdict; }
 
 // A draft's probability, with NaN and negative ones as 0.
 INLINE float draft_prob(float q) { return larger(q, 0.0f); }

@@ -1,8 +1,17 @@
-// The GPU kernels of verify: one gives each row its verdict, and one then ends each request.
+// The GPU kernels of verify. In the first, each row of logits writes a verdict to its place in the tokens, without
+// waiting for the others. The second ends each request at its first negative verdict.
 #pragma once
 #include "sampling/gpu_sampler.h"
 
 namespace sampling {
+
+// The verdict is an accepted draft itself, -2 less the token that ends the request, or -1 where there is no row.
+INLINE void store_verdict(const Batch& batch, const Place& place, int token, bool accepted) {
+  batch.ids.store_id(place.output, place.drafts, !place.logits ? -1 : accepted ? token : -2 - token);
+}
+
+// What the first negative verdict becomes.
+INLINE int last_token(int verdict) { return -2 - verdict; }
 
 // The target's probabilities, and what is left of them once the drafts' are taken away.
 struct Residual {
@@ -92,7 +101,7 @@ INLINE void verify(const Batch& batch) {
   const DraftRow drafts(batch, cluster::index());
   const bool writes = is_first_block() && threadIdx.x == 0;
   if (!drafts.place.logits) {
-    if (writes) drafts.store_verdict(batch, 0, false);
+    if (writes) store_verdict(batch, drafts.place, 0, false);
     return;
   }
   Sampler sampler = {batch, drafts};
@@ -108,7 +117,7 @@ INLINE void verify(const Batch& batch) {
     if (shared.outcome.rejects)
       token = index_in(draw_from_residual(sampler.row, drafts.draft_probs(batch), batch.drafts.probs.step, draw.key));
   }
-  if (writes) drafts.store_verdict(batch, token, accepted);
+  if (writes) store_verdict(batch, drafts.place, token, accepted);
 }
 
 // A wave takes a request.

@@ -88,7 +88,7 @@ struct OptionValues {
   INLINE u64 random_bits(const Place& place, Purpose purpose) const {
     const bool seeded = integer(SEED) >= 0 || !is_tensor(ENTROPY);
     const u64 offset = u64(larger(integer(OFFSET), 0ll)) + (batch.drafts.has_own_offsets ? 0 : place.drafts);
-    const u64 stream = seeded ? (is_tensor(SEED) ? 0 : place.request) : place.request + (u64(place.drafts) << 48);
+    const u64 stream = seeded ? (batch.has_own_seeds ? 0 : place.request) : place.request + (u64(place.drafts) << 48);
     return philox(seeded ? integer(SEED) : integer(ENTROPY), offset, stream + (u64(purpose) << 60));
   }
 };

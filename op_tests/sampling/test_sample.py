@@ -107,7 +107,8 @@ def test_neutral_options_are_as_absent_ones(device):
 
 @pytest.mark.parametrize("shape", [(), (3,), (3, 1)], ids=str)
 def test_an_option_tensor_may_be_a_scalar_or_a_column(device, shape):
-    logits, seeds = randn(3, 2000, device=device), torch.tensor([9, 9, 9], device=device)
+    """A scalar seed is one for all rows, which then draw independently, as they do with a number."""
+    logits, seeds = randn(3, 2000, device=device), torch.tensor([9, 9, 9], device=device) if shape else 9
     numbers = {"temperature": 0.7, "top_k": 300, "top_p": 0.9, "min_p": 0.03, "offset": 4}
     tensors = {name: torch.full(shape, number, device=device) for name, number in (numbers | {"seed": 9}).items()}
     assert_identical(checked_sample(logits, **tensors), sampled(logits, seed=seeds, **numbers))

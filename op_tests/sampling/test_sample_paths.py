@@ -96,7 +96,7 @@ def test_greedy_breaks_ties_alike_in_any_batch(device, rows):
 
 @pytest.mark.parametrize("vocab", VOCABS[:4])
 def test_the_extreme_random_numbers_draw_the_first_and_the_last_token(device, vocab):
-    offsets, seeds = torch.tensor([LOWEST_OFFSET, HIGHEST_OFFSET], device=device), torch.tensor(7, device=device)
+    offsets, seeds = torch.tensor([LOWEST_OFFSET, HIGHEST_OFFSET], device=device), torch.full((2,), 7, device=device)
     assert uniforms(seeds, offsets, 2).tolist() == pytest.approx([0, 1], abs=1e-7)
     logits = torch.full((2, vocab), -INF, device=device)
     allowed = torch.arange(1500, vocab - 1500, vocab // 50, device=device)
@@ -120,9 +120,10 @@ def test_all_operators_cut_top_p_at_the_same_token(device, head):
     assert set(kept.sum(1).tolist()) == {last + 1, last + 2}
     assert torch.equal(probs > 0, kept)
 
-    draw = {"seed": torch.tensor(7, device=device), "offset": HIGHEST_OFFSET} | options
+    draw = {"seed": torch.full((rows,), 7, device=device), "offset": HIGHEST_OFFSET} | options
     tokens, logprobs = checked_sample(logits, **draw)
     assert torch.equal(tokens, logits.where(kept, INF).argmin(1))
     assert torch.equal(checked_verify(logits[:, None], tokens[:, None][:, :0], **draw)[0][:, 0], tokens)
     assert_identical(sampled(logits.T.contiguous().T, **draw), (tokens, logprobs))
-    assert_identical(sampled(logits[7:8], **draw | {"top_p": options["top_p"][7].item()}), (tokens[7], logprobs[7]))
+    alone = draw | {"seed": 7, "top_p": options["top_p"][7].item()}
+    assert_identical(sampled(logits[7:8], **alone), (tokens[7], logprobs[7]))

@@ -42,10 +42,12 @@ class VocabArgs(Args):
                 fits = tensor.shape in ((extent.count,), (extent.count, 1))
                 self.require(fits, role, f"have shape [{extent.count}], a value for {extent}")
 
-    def check_matrix(self, role: str, extent: Extent, columns: int | None = None) -> None:
+    def check_matrix(self, role: str, extent: Extent, columns: int = 0, reason: str = "") -> None:
+        """Without a `reason` for so many columns, any number will do."""
         self.require((tensor := self.tensors[role]).dim() == 2, role, "have two dimensions")
         extent.take_from(role, tensor)
-        self.check_shape(role, [extent.count, tensor.shape[1] if columns is None else columns], f"a row for {extent}")
+        shape = [extent.count, columns if reason else tensor.shape[1]]
+        self.check_shape(role, shape, reason if tensor.shape[0] == extent.count else f"a row for {extent}")
 
     def check_shape(self, role: str, shape: list[int], meaning: str) -> None:
         self.require(list(self.tensors[role].shape) == shape, role, f"have shape {shape}, {meaning}")
@@ -163,14 +165,14 @@ class SampleArgs(VocabArgs):
         self._check_bias(slots)
         penalties = slots if self.penalty_rows is None else Extent("row")
         self.check_values(requests, INTEGERS, "penalty_rows")
-        self._check_words("counts", penalties, columns)
-        self._check_words("prompt_mask", penalties, (columns + 31) // 32)
+        self._check_words("counts", penalties, columns, "a column for each token")
+        self._check_words("prompt_mask", penalties, (columns + 31) // 32, "a word for each 32 tokens")
         self.check_values(penalties, REALS, "repetition", "frequency", "presence")
 
-    def _check_words(self, role: str, extent: Extent, columns: int | None = None) -> None:
+    def _check_words(self, role: str, extent: Extent, columns: int = 0, reason: str = "") -> None:
         if role in self.tensors:
             self.check_dtype(role, torch.int32)
-            self.check_matrix(role, extent, columns)
+            self.check_matrix(role, extent, columns, reason)
 
     def _check_bias(self, slots: Extent) -> None:
         self.check_values(slots, INTEGERS, "bias_lengths", "bias_starts")
@@ -181,7 +183,7 @@ class SampleArgs(VocabArgs):
         if self.bias_starts is None:
             self.check_matrix("bias_ids", slots)
             self.require(ids.shape[1] <= MAX_BIASES, "bias_ids", f"have at most {MAX_BIASES} columns")
-            self.check_matrix("bias_values", slots, ids.shape[1])
+            self.check_matrix("bias_values", slots, ids.shape[1], "that of {bias_ids.name}")
         else:
             self.require(self.bias_starts.dim() > 0, "bias_starts", "have one dimension")
             self.require(ids.dim() == 1, "bias_ids", "have one dimension with {bias_starts.name}")

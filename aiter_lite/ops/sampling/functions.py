@@ -2,23 +2,20 @@
 
 import math
 import numbers
-from typing import Any
 
 import torch
 from torch import Tensor
 
 from aiter_lite.core import arguments, cupy_arrays
 from aiter_lite.core.arguments import LARGEST_INT64
+from aiter_lite.ops.sampling.call import SAMPLE_NAMES, by_row_number, sample_outputs
 from aiter_lite.ops.sampling.declaration import MASK_LOGITS, SAMPLE, SAMPLING_PROBS
-from aiter_lite.ops.sampling.edits import EDIT_NAMES, Edits, LogitBias, Penalties, checked_edits
-from aiter_lite.ops.sampling.options import Options, Report, count_columns, filter_options, flattened, random_options
+from aiter_lite.ops.sampling.edits import EDIT_NAMES, LogitBias, Penalties, checked_edits
+from aiter_lite.ops.sampling.options import Options, Report, count_columns, filter_options, random_options
 
-SAMPLE_NAMES = {"ids": "out[0]", "values": "out[1]"} | EDIT_NAMES
 _ROW_NAMES = {"values": "out"} | EDIT_NAMES
 # Made once, since each would cost a few percent of a call.
 _LOGPROB, _RAW_LOGPROB, _NO_DRAW = Report.LOGPROB.value, Report.RAW_LOGPROB.value, Options()[6:]
-_ROLES = Options._fields + Edits._fields
-_MATRICES = ("bitmask", "bias_ids", "bias_values", "counts", "prompt_mask")
 
 
 def sample(
@@ -72,9 +69,7 @@ def sample(
     filters = filter_options(temperature, top_k, top_p, min_p, order, slots)
     edits = checked_edits(bitmask, bitmask_rows, logit_bias, penalties) or ()
     given = (*filters, *random_options(seed, offset, generator, logits, filters[0]), report, *edits)
-    if logits.dim() > 2:
-        given = by_row_number(given, logits)
-    SAMPLE.run(SAMPLE_NAMES, (logits.dtype, len(edits) > 0), logits, logprobs, tokens, *given)
+    SAMPLE.run(SAMPLE_NAMES, (logits.dtype, len(edits) > 0), logits, logprobs, tokens, *by_row_number(given, logits))
     return tokens, logprobs
 
 
@@ -101,9 +96,7 @@ def sampling_probs(
         return cupy_arrays.call(sampling_probs, logits, locals())
     count_columns("logits", logits)
     edits = checked_edits(bitmask, bitmask_rows, logit_bias, penalties) or ()
-    given = (*filter_options(temperature, top_k, top_p, min_p, order, slots), *_NO_DRAW, *edits)
-    if logits.dim() > 2:
-        given = by_row_number(given, logits)
+    given = by_row_number((*filter_options(temperature, top_k, top_p, min_p, order, slots), *_NO_DRAW, *edits), logits)
     if out is None:
         out = torch.empty(*logits.shape, dtype=torch.float32, device=logits.device)
     SAMPLING_PROBS.run(_ROW_NAMES, (logits.dtype, len(edits) > 0), logits, arguments.tensor("out", out), None, *given)
@@ -128,9 +121,7 @@ def mask_logits(
     if not isinstance(logits, Tensor) and cupy_arrays.is_array(logits):
         return cupy_arrays.call(mask_logits, logits, locals())
     count_columns("logits", logits)
-    given = filter_options(temperature, top_k, top_p, min_p, order, slots)
-    if logits.dim() > 2:
-        given = by_row_number(given, logits)
+    given = by_row_number(filter_options(temperature, top_k, top_p, min_p, order, slots), logits)
     if out is None:
         out = torch.empty(*logits.shape, dtype=logits.dtype, device=logits.device)
     MASK_LOGITS.run(_ROW_NAMES, (logits.dtype,), logits, arguments.tensor("out", out), None, *given)
@@ -164,20 +155,3 @@ def top_k_sampling(
     tokens, probabilities = sample_outputs(logits, None)
     SAMPLE.run(SAMPLE_NAMES, (logits.dtype, False), logits, probabilities, tokens, *options)
     return probabilities.unsqueeze(-1), tokens.unsqueeze(-1)
-
-
-def sample_outputs(logits: Tensor, out: object) -> tuple[Tensor, Any]:
-    """New tensors for the tokens and their logprobs, or the pair that the caller gave."""
-    if out is None:
-        shape, device = logits.shape, logits.device
-        size: Any = shape[0] if len(shape) == 2 else shape[:-1]  # torch parses a number more quickly
-        tokens = torch.empty(size, dtype=torch.int64, device=device)
-        return tokens, torch.empty(size, dtype=torch.float32, device=device)
-    tokens, logprobs = arguments.parts("out", out, ("tokens", "logprobs"))
-    return arguments.tensor("out[0]", tokens), None if logprobs is None else arguments.tensor("out[1]", logprobs)
-
-
-def by_row_number(given: tuple[Any, ...], logits: Tensor) -> tuple[Any, ...]:
-    """Options and Edits, with the logits' leading dimensions flattened in each tensor that has them."""
-    leading = logits.shape[:-1]
-    return tuple([flattened(value, leading, int(_ROLES[place] in _MATRICES)) for place, value in enumerate(given)])

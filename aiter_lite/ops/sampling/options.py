@@ -79,7 +79,7 @@ def filter_options(temperature: Any, top_k: Any, top_p: Any, min_p: Any, order: 
 
 
 def random_options(
-    seed: Any, offset: Any, generator: Any, logits: Tensor, temperature: float | Tensor
+    seed: Any, offset: Any, generator: Any, logits: Tensor, temperature: float | Tensor, name: str = "logits"
 ) -> tuple[int | Tensor, int | Tensor, Tensor | None]:
     """The seed, offset and entropy. That is drawn on the device, so that each replay of a CUDA graph gets its own."""
     seed = -1 if seed is None else integer_option("seed", seed, -1, LARGEST_SEED)
@@ -88,7 +88,7 @@ def random_options(
         if not isinstance(generator, torch.Generator):
             raise TypeError(f"generator must be a torch.Generator, got {type(generator).__name__}")
         if generator.device.type != logits.device.type:
-            raise ValueError(f"generator must be on the device of logits, {logits.device}, got {generator.device}")
+            raise ValueError(f"generator must be on the device of {name}, {logits.device}, got {generator.device}")
     if isinstance(seed, Tensor):
         is_seeded = seed.dtype is torch.uint64
     else:
@@ -96,14 +96,6 @@ def random_options(
     if is_seeded or not (isinstance(temperature, Tensor) or temperature > 0):
         return seed, offset, None
     return seed, offset, torch.randint(LARGEST_INT64, (1,), generator=generator, device=logits.device)
-
-
-def flattened(value: Any, leading: tuple[int, ...], own_dims: int = 0) -> Any:
-    """Modules index an option by the row's number. So if it has these leading dimensions, they become one."""
-    if not isinstance(value, Tensor) or value.shape[: len(leading)] != leading:
-        return value
-    rest = value.shape[len(leading) :]
-    return value.flatten(0, len(leading) - 1) if len(rest) == own_dims or rest == (1,) else value
 
 
 def _is_plain_tensor(value: object) -> bool:

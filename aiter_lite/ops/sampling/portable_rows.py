@@ -74,7 +74,7 @@ class Rows:
         """In units of 2^-62. Rows that share a seed differ by their request's number."""
         args = self.args
         seed = integers(args.seed, self.slot)
-        stream = torch.zeros_like(self.request) if isinstance(args.seed, Tensor) else self.request
+        stream = torch.zeros_like(self.request) if isinstance(args.seed, Tensor) and args.seed.dim() else self.request
         if args.entropy is not None:
             stream = stream.where(seed >= 0, self.request + (self.drafts << 48))
             seed = seed.where(seed >= 0, args.entropy)

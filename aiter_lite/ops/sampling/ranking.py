@@ -5,8 +5,9 @@ from torch import Tensor
 
 from aiter_lite.core import arguments, cupy_arrays
 from aiter_lite.core.arguments import LARGEST_FLOAT32
+from aiter_lite.ops.sampling.call import flattened
 from aiter_lite.ops.sampling.declaration import TOKEN_LOGPROBS, TOPK
-from aiter_lite.ops.sampling.options import count_columns, flattened, real_option
+from aiter_lite.ops.sampling.options import count_columns, real_option
 
 _TOPK_NAMES = {"logits": "x", "values": "out[0]", "ids": "out[1]"}
 _LOGPROB_NAMES = {"ids": "out[0]", "values": "out[1]", "ranks": "out[2]"}

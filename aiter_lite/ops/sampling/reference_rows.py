@@ -77,11 +77,12 @@ class Rows:
         seed, offset = self.options.get("seed", -1), self.options.get("offset", 0)
         count = len(self.rows)
         if not isinstance(seed, Tensor):
-            seeds, streams = [seed] * count, self.requests.tolist()
+            seeds = [seed] * count
         elif seed.dtype == torch.uint64:
-            seeds, streams = [s % 2**64 for s in self._pick(seed.view(torch.int64), self.slots).tolist()], [0] * count
+            seeds = [s % 2**64 for s in self._pick(seed.view(torch.int64), self.slots).tolist()]
         else:
-            seeds, streams = self._pick(seed, self.slots).tolist(), [0] * count
+            seeds = self._pick(seed, self.slots).tolist()
+        streams = [0] * count if isinstance(seed, Tensor) and seed.dim() else self.requests.tolist()
         offsets = self._pick(offset, self.rows if own_offsets else self.requests).clamp(min=0).tolist()
         added = [0] * count if steps is None or own_offsets else steps.tolist()
         shares = [
@@ -161,7 +162,7 @@ class Rows:
 
 def uniforms(seed: int | Tensor, offset: int | Tensor, rows: int) -> Tensor:
     """Each row's number in [0, 1), in float64 on the CPU. Rows that share a seed differ by their place."""
-    seed, offset = (value.flatten().expand(rows) if isinstance(value, Tensor) else value for value in (seed, offset))
+    seed, offset = (v.flatten().expand(rows) if isinstance(v, Tensor) and v.dim() else v for v in (seed, offset))
     return Rows(torch.empty(rows, 1, device="cpu"), {"seed": seed, "offset": offset}).uniforms()
 
 

@@ -4,10 +4,10 @@ import torch
 from torch import Tensor
 
 from aiter_lite.core import arguments, cupy_arrays
+from aiter_lite.ops.sampling.call import SAMPLE_NAMES, flattened
 from aiter_lite.ops.sampling.declaration import VERIFY
 from aiter_lite.ops.sampling.edits import Edits, LogitBias, Penalties, checked_edits
-from aiter_lite.ops.sampling.functions import SAMPLE_NAMES
-from aiter_lite.ops.sampling.options import MAX_DRAFTS, count_columns, filter_options, flattened, random_options
+from aiter_lite.ops.sampling.options import MAX_DRAFTS, count_columns, filter_options, random_options
 
 _NO_EDITS = Edits()
 
