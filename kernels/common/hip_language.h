@@ -12,7 +12,18 @@
 struct Dimension {
   u32 x;
 };
-#define threadIdx (Dimension{__builtin_amdgcn_workitem_id_x()})
+
+// The compiler keeps each comparison with the thread's index for later, in scalar registers. A long kernel runs out
+// of those, unless the index looks new at each use.
+INLINE u32 thread_index() {
+  u32 index = __builtin_amdgcn_workitem_id_x();
+#if defined(LONG_KERNEL) && defined(__HIP__)
+  asm volatile("" : "+v"(index));
+  __builtin_assume(index < 1024);
+#endif
+  return index;
+}
+#define threadIdx (Dimension{thread_index()})
 #define blockIdx (Dimension{__builtin_amdgcn_workgroup_id_x()})
 #define blockDim (Dimension{__builtin_amdgcn_workgroup_size_x()})
 #define gridDim (Dimension{__builtin_amdgcn_grid_size_x() / __builtin_amdgcn_workgroup_size_x()})

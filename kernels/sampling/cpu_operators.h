@@ -87,7 +87,7 @@ class Job {
     if (!has_probs) return {p.token, p.token == draft};
     if (draft < 0 || p.is_empty()) return {p.token, false};
 
-    const FloatRow q = {draft_row.draft_probs(batch), batch.drafts.probs.step, batch.columns};
+    const FloatRow q = {draft_probs(batch, place), batch.drafts.probs.step, batch.columns};
     const float prob = row.key_at(draft) >= p.kept.cutoff ? probs_of(splat(row.value_at(draft)), p)[0] : 0;
     if (accepts(prob, draft_prob(q.value_at(draft)), options.random_bits(place, Purpose::acceptance)))
       return {draft, true};

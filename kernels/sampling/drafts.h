@@ -31,12 +31,12 @@ struct DraftRow {
   INLINE int draft(const Batch& batch, int i) const {
     return i < drafts ? batch.drafts.tokens.id(place.request, first_draft + i, batch.columns) : -1;
   }
-
-  // Where the row has a draft and the call has their distribution.
-  INLINE const char* draft_probs(const Batch& batch) const {
-    return batch.drafts.probs.at(place.request) + place.drafts * batch.drafts.prob_stride;
-  }
 };
+
+// Where the row has a draft and the call has their distribution.
+INLINE const char* draft_probs(const Batch& batch, const Place& place) {
+  return batch.drafts.probs.at(place.request) + place.drafts * batch.drafts.prob_stride;
+}
 
 // A draft's probability, with NaN and negative ones as 0.
 INLINE float draft_prob(float q) { return larger(q, 0.0f); }

@@ -6,8 +6,12 @@
 
 namespace sampling {
 
+// Read anew where it is needed, which spares the registers.
+INLINE Scale row_scale() { return {shared.summary.row_max, shared.params.inverse_temperature}; }
+
 // The first `count` keys of the sorted list, with their cumulative mass.
-INLINE SortedCdf cdf_of_list(int count, const Scale& scale) {
+INLINE SortedCdf cdf_of_list(int count) {
+  const Scale scale = row_scale();
   const int first = threadIdx.x * SLOTS_PER_THREAD;
   Array<u64, SLOTS_PER_THREAD> masses = {};
   if (first < count) {
@@ -24,7 +28,8 @@ struct WaveCdf {
   Array<Key, 2> keys;
   Array<u64, 2> cumulative;
 
-  INLINE WaveCdf(int count, const Scale& scale) {
+  INLINE explicit WaveCdf(int count) {
+    const Scale scale = row_scale();
     UNROLL for (int i = 0; i < 2; i++) {
       keys[i] = shared.list.keys[at_most(count - 1, 2 * wave::lane() + i)];
       cumulative[i] = 2 * wave::lane() + i < count ? mass_of(scale.exponent(value_in(keys[i]))) : 0;
@@ -58,7 +63,8 @@ INLINE int bin_of(float exponent) {
 
 // The mass of the tokens that reach the cutoff. shared.coarse gets their cumulative mass by bin.
 template <class Row>
-NO_INLINE u64 sum_probs(Row row, Scale scale, Key cutoff) {
+NO_INLINE u64 sum_probs(Row row, Key cutoff) {
+  const Scale scale = row_scale();
   const Histogram histogram(COARSE_COPIES);
   const int last_cell = LAST_BIN * COARSE_COPIES + wave::lane();
   Tokens<Row>{row}.for_each(true, [&](Fragment fragment) {
@@ -79,9 +85,10 @@ NO_INLINE u64 sum_probs(Row row, Scale scale, Key cutoff) {
 }
 
 // Sets shared.brackets to the coarse bins in which two masses are reached. A wave finds each end of each.
-INLINE void find_coarse_brackets(Scale scale, Key cutoff, u64 first_mass, u64 second_mass) {
+INLINE void find_coarse_brackets(Key cutoff, u64 first_mass, u64 second_mass) {
   __syncthreads();
   if (wave::index() < 4) {
+    const Scale scale = row_scale();
     const bool second = wave::index() / 2, high_end = wave::index() % 2;
     Bracket measures = {};
     const int bin = locate(shared.coarse, COARSE_COPIES, LAST_BIN, second ? second_mass : first_mass, measures);
@@ -101,15 +108,14 @@ INLINE void find_coarse_brackets(Scale scale, Key cutoff, u64 first_mass, u64 se
 // Makes the sorted list and Cdf of the tokens around `mass`, and of those around `likely` if there is room. Their
 // brackets go to shared.brackets, and their number is returned.
 template <class Row>
-NO_INLINE int list_around(Row row, Scale scale, Key cutoff, u64 mass, u64 likely) {
-  find_coarse_brackets(scale, cutoff, mass, likely);
-  Bracket bracket = shared.brackets[0];
-  if (shared.max_tokens[0] > SLOTS) bracket = narrow(Tokens<Row>{row}, Mass{scale}, bracket, mass, SLOTS);
-  const bool takes_guess = likely && shared.max_tokens[0] + shared.max_tokens[1] <= SLOTS;
-  const Bracket guess = takes_guess ? shared.brackets[1] : Bracket{NO_KEYS};
-  const int count = gather_sorted(row, bracket.range, guess.range);
+NO_INLINE int list_around(Row row, Key cutoff, u64 mass, u64 likely) {
+  find_coarse_brackets(cutoff, mass, likely);
+  Bracket bracket = shared.brackets[0], guess = {NO_KEYS};
+  if (shared.max_tokens[0] > SLOTS) bracket = narrow(Tokens<Row>{row}, Mass{row_scale()}, bracket, mass, SLOTS);
+  else if (likely && shared.max_tokens[0] + shared.max_tokens[1] <= SLOTS) guess = shared.brackets[1];
+  __syncthreads();
   if (threadIdx.x == 0) shared.brackets[0] = bracket, shared.brackets[1] = guess;
-  return cdf_of_list(count, scale).count;
+  return cdf_of_list(gather_sorted(row, bracket.range, guess.range)).count;
 }
 
 // The guess's bracket is the same as the first, or comes before it in the list.
@@ -123,20 +129,19 @@ NO_INLINE Prefix search_sorted(int count, bool in_guess, u64 mass) {
 template <class Row>
 struct RowCdf {
   Row row;
-  Scale scale;
   Key cutoff = 0;
   int listed = 0;
 
   INLINE u64 total_mass(Key from) {
     cutoff = from;
     listed = 0;
-    return sum_probs(row, scale, cutoff);
+    return sum_probs(row, cutoff);
   }
 
   // A right guess by the last call saves this one a pass over the row.
   INLINE Prefix search(u64 mass, u64 likely = 0) {
     const bool guessed = listed && shared.brackets[1].spans(mass);
-    if (!guessed) listed = list_around(row, scale, cutoff, mass, likely);
+    if (!guessed) listed = list_around(row, cutoff, mass, likely);
     return search_sorted(listed, guessed, mass);
   }
 };

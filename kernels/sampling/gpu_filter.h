@@ -35,13 +35,12 @@ template <Goal GOAL>
 INLINE Draw filter_list(int count, const Params& params) {
   const bool is_short = count <= WaveCdf::MAX_LENGTH, is_idle = wave::uniform_index();
   if (is_short && is_idle) return NO_DRAW;
-  const Scale scale(shared.summary.row_max, params.inverse_temperature);
   const Filters filters = {shared.list.keys[count - 1], shared.summary.min_p, shared.summary.row_mass};
   if (is_short) {
-    WaveCdf cdf(count, scale);
+    WaveCdf cdf(count);
     return filter_for<GOAL>(cdf, filters, params);
   }
-  SortedCdf cdf = cdf_of_list(count, scale);
+  SortedCdf cdf = cdf_of_list(count);
   return is_idle ? NO_DRAW : filter_for<GOAL>(cdf, filters, params);
 }
 
@@ -102,7 +101,7 @@ INLINE Draw filter_row(const Row& row) {
   if (k <= MAX_LIST_K) return NO_DRAW;
 
   const Filters filters = {top_k_cutoff(row, k), shared.summary.min_p, shared.summary.row_mass};
-  RowCdf<Row> cdf = {row, {shared.summary.row_max, params.inverse_temperature}};
+  RowCdf<Row> cdf = {row};
   return filter_for<GOAL>(cdf, filters, params);
 }
 

@@ -78,7 +78,7 @@ INLINE void greedy(const Batch& batch) {
   Best found = {LOWEST_INT};
   UNROLL for (int i = 0; i < MAX_WAVES; i += wave::SIZE) {
     const Best other = bests[(i + wave::lane()) & (blocks * WAVES - 1)];
-    if (other.max > found.max | (other.max == found.max & other.index < found.index)) found = other;
+    if ((other.max > found.max) | ((other.max == found.max) & (other.index < found.index))) found = other;
   }
   found = found.of_wave();
   if (wave::lane()) return;

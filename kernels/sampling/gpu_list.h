@@ -74,9 +74,8 @@ INLINE int gather(const Tokens<Row>& tokens, Key cutoff) {
   return finish_list(tokens.group);
 }
 
-// Sorts the row's keys that are in either range, at most SLOTS, into the list. Returns their number.
 template <class Row>
-NO_INLINE int gather_sorted(Row row, Range first, Range second) {
+NO_INLINE int gather_ranges(Row row, Range first, Range second) {
   const Tokens<Row> tokens = {row};
   const Range other = second.low > second.high ? first : second;
   const auto least = [](Range range) { return -(0.0f - value_in(range.low)); };  // is_above needs a zero to be -0.0
@@ -93,13 +92,19 @@ NO_INLINE int gather_sorted(Row row, Range first, Range second) {
   // Within one long tie, every value would pass `near`.
   const bool in_tie = second.low > second.high && value_key_in(first.low) == value_key_in(first.high);
   const u32 start = index_in(first.high), length = index_in(first.low) - start;
-  const auto near_in_tie = [&](float x, int index) { return x == ends[0] & index - start <= length; };
+  const auto near_in_tie = [&](float x, int index) { return (x == ends[0]) & (index - start <= length); };
   const auto wanted = [&](Key key) { return first.holds(key) | second.holds(key); };
   clear_list();
   tokens.for_each(false, [&](const Fragment& fragment) {
     append(fragment, in_tie ? places_where(fragment, near_in_tie) : near(fragment), tokens.group, wanted);
   });
-  const int count = finish_list(tokens.group);
+  return finish_list(tokens.group);
+}
+
+// Sorts the row's keys that are in either range, at most SLOTS, into the list. Returns their number.
+template <class Row>
+INLINE int gather_sorted(const Row& row, Range first, Range second) {
+  const int count = gather_ranges(row, first, second);
   sort_list(count, {min(first.low, second.low), max(first.high, second.high)});
   return count;
 }

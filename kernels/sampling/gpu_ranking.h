@@ -31,6 +31,13 @@ INLINE void for_each_rank(const Row& row, int k, int first, int end, Store store
   }
 }
 
+// An output's row, as its only one.
+INLINE Matrix row_of(Matrix output, u32 number) {
+  output.data = output.at(number);
+  keep_in_vgprs(output.data, output.step);
+  return output;
+}
+
 INLINE u32 flags_for_ranks(int k) { return 0 < k && k <= MAX_LIST_K ? Plan::CHUNK_MAXIMA : 0; }
 
 template <Dtype DTYPE>
@@ -44,13 +51,13 @@ INLINE void topk(const Batch& batch) {
   scan.await_previous_kernel(), scan.start(batch), scan.run(), scan.collect();
   if (is_first_wave()) shared.summary.row_max = Segments().max;
 
+  const Matrix ids = row_of(batch.ids, number), values = row_of(batch.values, number);
   const i64 part = cluster::index() - (number << batch.part_shift);
   for_each_rank(row, k, part * k >> batch.part_shift, (part + 1) * k >> batch.part_shift, [&](int rank, Key key) {
     const float x = value_in(key);
     const bool lost_bits = x == 0 || x < -LARGEST_FLOAT;  // a key has neither the sign of zero nor the bits of NaN
-    *reinterpret_cast<i64*>(batch.ids.at(number, rank)) = index_in(key);
-    store_bits<DTYPE>(batch.values.at(number, rank),
-                      lost_bits ? row.bits_at(index_in(key)) : encode<DTYPE>(row.ranked(x)));
+    *reinterpret_cast<i64*>(ids.at(0, rank)) = index_in(key);
+    store_bits<DTYPE>(values.at(0, rank), lost_bits ? row.bits_at(index_in(key)) : encode<DTYPE>(row.ranked(x)));
   });
 }
 
@@ -80,10 +87,11 @@ INLINE void token_logprobs(const Batch& batch) {
   }
   scan.run(), scan.collect();
 
+  const Matrix ids = row_of(batch.ids, place.output), values = row_of(batch.values, place.output);
   const auto store_logprob = [&](int column, float x, const Summary& summary) {
     const Scale scale(summary.row_max, shared.plan.inverse_temperature);
     const float logprob = logprob_of(x, scale, log_total(summary.row_mass));
-    *reinterpret_cast<float*>(batch.values.at(place.output, column)) = logprob;
+    *reinterpret_cast<float*>(values.at(0, column)) = logprob;
   };
   if (is_first_wave()) {
     const Segments segments;
@@ -98,7 +106,7 @@ INLINE void token_logprobs(const Batch& batch) {
   }
   if (n == 0) return;
   for_each_rank(row, n, 0, n, [&](int rank, Key key) {
-    batch.ids.store_id(place.output, 1 + rank, index_in(key));
+    ids.store_id(0, 1 + rank, index_in(key));
     store_logprob(1 + rank, value_in(key), shared.summary);
   });
   if (is_first_block() && threadIdx.x == THREADS - 1) store_logprob(0, shared.plan.ranked, shared.summary);

@@ -30,7 +30,7 @@ struct QuadValues {
 
   // For a finite cutoff. It is quicker than comparing keys.
   INLINE bool reaches(int i, Key cutoff) const {
-    return x[i] > value_in(cutoff) | (x[i] == value_in(cutoff) & index(i) <= index_in(cutoff));
+    return (x[i] > value_in(cutoff)) | ((x[i] == value_in(cutoff)) & (index(i) <= index_in(cutoff)));
   }
 
   // key(i), where i is no constant.

@@ -68,6 +68,7 @@ struct Sampler {
       plan.flags |= has_raw_weights(params) ? Plan::WEIGHTS : Plan::HAS_RAW_SCAN;
     if (entries.slot < 0 || !follows_valid_drafts) plan.flags = Plan::SKIPS_ROW;
     shared.plan = plan, shared.params = params;
+    if (VERIFIES) shared.place = drafts.place;
     if constexpr (EDITS) set_edits(batch, {values, drafts.place, entries});
   }
 
@@ -87,13 +88,14 @@ struct Sampler {
   INLINE void draw_random_bits() const {
     const bool has_probs = VERIFIES && batch.drafts.has_probs;
     if (wave::lane() > has_probs || (shared.plan.flags & Plan::ARGMAX && !has_probs)) return;
+    const Place& place = VERIFIES ? shared.place : drafts.place;
     const Purpose purpose = !has_probs ? Purpose::sample : wave::lane() ? Purpose::acceptance : Purpose::after_drafts;
     OptionValues values = {batch};
     UNROLL for (int option = SEED; option < PLAIN_OPTIONS; option++)
       values.bits[option] = shared.seed_options[option - SEED];
-    (wave::lane() ? shared.draft.random_bits : shared.params.random_bits) = values.random_bits(drafts.place, purpose);
+    (wave::lane() ? shared.draft.random_bits : shared.params.random_bits) = values.random_bits(place, purpose);
     if (has_probs && wave::lane() && shared.draft.token >= 0) {
-      const char* q = drafts.draft_probs(batch) + shared.draft.token * batch.drafts.probs.step;
+      const char* q = draft_probs(batch, place) + shared.draft.token * batch.drafts.probs.step;
       shared.draft.prob = draft_prob(load_float<Dtype::float32>(q));
     }
   }

@@ -159,12 +159,13 @@ NO_INLINE Bracket narrow(Tokens tokens, Measure measure, Bracket bracket, u64 ta
     const Histogram histogram(Measure::COPIES);
     u32 nearest = ~0u, farthest = 0;
     tokens.for_each(backward, [&](const Fragment& fragment) {
-      const Array<u32, Fragment::SIZE> distances = offsets.distances(fragment);
+      Array<u32, Fragment::SIZE> distances = offsets.distances(fragment);
       const auto inside = [&](int i) { return distances[i] <= offsets.length; };
       const auto cell = [&](int i) { return histogram.cell(min(distances[i] >> shift, BINS - 1)); };
       UNROLL for (int i = 0; i < fragment.SIZE; i++) {
         nearest = min(nearest, distances[i]);
         if (inside(i)) farthest = max(farthest, distances[i]);
+        keep_in_vgprs(distances[i]);
       }
       if constexpr (Measure::BY_MASS) {
         histogram.add(cell, [&](int i) -> u32 {

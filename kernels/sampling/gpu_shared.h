@@ -7,7 +7,7 @@ namespace sampling {
 constexpr int WAVES = THREADS / wave::SIZE;
 constexpr int CHUNKS_PER_THREAD = 10, MAX_CHUNKS = CHUNKS_PER_THREAD * THREADS;
 constexpr int MAX_SEGMENTS = MAX_CHUNKS / wave::SIZE;                    // each has a chunk for each lane
-constexpr int SEGMENTS_PER_LANE = ceil_div(MAX_SEGMENTS, wave::SIZE);
+constexpr int SEGMENTS_PER_LANE = (MAX_SEGMENTS + wave::SIZE - 1) / wave::SIZE;
 constexpr int SLOTS_PER_THREAD = 3, SLOTS = SLOTS_PER_THREAD * THREADS;  // of a list, or bins of a histogram
 constexpr int CELLS = 2 * SLOTS;                                         // of a histogram: bins times their copies
 constexpr int GROUPS = 128;                                              // chunk c is in group c % GROUPS
@@ -98,6 +98,7 @@ struct alignas(16) Shared {
   };
   Plan plan;
   Params params;
+  Place place;  // verify's, for which the registers have no room during the scan
   u64 seed_options[PLAIN_OPTIONS - SEED];
   Summary summary;
   struct {
@@ -123,10 +124,11 @@ INLINE bool is_first_block() { return cluster::rank() == 0; }
 // Gives every block the first one's `message`, which its first thread has written.
 template <class Message>
 INLINE void announce(Message& message, int mailbox) {
-  constexpr int WORDS = sizeof(Message) / sizeof(int);
+  constexpr int WORDS = sizeof(Message) / sizeof(int), TEAM = ceil_power_of_two(WORDS);
   int* words = reinterpret_cast<int*>(&message);
+  const int rank = threadIdx.x / TEAM + 1, word = threadIdx.x % TEAM;
   __syncthreads();
-  if (const int rank = threadIdx.x / WORDS + 1, word = threadIdx.x % WORDS; is_first_block() && rank < cluster::size())
+  if (is_first_block() && rank < cluster::size() && word < WORDS)
     cluster::send(rank, shared.mailboxes[mailbox], words + word, words[word]);
   cluster::deliver(shared.mailboxes[mailbox], is_first_block() ? 0 : WORDS);
 }

@@ -11,11 +11,12 @@ struct Forecast {
   bool has_light_tail;  // whether the other chunks leave the nucleus a good chance to end in it
 
   // Their maxima alone should weigh well below `spare`, the weight outside the nucleus.
-  INLINE Forecast(const Array<float, CHUNKS_PER_THREAD>& own_weights, float least, float spare, int round) {
+  INLINE Forecast(const Weights& weights, float least, float spare, int round) {
     constexpr float UNITS = 0x1p16f, LIGHT = 0.6f;
     float tail = 0;
     u32 count = 0;
-    UNROLL for (const float weight : own_weights.items) {
+    UNROLL for (int i = 0; i < CHUNKS_PER_THREAD; i++) {
+      const float weight = weights(value_of(shared.chunk_maxima[i * THREADS + threadIdx.x]));
       if (weight < least) tail += weight;
       else count++;
     }
@@ -54,15 +55,11 @@ INLINE int shortlist(const Row& row, const Params& params) {
   const bool may_end_early = params.top_p_of_row && wanted < u64(MAX_LIST_K * MAX_MASS);
   if (summary.is_empty() || (!may_end_early && params.min_p == 0)) return 0;
 
-  Array<float, CHUNKS_PER_THREAD> own_weights;
-  UNROLL for (int i = 0; i < CHUNKS_PER_THREAD; i++)
-    own_weights[i] = weights(value_of(shared.chunk_maxima[Chunks<Row>::own(i)]));
-
   float least = spare * FIRST_SHARE;
   NO_UNROLL for (int tried = 0; tried < TRIES; tried++, least *= STEP) {
     const bool is_complete = !may_end_early || least <= params.min_p;
     if (!is_complete) {
-      const Forecast forecast(own_weights, least, spare, tried);
+      const Forecast forecast(weights, least, spare, tried);
       // Each try takes several times as many as the last.
       if (forecast.chunks > (forecast.has_light_tail ? MAX_LIST_K : MAX_LIST_K / 2)) return 0;
       if (!forecast.has_light_tail) continue;

@@ -67,7 +67,7 @@ NO_INLINE void sort_many(int count, Range range) {
   int *starts = shared.list.sorting.starts, *sizes = starts + 1;
   u16* buckets = shared.list.sorting.buckets;
   Array<Key, SLOTS_PER_THREAD> own;
-  Array<int, SLOTS_PER_THREAD> bucket, place;
+  Array<int, SLOTS_PER_THREAD> bucket, place = {};  // left unset, it would hold registers in all the callers
 
   UNROLL for (int i = 0; i < PER_THREAD; i++) sizes[i * THREADS + threadIdx.x] = 0;
   if (threadIdx.x == 0) starts[0] = 0;

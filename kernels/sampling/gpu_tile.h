@@ -25,9 +25,10 @@ INLINE float team_maxima(const Array<float, N>& values) {
   } else {
     const bool odd = wave::lane() & DISTANCE;
     Array<float, N / 2> halved;
-    UNROLL for (int i = 0; i < N; i += 2)
-      halved[i / 2] =
-          larger(odd ? values[i + 1] : values[i], wave::shuffle_xor(odd ? values[i] : values[i + 1], DISTANCE));
+    UNROLL for (int i = 0; i < N; i += 2) {
+      const float first = values[i], second = values[i + 1];
+      halved[i / 2] = larger(odd ? second : first, wave::shuffle_xor(odd ? first : second, DISTANCE));
+    }
     return team_maxima<2 * DISTANCE>(halved);
   }
 }

@@ -36,10 +36,11 @@ struct Residual {
 
 // The whole cluster calls it. The first block gets the key of the token drawn, or `otherwise`.
 template <class Row>
-INLINE Key draw_from_residual(const Row& row, const char* draft_probs, i64 step, Key otherwise) {
+INLINE Key draw_from_residual(const Batch& batch, const Row& row, Key otherwise) {
   constexpr int SPAN = Fragment::SIZE * wave::SIZE;
   const Residual residual(shared.outcome);
-  const sampling::Row<Dtype::float32, false> probs = {draft_probs, step, row.columns};
+  const sampling::Row<Dtype::float32, false> probs = {draft_probs(batch, shared.place), batch.drafts.probs.step,
+                                                      row.columns};
   const BlockGroup group = BlockGroup::whole_cluster();
   const int length = TILE << row.shift();
   int* sums = shared.chunk_maxima;  // which no block uses any more
@@ -105,19 +106,17 @@ INLINE void verify(const Batch& batch) {
     return;
   }
   Sampler sampler = {batch, drafts};
-  const bool is_scanned = sampler.scan_row();
-  const Draw draw = is_scanned ? sampler.filter() : NO_DRAW;
+  const Draw draw = sampler.scan_row() ? sampler.filter() : NO_DRAW;
   int token = draw.kept.mass ? index_in(draw.key) : 0;
   bool accepted = token == shared.draft.token && !batch.drafts.has_probs;
 
-  if (batch.drafts.has_probs && is_scanned && shared.draft.token >= 0) {
+  if (batch.drafts.has_probs && !(shared.plan.flags & Plan::SKIPS_ROW) && shared.draft.token >= 0) {
     if (is_first_wave()) accepted = check_draft(sampler.row, draw);
     announce(shared.outcome, OUTCOME_MAIL);
     if (accepted) token = shared.draft.token;
-    if (shared.outcome.rejects)
-      token = index_in(draw_from_residual(sampler.row, drafts.draft_probs(batch), batch.drafts.probs.step, draw.key));
+    if (shared.outcome.rejects) token = index_in(draw_from_residual(batch, sampler.row, draw.key));
   }
-  if (writes) store_verdict(batch, drafts.place, token, accepted);
+  if (writes) store_verdict(batch, shared.place, token, accepted);
 }
 
 // A wave takes a request.
