@@ -110,9 +110,11 @@ INLINE void find_coarse_brackets(Key cutoff, u64 first_mass, u64 second_mass) {
 template <class Row>
 NO_INLINE int list_around(Row row, Key cutoff, u64 mass, u64 likely) {
   find_coarse_brackets(cutoff, mass, likely);
-  Bracket bracket = shared.brackets[0], guess = {NO_KEYS};
+  Bracket bracket = shared.brackets[0];
+  bool takes_guess = false;
   if (shared.max_tokens[0] > SLOTS) bracket = narrow(Tokens<Row>{row}, Mass{row_scale()}, bracket, mass, SLOTS);
-  else if (likely && shared.max_tokens[0] + shared.max_tokens[1] <= SLOTS) guess = shared.brackets[1];
+  else takes_guess = likely && shared.max_tokens[0] + shared.max_tokens[1] <= SLOTS;
+  const Bracket guess = takes_guess ? shared.brackets[1] : Bracket{NO_KEYS};
   __syncthreads();
   if (threadIdx.x == 0) shared.brackets[0] = bracket, shared.brackets[1] = guess;
   return cdf_of_list(gather_sorted(row, bracket.range, guess.range)).count;
