@@ -10,10 +10,9 @@ INLINE int size() { return __clusterSizeInBlocks(); }
 INLINE int rank() { return __clusterRelativeBlockRank(); }
 // The size is a power of two. The compiler derives %clusterid through a float, which holds only 24 bits.
 INLINE u32 index() { return blockIdx.x >> lowest_set_bit(u32(size())); }
-INLINE void sync() { asm volatile("barrier.cluster.arrive; barrier.cluster.wait;" ::: "memory"); }
 
-// A split barrier: arrive, then wait. It is much quicker than sync(), but releases only this block's writes to its
-// own shared memory.
+// A split barrier: arrive, then wait. It releases only this block's writes to its own shared memory, which is much
+// quicker than releasing all.
 INLINE void arrive_release() {
 #if __CUDACC_VER_MAJOR__ * 100 + __CUDACC_VER_MINOR__ >= 1208
   asm volatile("fence.release.sync_restrict::shared::cta.cluster; barrier.cluster.arrive.relaxed;" ::: "memory");

@@ -14,6 +14,7 @@ INLINE i64 larger(i64 a, i64 b) { return max(a, b); }
 INLINE float larger(float a, float b) { return fmaxf(a, b); }  // b if a is NaN
 INLINE float smaller(float a, float b) { return fminf(a, b); }
 INLINE i64 smaller(i64 a, i64 b) { return min(a, b); }
+INLINE float absolute(float x) { return fabsf(x); }
 INLINE float saturate(float x) { return __saturatef(x); }  // from 0 to 1, and 0 for NaN
 INLINE float multiply_add(float a, float b, float c) { return fmaf(a, b, c); }
 INLINE int lowest_set_bit(u32 bits) { return __ffs(bits) - 1; }

@@ -10,22 +10,31 @@ INLINE void send_to_first(Mailbox& mailbox, int* word, int value) {
   else send(0, mailbox, word, value);
 }
 
-// These two synchronise the cluster before and after, and leave the result in every block.
-template <int THREADS>
-INLINE void all_reduce_sum(u64* values, int count) {
+// Sums the blocks' `values` into each. A block adds up its share in `scratch`, and then fetches the others' shares:
+// writing to them would need a much slower barrier. The caller must wait() before it writes to `scratch`, or exits.
+template <int THREADS, int COUNT>
+INLINE void all_reduce_sum(u64* values, u64* scratch) {
   const int blocks = size();
   sync_own_writes();
   const int first = (wave::index() * blocks + rank()) * wave::SIZE + wave::lane();
-  NO_UNROLL for (int i = first; i < count; i += blocks * THREADS) {
+  NO_UNROLL for (int i = first; i < COUNT; i += blocks * THREADS) {
     u64 sum = 0;
     NO_UNROLL for (int start = 0; start < blocks; start += MAX_SIZE)
       UNROLL for (int j = 0; j < MAX_SIZE; j++) sum += j < blocks ? *in_block(start + j, values + i) : 0;
-    NO_UNROLL for (int block = 0; block < blocks; block++) *in_block(block, values + i) = sum;
+    scratch[i] = sum;
   }
-  sync();
+  sync_own_writes();
+  static_assert(COUNT % THREADS == 0 && THREADS >= 2 * MAX_SIZE * wave::SIZE);
+  const u64* share = in_block(wave::index() & (blocks - 1), scratch);
+  Array<u64, COUNT / THREADS> sums;
+  UNROLL for (int i = 0; i < COUNT / THREADS; i++) sums[i] = share[i * THREADS + threadIdx.x];
+  UNROLL for (int i = 0; i < COUNT / THREADS; i++) values[i * THREADS + threadIdx.x] = sums[i];
+  arrive_release();
+  __syncthreads();
 }
 
-// Joins the blocks' lists, of `*count` items each, into `joined` if it has room. Returns their total length.
+// Joins the blocks' lists, of `*count` items each, into every block's `joined` if it has room. Returns their total
+// length, and synchronises the cluster before and after.
 template <int THREADS, class T>
 INLINE int concatenate(T* own, int* count, T* joined, int room) {
   const int blocks = size(), shift = lowest_set_bit(u32(blocks)), lane = wave::lane();

@@ -9,7 +9,6 @@ constexpr int MAX_SIZE = 1;
 INLINE int size() { return 1; }
 INLINE int rank() { return 0; }
 INLINE u32 index() { return blockIdx.x; }
-INLINE void sync() { __syncthreads(); }
 INLINE void arrive_release() { __syncthreads(); }
 INLINE void arrive_relaxed() {}
 INLINE void wait() {}

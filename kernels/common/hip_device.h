@@ -17,6 +17,7 @@ INLINE float quiet(float x) { return __builtin_canonicalizef(x); }
 INLINE float larger(float a, float b) { return __builtin_fmaxf(quiet(a), quiet(b)); }
 INLINE float smaller(float a, float b) { return __builtin_fminf(quiet(a), quiet(b)); }
 INLINE i64 smaller(i64 a, i64 b) { return min(a, b); }
+INLINE float absolute(float x) { return __builtin_fabsf(x); }
 INLINE float saturate(float x) { return smaller(larger(x, 0.0f), 1.0f); }
 INLINE float multiply_add(float a, float b, float c) { return __builtin_fmaf(a, b, c); }
 INLINE int lowest_set_bit(u32 bits) { return bits ? __builtin_ctz(bits) : -1; }

@@ -61,6 +61,17 @@ INLINE int bin_of(float exponent) {
   return bits_of(multiply_add(exponent, -BINS_PER_NAT, ROUNDER)) - bits_of(ROUNDER);
 }
 
+// The lowest key in this bin or an earlier one. A search of all keys would take much longer than one near a guess.
+INLINE Key end_of_bin(const Scale& scale, int bin) {
+  constexpr int NEAR = 500;
+  const auto passes = [&](int key) { return bin_of(scale.exponent(value_of(key))) <= bin; };
+  const float half_logit = multiply_add(bin + 0.5f, reciprocal(-BINS_PER_NAT * scale.factor), scale.half_max);
+  const int lowest = value_key_in(LOWEST_FINITE_KEY), guess = key_of(without_nan(2 * half_logit));
+  const auto near = [&](int step) { return at_most(scale.row_max, larger(lowest, guess + step)); };
+  const int first = passes(near(-NEAR)) ? lowest : near(-NEAR), last = passes(near(NEAR)) ? near(NEAR) : scale.row_max;
+  return lowest_with(first_true(first, last, passes));
+}
+
 // The mass of the tokens that reach the cutoff. shared.coarse gets their cumulative mass by bin.
 template <class Row>
 NO_INLINE u64 sum_probs(Row row, Key cutoff) {
@@ -93,7 +104,7 @@ INLINE void find_coarse_brackets(Key cutoff, u64 first_mass, u64 second_mass) {
     Bracket measures = {};
     const int bin = locate(shared.coarse, COARSE_COPIES, LAST_BIN, second ? second_mass : first_mass, measures);
     const int end_bin = high_end ? bin - 1 : bin == LAST_BIN ? BINS_WITH_MASS - 1 : bin;
-    const Key end = scale.lowest_key([&](float exponent) { return bin_of(exponent) <= end_bin; });
+    const Key end = end_of_bin(scale, end_bin);
     Bracket& bracket = shared.brackets[second];
     if (wave::lane() == 0 && high_end) bracket.range.high = bin ? end - 1 : highest_with(scale.row_max);
     if (wave::lane() == 0 && !high_end) {

@@ -87,8 +87,8 @@ INLINE Draw filter_row(const Row& row) {
   if (k == 1 || params.is_unfiltered) return whole;
 
   int count = 0;
-  if (others_help) {
-    if (is_first && k > MAX_LIST_K && k == row.columns) {
+  if (k > MAX_LIST_K) {
+    if (is_first && k == row.columns) {
       __syncthreads();
       count = shortlist(row, params);
       if (threadIdx.x == 0) shared.summary.shortlisted = count;

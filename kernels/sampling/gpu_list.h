@@ -74,25 +74,37 @@ INLINE int gather(const Tokens<Row>& tokens, Key cutoff) {
   return finish_list(tokens.group);
 }
 
+// A quick test that all values of two ranges pass, and few others: it folds one range onto the other.
+// With an infinite end, every value passes.
+struct NearRanges {
+  float middle, apart, reach;
+
+  INLINE NearRanges(Range first, Range second) {
+    const auto centre = [](Range range) { return 0.5f * value_in(range.high) + 0.5f * value_in(range.low); };
+    const auto radius = [](Range range) { return 0.5f * value_in(range.high) - 0.5f * value_in(range.low); };
+    middle = 0.5f * centre(first) + 0.5f * centre(second);
+    apart = absolute(0.5f * centre(first) - 0.5f * centre(second));
+    reach = larger(radius(first), radius(second));
+    reach += 2 * (absolute(middle) + apart + reach) * 0x1p-22f + 0x1p-146f;  // for rounding, and overflow
+  }
+
+  // A bit for each place.
+  INLINE u32 operator()(const Fragment& fragment) const {
+    u32 outside = 0;
+    UNROLL for (int i = Fragment::SIZE - 1; i >= 0; i--)
+      outside = 2 * outside + is_above(absolute(absolute(fragment.x[i] - middle) - apart), reach);
+    return outside ^ (1 << Fragment::SIZE) - 1;
+  }
+};
+
 template <class Row>
 NO_INLINE int gather_ranges(Row row, Range first, Range second) {
   const Tokens<Row> tokens = {row};
-  const Range other = second.low > second.high ? first : second;
-  const auto least = [](Range range) { return -(0.0f - value_in(range.low)); };  // is_above needs a zero to be -0.0
-  const float ends[] = {least(first), value_in(first.high), least(other), value_in(other.high)};
-  const auto near = [&](const Fragment& fragment) {
-    u32 outside = 0;
-    UNROLL for (int i = Fragment::SIZE - 1; i >= 0; i--) {
-      const float x = fragment.x[i];
-      const u32 outside_first = is_above(ends[0], x) | is_above(x, ends[1]);
-      outside = 2 * outside + (outside_first & (is_above(ends[2], x) | is_above(x, ends[3])));
-    }
-    return outside ^ (1 << Fragment::SIZE) - 1;
-  };
+  const NearRanges near(first, second.low > second.high ? first : second);
   // Within one long tie, every value would pass `near`.
   const bool in_tie = second.low > second.high && value_key_in(first.low) == value_key_in(first.high);
   const u32 start = index_in(first.high), length = index_in(first.low) - start;
-  const auto near_in_tie = [&](float x, int index) { return (x == ends[0]) & (index - start <= length); };
+  const auto near_in_tie = [&](float x, int index) { return (x == value_in(first.low)) & (index - start <= length); };
   const auto wanted = [&](Key key) { return first.holds(key) | second.holds(key); };
   clear_list();
   tokens.for_each(false, [&](const Fragment& fragment) {

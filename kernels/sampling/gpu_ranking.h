@@ -9,11 +9,11 @@ namespace sampling {
 // The whole cluster calls it, once the first block has shared.summary and, for a short list, the chunk maxima.
 template <class Row, class Store>
 INLINE void for_each_rank(const Row& row, int k, int first, int end, Store store) {
-  if (k > MAX_SINGLE_BLOCK_K) announce(shared.summary, SUMMARY_MAIL);
   const auto store_list = [&](int first_rank, int count) {
     NO_UNROLL for (int i = threadIdx.x; i < count; i += THREADS) store(first_rank + i, shared.list.keys[i]);
   };
   if (k <= MAX_LIST_K) return store_list(0, select_top_k(row, k, row.lowest_key()));
+  announce(shared.summary, SUMMARY_MAIL);
   Range rest = {row.lowest_key(), highest_with(shared.summary.row_max)};
   int done = 0;
   // A later part first skips to a little before its ranks, and writes those few as the part before does.

@@ -27,19 +27,22 @@ struct Histogram {
 
   INLINE int cell(int bin) const { return bin * copies + copy; }
 
-  // The hardware merges increments of one word, so this is quicker than a branch.
-  static INLINE void increment_if(bool condition, u32& cell) { atomicAdd(condition ? &cell : &shared.dummy, 1); }
+  // Increments cell[OFFSET]. The hardware merges increments of one word, so this is quicker than a branch.
+  template <int OFFSET = 0>
+  static INLINE void increment_if(bool condition, u32* cell) {
+    atomicAdd((condition ? cell : &shared.dummy - OFFSET) + OFFSET, 1);
+  }
 
   // For each place of a Fragment. No branch comes between a quad's first additions, so that they overlap.
   template <class Cell, class Mass>
   static INLINE void add(Cell cell_of, Mass mass_of) {
     UNROLL for (int first = 0; first < Fragment::SIZE; first += QUAD) {
-      Array<int, QUAD> cells;
+      Array<u32*, QUAD> lows;
       Array<u32, QUAD> masses, before;
-      UNROLL for (int i = 0; i < QUAD; i++) cells[i] = cell_of(first + i), masses[i] = mass_of(first + i);
-      UNROLL for (int i = 0; i < QUAD; i++) before[i] = atomicAdd(&shared.cells.low[cells[i]], masses[i]);
-      UNROLL for (int i = 0; i < QUAD; i++)
-        increment_if(before[i] + masses[i] < masses[i], shared.cells.high[cells[i]]);
+      UNROLL for (int i = 0; i < QUAD; i++) lows[i] = &shared.cells.low[cell_of(first + i)];
+      UNROLL for (int i = 0; i < QUAD; i++) masses[i] = mass_of(first + i);
+      UNROLL for (int i = 0; i < QUAD; i++) before[i] = atomicAdd(lows[i], masses[i]);
+      UNROLL for (int i = 0; i < QUAD; i++) increment_if<CELLS>(before[i] + masses[i] < masses[i], lows[i]);
     }
   }
 };
@@ -73,10 +76,11 @@ NO_INLINE void sum_bins(BlockGroup group, u64* cumulative, int large_pairs) {
   if (group.blocks > 1) {
     __syncthreads();
     UNROLL for (int i = 0; i < SLOTS_PER_THREAD; i++) cumulative[first + i] = sums[i];
-    cluster::all_reduce_sum<THREADS>(cumulative, SLOTS);
+    cluster::all_reduce_sum<THREADS, SLOTS>(cumulative, reinterpret_cast<u64*>(shared.cells.low));
     UNROLL for (int i = 0; i < SLOTS_PER_THREAD; i++) sums[i] = cumulative[first + i];
   }
   cumsum(sums, SLOTS, cumulative);
+  if (group.blocks > 1) cluster::wait();
 }
 
 // What is added up: tokens, or their masses. COPIES is of each bin.
@@ -172,7 +176,7 @@ NO_INLINE Bracket narrow(Tokens tokens, Measure measure, Bracket bracket, u64 ta
           return exponential(measure.scale.exponent(fragment.x[i])) * (inside(i) ? max_mass : 0);
         });
       } else {
-        UNROLL for (int i = 0; i < fragment.SIZE; i++) histogram.increment_if(inside(i), shared.cells.low[cell(i)]);
+        UNROLL for (int i = 0; i < fragment.SIZE; i++) histogram.increment_if(inside(i), &shared.cells.low[cell(i)]);
       }
     });
     const Array<u32, 2> seen = maxima(tokens.group, ~nearest, farthest);

@@ -7,28 +7,28 @@ namespace sampling {
 
 // What the chunk maxima say of a list that ends at some weight.
 struct Forecast {
-  int chunks;           // that it would read
-  bool has_light_tail;  // whether the other chunks leave the nucleus a good chance to end in it
+  int chunks;  // that it would read
+  float tail;  // the weight of the other chunks' maxima. Below 1, the nucleus has a good chance to end in the list
 
-  // Their maxima alone should weigh well below `spare`, the weight outside the nucleus.
+  // `spare` is the weight outside the nucleus.
   INLINE Forecast(const Weights& weights, float least, float spare, int round) {
     constexpr float UNITS = 0x1p16f, LIGHT = 0.6f;
-    float tail = 0;
+    float own_tail = 0;
     u32 count = 0;
     UNROLL for (int i = 0; i < CHUNKS_PER_THREAD; i++) {
       const float weight = weights(value_of(shared.chunk_maxima[i * THREADS + threadIdx.x]));
-      if (weight < least) tail += weight;
+      if (weight < least) own_tail += weight;
       else count++;
     }
     const auto of_wave = [](uint4 part) -> uint4 {
       return {wave::team_sum<wave::SIZE>(part.x), wave::team_sum<wave::SIZE>(part.y)};
     };
     uint4* parts = shared.wave_parts[round % 2];
-    const uint4 part = of_wave({count, u32(saturate(tail * reciprocal(spare)) * UNITS)});
+    const uint4 part = of_wave({count, u32(saturate(own_tail * reciprocal(spare)) * UNITS)});
     if (wave::lane() == 0) parts[wave::index()] = part;
     __syncthreads();
     const uint4 all = of_wave(wave::lane() < WAVES ? parts[wave::lane()] : uint4{});
-    chunks = all.x, has_light_tail = all.y < LIGHT * UNITS;
+    chunks = all.x, tail = all.y * (1 / (LIGHT * UNITS));
   }
 };
 
@@ -60,9 +60,10 @@ INLINE int shortlist(const Row& row, const Params& params) {
     const bool is_complete = !may_end_early || least <= params.min_p;
     if (!is_complete) {
       const Forecast forecast(weights, least, spare, tried);
-      // Each try takes several times as many as the last.
-      if (forecast.chunks > (forecast.has_light_tail ? MAX_LIST_K : MAX_LIST_K / 2)) return 0;
-      if (!forecast.has_light_tail) continue;
+      // In a model's row, halving the tail takes at least four times the chunks.
+      if (forecast.chunks * larger(1.0f, forecast.tail * forecast.tail) > 2 * MAX_LIST_K) return 0;
+      if (forecast.tail < 1 ? forecast.chunks > MAX_LIST_K : forecast.chunks > MAX_LIST_K / 2) return 0;
+      if (forecast.tail >= 1) continue;
     }
     const float x = 2 * multiply_add(binary_logarithm(least), reciprocal(weights.factor), weights.half_max);
     const Key guess = lowest_with(at_most(scale.row_max, key_of(without_nan(x))));

@@ -124,12 +124,14 @@ INLINE int list_chunks(const Row& row, int k, int slack, Key& cutoff) {
   return chunks.list(cutoff);
 }
 
-// Gives every block the first one's chunks and cutoff. Returns the number of chunks.
+// Gives every block the first one's chunks, cutoff and maximum. Returns the number of chunks.
 INLINE int broadcast_chunks(Key& cutoff) {
   if (threadIdx.x == 0) shared.cutoff = cutoff;
   cluster::sync_own_writes();
   u64* chunks = reinterpret_cast<u64*>(shared.chunks) + threadIdx.x;
   if (cluster::rank() > 0 && threadIdx.x < SLOTS * sizeof(u16) / sizeof(u64)) *chunks = *cluster::in_block(0, chunks);
+  int& row_max = shared.summary.row_max;
+  if (cluster::rank() > 0 && threadIdx.x == THREADS - 1) row_max = *cluster::in_block(0, &row_max);
   cutoff = *cluster::in_block(0, &shared.cutoff);
   const int listed = *cluster::in_block(0, &shared.chunk_count);
   __syncthreads();
@@ -139,7 +141,7 @@ INLINE int broadcast_chunks(Key& cutoff) {
 constexpr int MAX_SINGLE_BLOCK_K = 512;  // beyond it there is enough to read to be worth cluster barriers
 
 // Sorts the best k keys that reach `cutoff` into the first block's list, and returns their number. The other blocks
-// get 0. The first block's first thread has set shared.summary, and for a larger k has announced it.
+// get 0. The first block's first thread has set shared.summary.
 template <class Row>
 INLINE int select_top_k(const Row& row, int k, Key cutoff) {
   const bool is_shared = k > MAX_SINGLE_BLOCK_K && cluster::size() > 1;

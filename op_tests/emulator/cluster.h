@@ -12,7 +12,6 @@ inline void arrive_release() { emulator_barrier(CLUSTER, true, false); }
 inline void arrive_relaxed() { arrive_release(); }
 inline void wait() { emulator_barrier(CLUSTER, false, true); }
 inline void sync_own_writes() { emulator_barrier(CLUSTER); }
-inline void sync() { emulator_barrier(CLUSTER); }
 
 template <class T>
 inline T* in_block(int rank, T* own) { return static_cast<T*>(emulator_in_block(rank, own)); }
