@@ -85,35 +85,12 @@ struct Scan {
 
   // Returns false if the plan skips the row.
   INLINE bool run() {
-    if (Row::EDITS && first_start >= row.columns) return !(shared.plan.flags & Plan::SKIPS_ROW);
-    SegmentScan segment;
-    bool raw = false, is_planned = Row::EDITS;
-    NO_UNROLL for (int start = first_start;;) {
-      const bool ends_segment = (start + TILE & length - 1) == 0 || start + TILE >= row.columns;
-      int next = start + TILE + (ends_segment ? (group.waves() - 1) * length : 0);
-      Tile tile;
-      if (Row::EDITS || start < row.columns) {
-        tile.x = reader.finish(start, !raw);
-        if (!Row::EDITS && next < row.columns) reader.start_logits(next);
-        tile.find_maxima();
-      }
-      if (!is_planned) await_plan(), is_planned = true;
-      Plan plan = shared.plan;
-      if (plan.flags & FLAGS & Plan::SKIPS_ROW) return false;
-      if (start >= row.columns) return true;
-
-      if (raw) plan = {Plan::WEIGHTS, 1};
-      plan.flags &= FLAGS;
-      segment.add(row, tile, start, plan);
-      if (ends_segment) segment.send(u32(start) / TILE >> shift, raw, plan);
-
-      const bool starts_raw = next >= row.columns && plan.flags & Plan::HAS_RAW_SCAN;
-      if (starts_raw) next = first_start, raw = true;
-      if (next >= row.columns) return true;
-      // With edits, the registers would not have held the next tile beside this one.
-      if (Row::EDITS || starts_raw) reader.start_logits(next);
-      if (Row::EDITS) reader.start_edits(raw ? row.columns : next);
-      start = next;
+    NO_UNROLL for (bool raw = false;; raw = true) {
+      pass(raw);
+      const u32 flags = shared.plan.flags & FLAGS;
+      if (raw || !(flags & Plan::HAS_RAW_SCAN)) return !(flags & Plan::SKIPS_ROW);
+      reader.start_logits(first_start);
+      if (Row::EDITS) reader.start_edits(row.columns);
     }
   }
 
@@ -125,6 +102,35 @@ struct Scan {
 
  private:
   static INLINE void await_plan() { cluster::wait(), __syncthreads(); }
+
+  // Over the wave's segments, whose first loads are under way. A raw one takes only the untouched logits' weights.
+  INLINE void pass(bool raw) {
+    if (Row::EDITS && first_start >= row.columns) return;
+    SegmentScan segment;
+    bool is_planned = Row::EDITS || raw;
+    NO_UNROLL for (int start = first_start;;) {
+      const bool ends_segment = (start + TILE & length - 1) == 0 || start + TILE >= row.columns;
+      const int next = start + TILE + (ends_segment ? (group.waves() - 1) * length : 0);
+      Tile tile = {};
+      if (Row::EDITS || start < row.columns) {
+        tile.x = reader.finish(start, !raw);
+        if (!Row::EDITS && next < row.columns) reader.start_logits(next);
+        tile.find_maxima();
+      }
+      if (!is_planned) await_plan(), is_planned = true;
+      Plan plan = shared.plan;
+      if (plan.flags & FLAGS & Plan::SKIPS_ROW || start >= row.columns) return;
+
+      if (raw) plan = {Plan::WEIGHTS, 1};
+      plan.flags &= FLAGS;
+      segment.add(row, tile, start, plan);
+      if (ends_segment) segment.send(u32(start) / TILE >> shift, raw, plan);
+      if (next >= row.columns) return;
+      // With edits, the registers would not have held the next tile beside this one.
+      if (Row::EDITS) reader.start_logits(next), reader.start_edits(raw ? row.columns : next);
+      start = next;
+    }
+  }
 };
 
 }  // namespace sampling

@@ -87,8 +87,9 @@ INLINE u32 transpose_nibbles(u32 word) {
 template <class Row>
 INLINE void prefetch_tile(const Row& row, int start) {
   constexpr int SIZE = size_of(Row::DTYPE);
-  const int index = start + wave::lane() * MIN_CHUNK;
-  if (index < row.columns && row.step == SIZE) prefetch(row.data + u32(index * SIZE));
+  // A branch by lane here would make ptxas take all that follows the scan's first loads as divergent, and slow it.
+  const int index = at_most(row.columns - 1, start + wave::lane() * MIN_CHUNK);
+  if (row.step == SIZE) prefetch(row.data + u32(index * SIZE));
 }
 
 // Reads tiles in two steps, so that one's loads are under way while the wave works on another.
