@@ -74,10 +74,10 @@ def top_k_renorm_probs(probs: Tensor, maybe_top_k_arr: Tensor | None, top_k_val:
     probs = _checked_probs(probs)
     kept = probs.where(_is_among_best(probs, _top_k(maybe_top_k_arr, top_k_val)), 0).clamp_(0, LARGEST_FLOAT32)
     best = kept.amax(-1, keepdim=True)
-    kept /= best.masked_fill(best == 0, 1)
+    kept = _divided(kept, best.masked_fill(best == 0, 1))
     # The bits of a sum of floats would depend on the batch's size.
     total = (kept * BEST_MASS).long().sum(-1, keepdim=True).float() / BEST_MASS
-    return kept.div_(total.clamp(min=1))
+    return _divided(kept, total.clamp(min=1))
 
 
 def top_p_sampling_from_probs(
@@ -175,6 +175,13 @@ def _top_p(array: Tensor | None, number: float) -> float | Tensor:
     if array is not None:
         return arguments.tensor("maybe_top_p_arr", array)
     return real_option("top_p_val", arguments.finite("top_p_val", number))
+
+
+def _divided(dividend: Tensor, divisor: Tensor) -> Tensor:
+    """Rounded correctly. Inductor's GPU kernels only approximate a quotient of float32s."""
+    if dividend.is_cuda and torch.compiler.is_compiling():
+        return (dividend.double() / divisor).float()
+    return dividend.div_(divisor)
 
 
 def _masked(values: Tensor, options: Options) -> Tensor:

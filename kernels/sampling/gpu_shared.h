@@ -11,7 +11,7 @@ constexpr int SEGMENTS_PER_LANE = (MAX_SEGMENTS + wave::SIZE - 1) / wave::SIZE;
 constexpr int SLOTS_PER_THREAD = 3, SLOTS = SLOTS_PER_THREAD * THREADS;  // of a list, or bins of a histogram
 constexpr int CELLS = 2 * SLOTS;                                         // of a histogram: bins times their copies
 constexpr int GROUPS = 128;                                              // chunk c is in group c % GROUPS
-constexpr int SPANS = 64, BUCKETS = 16 * SPANS;                          // of a sort
+constexpr int SHORT_LIST = 128, SPANS = 64, BUCKETS = 16 * SPANS;        // of a sort
 
 // A range of keys, with the count or mass of the tokens above it and in it.
 struct Bracket {

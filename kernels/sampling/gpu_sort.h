@@ -16,9 +16,8 @@ INLINE int count_above(Key key, const Key* keys, int first, int end) {
   return above;
 }
 
-// A team of lanes ranks each key.
-template <int TEAM>
 NO_INLINE void sort_few(int count) {
+  constexpr int TEAM = THREADS / SHORT_LIST;
   Key* keys = shared.list.keys;
   const int slot = threadIdx.x / TEAM, helper = threadIdx.x % TEAM;
   const Key own = keys[slot];
@@ -99,10 +98,6 @@ NO_INLINE void sort_many(int count, Range range) {
 }
 
 // The keys lie in `range`.
-INLINE void sort_list(int count, Range range) {
-  if (count <= THREADS / 4) sort_few<4>(count);
-  else if (count <= THREADS / 2) sort_few<2>(count);
-  else sort_many(count, range);
-}
+INLINE void sort_list(int count, Range range) { count <= SHORT_LIST ? sort_few(count) : sort_many(count, range); }
 
 }  // namespace sampling

@@ -194,6 +194,11 @@ def inputs_of(case, rows, device):
     return [tensors[name].to(device) for name in inspect.signature(case).parameters]
 
 
+def rolled(tensor, steps):
+    """A GPU has no `roll` for uint64."""
+    return tensor.view(I64 if tensor.dtype == torch.uint64 else tensor.dtype).roll(steps, 0).view(tensor.dtype)
+
+
 def test_every_public_operator_has_a_case():
     public = {getattr(module, name) for module in (aiter_lite, infiniops, sglang, vllm) for name in module.__all__}
     plain_torch = {aiter_lite.biased_grouped_topk_torch, aiter_lite.grouped_topk_torch, aiter_lite.pack_tokens}
@@ -243,7 +248,7 @@ def test_reduce_overhead(device, operator, monkeypatch):
     graph = compiled(call, "inductor", mode="reduce-overhead")
     for rows in (7, 33):
         for step in range(4):  # a warm-up, the capture, and replays
-            inputs = [tensor.roll(step, 0) for tensor in inputs_of(case, rows, device)]
+            inputs = [rolled(tensor, step) for tensor in inputs_of(case, rows, device)]
             loaded = forget_modules(monkeypatch)
             torch.compiler.cudagraph_mark_step_begin()
             torch.manual_seed(step)

@@ -13,7 +13,14 @@ from torch.utils.checkpoint import CheckpointPolicy, checkpoint, create_selectiv
 
 from aiter_lite import moe_sum, route, route_and_align, sample, topk
 from tracing.test_compile import EXPERTS, assert_identical, layer, routing
-from tracing.test_compile_operators import CASES, ONE_FOR_EACH_OP, each_operator, each_operator_most_slow, inputs_of
+from tracing.test_compile_operators import (
+    CASES,
+    ONE_FOR_EACH_OP,
+    each_operator,
+    each_operator_most_slow,
+    inputs_of,
+    rolled,
+)
 
 
 class Watcher(TorchDispatchMode):
@@ -45,7 +52,7 @@ def test_make_fx_computes_the_results_of_other_inputs(device, mode, pre_dispatch
 @each_operator_most_slow
 def test_make_fx_records_every_operator(device, operator):
     case = CASES[operator]
-    graph = make_fx(case)(*[tensor.roll(1, 0) for tensor in inputs_of(case, 7, device)])
+    graph = make_fx(case)(*[rolled(tensor, 1) for tensor in inputs_of(case, 7, device)])
     assert_acts_as_eager(graph, case, lambda: inputs_of(case, 7, device))
 
 
