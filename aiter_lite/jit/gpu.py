@@ -8,7 +8,7 @@ from pathlib import Path
 from aiter_lite.core.target import Target
 from aiter_lite.jit import host
 
-_LAUNCHER_FLAGS = [*host.FLAGS, "-O1"]
+_LAUNCHER_FLAGS = [*host.FLAGS, "-Os"]
 # RELRO pads each file to a page, to guard a few pointers beside a table of them that stays writable.
 _LINK_FLAGS = [*host.LINK_FLAGS, "-Wl,-z,norelro"]
 

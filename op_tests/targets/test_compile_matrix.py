@@ -25,8 +25,9 @@ from aiter_lite.ops.routing.declaration import ROUTE, RouteKey
 MATRIX = ["sm_75", "sm_80", "sm_89", "sm_90", "sm_100", "sm_120", "gfx90a", "gfx942", "gfx950", "gfx1100", "gfx1201"]
 LISTED = list(itertools.chain(*tomllib.loads((settings.CONFIGS / "targets.toml").read_text(encoding="utf-8")).values()))
 GPUS = [arch for arch in LISTED if arch.startswith(("sm_", "gfx"))]
-VOCABULARY = [
-    *({"op": op} for op in ("topk", "token_logprobs", "mask_logits", "sample", "sampling_probs", "verify")),
+FOR_MODELS = [{"op": op} for op in ("topk", "mask_logits", "sample")]
+FURTHER_SAMPLERS = [
+    *({"op": op} for op in ("token_logprobs", "sampling_probs", "verify")),
     *({"op": op, "edits": True} for op in ("sample", "sampling_probs", "verify")),
 ]
 
@@ -94,6 +95,11 @@ def overflows_in(text, source, target):
     return [use for use in uses if int(use[1])]
 
 
+def are_scalar_spills(found, target):
+    """Waves of 64 run out of scalar registers. Those spill to the lanes of a vector register, and not to memory."""
+    return all(target.wave_size == 64 and use[0] == "sgpr_spill_count" for use in found)
+
+
 def hardest_routing(row):
     """The largest shape that the row takes, with the widest keys, the most steps, and lanes that are not full."""
     experts, k = row.when.get("num_experts", [0, 4224])[1], row.when.get("k", [0, 4100])[1]
@@ -143,16 +149,29 @@ def test_the_fused_operators(target, overflows, monkeypatch):
     for shape in hardest_fusings():
         assert shape.max_rows(target)
         found = overflows(shape.spec(target).render("device"))
-        # Waves of 64 run out of scalar registers. Those spill to the lanes of a vector register, and not to memory.
-        assert all(target.wave_size == 64 and use[0] == "sgpr_spill_count" for use in found), (shape, found)
+        assert are_scalar_spills(found, target), (shape, found)
+
+
+def name_of(options):
+    return options["op"] + "-edits" * ("edits" in options)
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
-@pytest.mark.parametrize("options", VOCABULARY, ids=lambda options: options["op"] + "-edits" * ("edits" in options))
+@pytest.mark.parametrize("options", FOR_MODELS, ids=name_of)
 @each_of(MATRIX)
 def test_each_vocabulary_operator(target, options, dtype, overflows):
     assert not overflows(registry.parse(options | {"dtype": dtype}).spec(target).render("device"))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("options", FURTHER_SAMPLERS, ids=name_of)
+@each_of(MATRIX)
+def test_each_further_sampler(target, options, overflows):
+    """They read rows by the same code as those above, and float32 takes the most registers."""
+    for dtype in DTYPES if target.arch == "sm_90" else [torch.float32]:
+        found = overflows(registry.parse(options | {"dtype": dtype}).spec(target).render("device"))
+        assert not found or ("edits" in options and are_scalar_spills(found, target)), (dtype, found)
 
 
 @each_of(["sm_90", "gfx942"])
