@@ -94,7 +94,7 @@ def decode(logits):
     best = topk(logits, 3)[1]
     allowed, drafted = torch.atleast_2d(pack_tokens(best, EXPERTS)), logits.reshape(-1, 1, EXPERTS).expand(-1, 3, -1)
     tokens, _ = sample(logits, bitmask=allowed, penalties=Penalties(prompt_mask=allowed, repetition=2.0))
-    verdicts = verify(drafted, best.reshape(-1, 3)[:, :2], top_k=2, seed=1)  # two unseeded draws may swap
+    verdicts = verify(drafted, best.reshape(-1, 3)[:, :2], top_k=2)
     return token_logprobs(logits, tokens, 2), sampling_probs(logits, bitmask=allowed), verdicts
 
 

@@ -91,6 +91,8 @@ def pack_tokens(token_ids: Tensor, vocab_size: int) -> Tensor:
     # Once each id counts once, adding the bits sets them.
     is_new = ids != torch.constant_pad_nd(ids, (1, 0), -1)[..., :-1]
     bits = is_new.int() << (ids & 31).int()
+    if vocab_size <= 32:  # on a GPU, Inductor 2.11 adds stray lanes to a scatter into one element
+        return bits.sum(-1, keepdim=True, dtype=torch.int32)
     mask = bits.new_zeros((*ids.shape[:-1], (vocab_size + 31) // 32))
     return mask.scatter_add_(-1, ids.clamp(min=0) >> 5, bits)
 
