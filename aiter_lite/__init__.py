@@ -25,9 +25,10 @@ from aiter_lite.compat.aiter_sampling import (
 from aiter_lite.compat.aiter_torch import biased_grouped_topk_torch, grouped_topk_torch
 from aiter_lite.core import version
 from aiter_lite.core.errors import BuildError
+from aiter_lite.layer.router import Router
 from aiter_lite.ops.experts.functions import moe_align, moe_sum
 from aiter_lite.ops.fused.functions import gate, route_and_align
-from aiter_lite.ops.routing.functions import Router, route
+from aiter_lite.ops.routing.functions import route
 from aiter_lite.ops.sampling.edits import LogitBias, Penalties, pack_tokens
 from aiter_lite.ops.sampling.functions import mask_logits, sample, sampling_probs, top_k_sampling
 from aiter_lite.ops.sampling.ranking import token_logprobs, topk

@@ -19,8 +19,8 @@ from aiter_lite.core.key import Key
 from aiter_lite.core.models import Model
 from aiter_lite.core.names import flag
 from aiter_lite.core.target import Target, target_named, target_of
-from aiter_lite.integrations import hf_config
 from aiter_lite.jit import cache, manifest
+from aiter_lite.layer import hf_config
 
 MAX_MODULES = 4096
 

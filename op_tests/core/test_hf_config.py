@@ -8,7 +8,7 @@ from cache_support import chosen, command, refusal
 
 from aiter_lite.core import inputs, registry
 from aiter_lite.core.models import Model
-from aiter_lite.integrations import hf_config
+from aiter_lite.layer import hf_config
 
 QWEN = {"model_type": "qwen3_moe", "num_experts": 128, "num_experts_per_tok": 8, "norm_topk_prob": True}
 QWEN |= {"torch_dtype": "bfloat16"}

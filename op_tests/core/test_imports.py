@@ -16,7 +16,7 @@ LAYERS = [
     r"(core|backends)(\..*)?",
     r"harness(\..*)?",
     r"ops(\.\w+(\.(?!cases|rivals)\w+)?)?",
-    r"compat(\..*)?|distributed",
+    r"(compat|layer)(\..*)?|distributed",
     r"",  # the package itself
     r"ops\.\w+\.(cases|rivals)\w*|integrations(\..*)?|extend",
     r"cli(\..*)?|__main__",
@@ -60,7 +60,7 @@ def test_imports_run_one_way():
 
 def test_a_family_is_imported_only_by_adapters_and_by_one_that_builds_on_it():
     for module in MODULES:
-        if not re.match(r"compat|integrations|distributed|$", module):
+        if not re.match(r"compat|layer|integrations|distributed|$", module):
             own = family_of(module)
             assert {family_of(other) for other in imports_of(module)} <= {None, own, *BUILDS_ON.get(own, ())}, module
 

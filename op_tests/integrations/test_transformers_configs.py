@@ -13,8 +13,8 @@ from aiter_lite import route
 from aiter_lite.backends import native
 from aiter_lite.core import dispatch, registry
 from aiter_lite.core.target import Target
-from aiter_lite.integrations import hf_config
 from aiter_lite.integrations._router_forms import ROUTERS
+from aiter_lite.layer import hf_config
 from aiter_lite.ops.fused.declaration import GateKey
 
 transformers = pytest.importorskip("transformers")
