@@ -29,6 +29,7 @@ from aiter_lite.layer.router import Router
 from aiter_lite.ops.experts.functions import moe_align, moe_sum
 from aiter_lite.ops.fused.functions import gate, route_and_align
 from aiter_lite.ops.routing.functions import route
+from aiter_lite.ops.routing.placement import Placement
 from aiter_lite.ops.sampling.edits import LogitBias, Penalties, pack_tokens
 from aiter_lite.ops.sampling.functions import mask_logits, sample, sampling_probs, top_k_sampling
 from aiter_lite.ops.sampling.ranking import token_logprobs, topk
@@ -49,6 +50,7 @@ __all__ = [
     "BuildError",
     "LogitBias",
     "Penalties",
+    "Placement",
     "Router",
     "biased_grouped_topk",
     "biased_grouped_topk_hip",

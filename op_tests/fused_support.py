@@ -1,13 +1,15 @@
 """What the tests of `gate` and `route_and_align` share."""
 
-from unittest.mock import Mock, patch
+from unittest.mock import patch
 
 import torch
 from support import randint, randn
 
+from aiter_lite import Placement
+from aiter_lite.backends import native
 from aiter_lite.core import dispatch
+from aiter_lite.core.operator import Operator
 from aiter_lite.jit.cache import entry_name
-from aiter_lite.ops.fused.declaration import GATE, ROUTE_AND_ALIGN
 
 
 def options_of(name, experts, k, tokens, device):
@@ -28,6 +30,15 @@ def options_of(name, experts, k, tokens, device):
             "softcap": 4.0,
             "is_padding": rows % 5 == 1,
             "num_valid": torch.tensor([max(tokens - 1, 1)], device=device),
+        },
+        "placed": {  # some counts and replicas are out of range, and some replicas are shared
+            "renormalize": True,
+            "num_shared_experts": 2,
+            "shared_weight": 0.25,
+            "is_padding": rows % 5 == 1,
+            "placement": Placement(
+                randint(-1, experts + 5, experts, 3, device=device), randint(0, 5, experts, device=device), experts + 4
+            ),
         },
         "hashed": {  # with repeats in a row, and some out of range
             "score": "sqrtsoftplus",
@@ -56,20 +67,24 @@ def modules_loaded_by(call):
     return {entry_name(key.spec(target)) for key, target in keys_loaded_by(call).items() if key.variants(target)}
 
 
-def takes_one_launch(call):
-    routers = []
+def takes_its_module(call):
+    """Whether the module of each fused operator that it calls served it, and not torch's GEMM or two steps."""
+    load, served = native.load, {}
 
-    def watched(compose):
-        def composed(key, max_rows, one_launch, route, *align):
-            routers.append(Mock(wraps=route))
-            return compose(key, max_rows, one_launch, routers[-1], *align)
+    def watched(key, target):
+        module = load(key, target)
 
-        return composed
+        def run(*arguments):
+            served[key.operator] = module(*arguments)
+            return served[key.operator]
+
+        return run if key.steps() else module
 
     with (
         patch.object(dispatch, "loaded", {}),
-        patch.object(GATE, "compose", watched(GATE.compose)),
-        patch.object(ROUTE_AND_ALIGN, "compose", watched(ROUTE_AND_ALIGN.compose)),
+        patch.object(native, "load", watched),
+        patch.object(Operator, "launch", autospec=True, side_effect=Operator.launch) as launch,
     ):
         call()
-    return bool(routers) and not any(route.called for route in routers)
+    fused = {each.args[0] for each in launch.call_args_list if each.args[0].compose}
+    return bool(fused) and all(map(served.get, fused))

@@ -11,6 +11,7 @@ from aiter_lite.core.fields import Record
 from aiter_lite.core.overlap import overlaps_itself, share_memory
 
 Out = Annotated[Tensor, "written"]
+InOut = Annotated[Tensor, "written", "read"]  # an output whose values count
 Contiguous = Annotated[Tensor, "contiguous"]  # an input that is copied first if it is not
 
 
@@ -19,6 +20,7 @@ class Arg(NamedTuple):
     kind: str  # "tensor", "int", "float", "bool", "int_or_tensor" or "float_or_tensor"
     optional: bool
     written: bool
+    updated: bool  # whether it is read, and then written
 
     @property
     def absent(self) -> object:
@@ -27,8 +29,8 @@ class Arg(NamedTuple):
 
 
 class Args(Record):
-    """A subclass lists the arguments of a native call in order: `Tensor`, `Contiguous` or `Out`, any of them `| None`;
-    int, float or bool; and an int or a float `| Tensor`. The first is the input, which chooses the device.
+    """A subclass lists the arguments of a native call in order: `Tensor`, `Contiguous`, `Out` or `InOut`, any of them
+    `| None`; int, float or bool; and an int or a float `| Tensor`. The first is the input, which chooses the device.
     A call may leave out the last numbers and optional tensors.
 
     Its checks speak of each tensor by its field's name, its role, for which `arguments.reword` fills in the caller's.
@@ -45,7 +47,8 @@ class Args(Record):
             return "_or_".join(each.__name__.lower() for each in (bool, int, float, Tensor) if each in types)
 
         return tuple(
-            Arg(n, kind(f.types), type(None) in f.types, "written" in f.types) for n, f in cls.fields().items()
+            Arg(n, kind(f.types), type(None) in f.types, "written" in f.types, "read" in f.types)
+            for n, f in cls.fields().items()
         )
 
     @classmethod

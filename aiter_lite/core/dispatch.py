@@ -44,7 +44,7 @@ def load(key: Key, device: torch.device, argument: str) -> Module:
         module: Module = BACKENDS[implementation].load(key, target)
         return module
     max_rows = key.max_rows(target) if target else 0
-    return compose(key, max_rows, native.load(key, target) if target and max_rows else None, *steps)
+    return compose(key, target, max_rows, native.load(key, target) if target and max_rows else None, *steps)
 
 
 def record(key: Key, target: Target | None) -> None:

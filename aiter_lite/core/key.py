@@ -65,7 +65,7 @@ class Key(Record):
 
     def modules(self, target: Target) -> list["Key"]:
         """Those that its first call loads."""
-        return [key for key in (*self.steps(), self) if key.variants(target)]
+        return [key for step in self.steps() for key in step.modules(target)] + [self] * bool(self.variants(target))
 
     def spec(self, target: Target, rows: list[Row] | None = None) -> jit.Spec:
         operator = self.operator

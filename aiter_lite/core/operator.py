@@ -52,8 +52,8 @@ class Operator:
         aliases: other names for `--op`.
         table: its list in the capability table, if that is not its name.
         query: the type of `key.query()`, if that is not the key.
-        compose: for a fused operator, in place of `portable`. `compose(key, max_rows, module, *steps)` gives a function
-            that calls the module for up to so many rows, and else the modules of `key.steps()`.
+        compose: for a fused operator, in place of `portable`. `compose(key, target, max_rows, module, *steps)` gives a
+            function that calls the module for up to so many rows, and else the modules of `key.steps()`.
         guard: `guard(names, signature, args)` repeats those of Python's checks on which a module relies, and returns
             the signature that these tensors have. A graph may run on other shapes and dtypes than it was traced with.
         masks: whether its first output holds the input's values or -inf, and so passes their gradients on.

@@ -45,7 +45,8 @@ class Op:
         opaque = _declare_opaque(f"{name}_opaque", ", ".join(parameters), self._run)
         self._op = _declare(name, ", ".join(parameters))
         masked = 1 + len(self._defaults) if masks else None
-        _library.impl(self._op, functools.partial(_decompose, opaque, masked), "CompositeImplicitAutograd")
+        decompose = functools.partial(_decompose, opaque, masked, {arg.name for arg in args if arg.updated})
+        _library.impl(self._op, decompose, "CompositeImplicitAutograd")
 
     def call(self, names: Names, signature: tuple[Any, ...], args: tuple[Any, ...]) -> None:
         values: list[Any] = []
@@ -84,7 +85,7 @@ def _declare_opaque(name: str, parameters: str, run: Callable[..., None]) -> Any
     return op
 
 
-def _decompose(opaque: Any, masked: int | None, *given: Any) -> None:
+def _decompose(opaque: Any, masked: int | None, updated: set[str], *given: Any) -> None:
     """Has the call write to stand-ins, which are then copied to its outputs. Autograd sees only that they change.
 
     Left to write in place, Inductor loses a view's symbolic offset, and drops a later clone of a graph's input. It
@@ -97,6 +98,8 @@ def _decompose(opaque: Any, masked: int | None, *given: Any) -> None:
     for place, output in replaced.items():
         _check_not_expanded(parameters[place].name, output)
         passed[place] = output.new_empty(output.shape)
+        if parameters[place].name in updated:
+            passed[place].copy_(output)
     # The module will see only the stand-ins. An output may lie in an input, which is read before the copy.
     for first, second in itertools.combinations(replaced, 2):
         if replaced[first].untyped_storage() is replaced[second].untyped_storage():

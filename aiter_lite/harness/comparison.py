@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 Run = Mapping[str, Any]  # what `aiter-lite bench --json` prints
 
-NOT_PEERS = ("aiter_lite", "two_calls", "gemm", "torch")
+NOT_PEERS = ("aiter_lite", "two_calls", "unplaced", "gemm", "torch")
 CACHED = "* The inputs fit in the GPU's cache, so a call can beat this floor."
 _SHORT = {"num_experts": "E", "topk": "k", "hidden_size": "H", "vocab": "V", "block_size": "block", "top_p": "p"}
 

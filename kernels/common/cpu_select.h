@@ -75,6 +75,34 @@ struct Selection {
   }
 };
 
+// For a small k of 16-bit floats as they are stored. Two keys are made at once, and a winner's key gives its value back.
+template <int E, int K, Dtype DTYPE>
+struct PairSelection {
+  static constexpr int PADDED = ceil_div(E, run_length(K)) * run_length(K);
+  using Pairs = short __attribute__((vector_size(sizeof(Words))));
+  Ints keys[PADDED + 2 * WIDTH], ids[K];  // with room for the rest of a last load
+  Floats values[K];
+
+  // The words hold this column and the next.
+  INLINE void set_keys(int column, Words words) {
+    const Pairs infinite = (Pairs)(Words{} + (negative_infinity_bits(DTYPE) & 0x7fff) * 0x10001);
+    const Pairs size = (Pairs)(words & 0x7fff7fff), negative = (Pairs)words >> 15;
+    const Words both = (Words)(size > infinite ? -infinite : (size ^ negative) - negative);
+    keys[column] = (Ints)(both << 16) + (0xffff - column);
+    keys[column + 1] = (Ints)(both & 0xffff0000u) + (0xfffe - column);
+  }
+
+  INLINE void select(int) {
+    for (int spare = E; spare < PADDED; spare++) keys[spare] = Ints{} + LOWEST_INT;
+    const auto best = running_largest<E, K, Ints>([&](int column) { return keys[column]; });
+    for (int rank = 0; rank < K; rank++) {
+      const Ints key = best[rank] >> 16;
+      ids[rank] = Tagged<16>::id(best[rank]);
+      values[rank] = decode<DTYPE>((Words)(key < 0 ? 0x8000 - key : key), 0);
+    }
+  }
+};
+
 // Lane r of the result is lane r of columns[ids[r]].
 template <class Vector>
 INLINE Vector gather(const Vector* columns, Ints ids) {

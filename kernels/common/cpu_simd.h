@@ -1,5 +1,6 @@
 // Vectors as wide as the CPU level's registers, in the compilers' portable notation. <immintrin.h> is slow to compile.
 #pragma once
+#include <type_traits>
 #include <utility>
 
 #include "common/base.h"
@@ -150,6 +151,20 @@ INLINE Floats decode(Words words, int half) {
   const Ints finite = shifted < ONE_BINADE ? subnormal : shifted + REBIAS;
   const Ints magnitude = shifted >= 31 * ONE_BINADE ? shifted + 2 * REBIAS : finite;
   return (Floats)((Words)magnitude | (high & 0x80000000u));
+}
+
+// WIDTH neighbouring values, at any address.
+template <Dtype DTYPE>
+INLINE Floats load_floats(const char* address) {
+  std::conditional_t<DTYPE == Dtype::float32, Words, Shorts> stored;
+  __builtin_memcpy(&stored, address, sizeof stored);
+#ifdef __AVX2__  // GCC would widen each half, and decode() takes ten instructions for float16
+  Floats wide;
+  if constexpr (DTYPE == Dtype::float16) asm("vcvtph2ps %1, %0" : "=v"(wide) : "v"(stored));
+  if constexpr (DTYPE == Dtype::bfloat16) asm("vpmovzxwd %1, %0; vpslld $16, %0, %0" : "=v"(wide) : "v"(stored));
+  if constexpr (DTYPE != Dtype::float32) return wide;
+#endif
+  return decode<DTYPE>(widen(stored), 0);
 }
 
 // The bits of the dtype's nearest values, ties to even.

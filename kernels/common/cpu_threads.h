@@ -9,6 +9,9 @@ extern "C" __attribute__((weak, visibility("default"))) void GOMP_parallel(void 
 
 constexpr int VALUES_PER_TASK = 32768;  // some ten microseconds, enough to be worth waking a thread
 
+template <class T>
+INLINE void atomicAdd(T* cell, int value) { __atomic_fetch_add(cell, value, __ATOMIC_RELAXED); }  // as on a GPU
+
 // Calls work(worker, task) for each task below `tasks`; `worker` is below `workers` and names the calling thread.
 template <class Work>
 void parallel_for(int workers, i64 tasks, const Work& work) {

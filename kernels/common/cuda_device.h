@@ -165,15 +165,11 @@ INLINE void load_bits_if(bool condition, u32& bits, const char* address) {
 // Brings memory into L2. That cache is never stale, so this may come before the wait for the previous kernel.
 INLINE void prefetch(const char* address) { asm volatile("prefetch.global.L2 [%0];" : : "l"(address)); }
 
-// Relaxed atomic accesses to two aligned words that other blocks use meanwhile. Each word is atomic, but not the pair.
-INLINE void store_relaxed(u64 (&words)[2], u64 first, u64 second) {
-  asm volatile("st.relaxed.gpu.global.v2.u64 [%0], {%1, %2};" : : "l"(words), "l"(first), "l"(second) : "memory");
-}
-INLINE void load_relaxed(u64 (&loaded)[2], const u64 (&words)[2]) {
-  asm volatile("ld.relaxed.gpu.global.v2.u64 {%0, %1}, [%2];"
-               : "=l"(loaded[0]), "=l"(loaded[1])
-               : "l"(words)
-               : "memory");
+// The same for a run of whole, aligned vectors. Older GPUs start no kernel early, and so gain nothing.
+INLINE void prefetch_bytes(const char* address, u32 bytes) {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" : : "l"(address), "r"(bytes));
+#endif
 }
 
 #if __CUDA_ARCH__ >= 800

@@ -73,13 +73,6 @@ INLINE void load_bits_if(bool condition, u32& bits, const char* address) {
   if (condition) bits = load_bits<DTYPE>(address);
 }
 
-INLINE void store_relaxed(u64 (&words)[2], u64 first, u64 second) {
-  __atomic_store_n(words, first, __ATOMIC_RELAXED), __atomic_store_n(words + 1, second, __ATOMIC_RELAXED);
-}
-INLINE void load_relaxed(u64 (&loaded)[2], const u64 (&words)[2]) {
-  UNROLL for (int i = 0; i < 2; i++) loaded[i] = __atomic_load_n(words + i, __ATOMIC_RELAXED);
-}
-
 // Moves wave-uniform values to vector registers, where the scalar ones would not hold all that is derived from them.
 // It is volatile, so that what is derived is not hoisted out of a loop either.
 template <class... Values>
@@ -100,6 +93,7 @@ template <class... Values>
 INLINE void await_previous_kernel(Values...) {}
 INLINE void release_next_kernel_if(bool) {}
 INLINE void prefetch(const char*) {}
+INLINE void prefetch_bytes(const char*, u32) {}
 template <class T>
 INLINE void keep_in_register(T&) {}
 template <class T>

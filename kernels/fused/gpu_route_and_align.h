@@ -5,8 +5,7 @@
 // The time is that of the longest chain of instructions. So half of a block routes while the other half pads, and a
 // last cluster, which has no slice, writes the weights and ids.
 #pragma once
-#include "fused/jobs.h"
-#include "routing/gpu_team.h"
+#include "fused/gpu_partial_sums.h"
 
 namespace fused {
 
@@ -30,14 +29,14 @@ class OutputSlice {
   }
 };
 
-// A block has a power of two of threads, and a cluster two teams for each row.
-template <class Picker, class Op, int LANES, int MAX_THREADS, int MAX_ROWS>
+// A block has a power of two of threads, and a cluster two teams for each row. Behind the gate's GEMM the rows are staged.
+template <class Picker, class Op, int LANES, int MAX_THREADS, int MAX_ROWS, routing::Layout LAYOUT>
 class RouteAndAlign {
-  static constexpr int WIDTH = Op::K + Op::SHARED_IDS, EXPERTS = Op::EXPERTS + Op::SHARED_IDS;
+  static constexpr int WIDTH = Op::K + Op::SHARED_IDS, EXPERTS = MAX_ALIGNED<Op>;
   static constexpr int MAX_TEAMS = MAX_THREADS / 2 / LANES, WORDS = ceil_power_of_two(ceil_div(EXPERTS, 32));
   static constexpr int PER_LANE = ceil_div(EXPERTS, wave::SIZE), BINS = PER_LANE * wave::SIZE;
   static_assert(MAX_ROWS <= 64 && MAX_ROWS * WIDTH <= RoutedAlignment::MAX_POSITIONS && WIDTH <= LANES);
-  using Team = routing::Team<Op, LANES, MAX_THREADS / 2, routing::Layout::any>;
+  using Team = routing::Team<Op, LANES, MAX_THREADS / 2, LAYOUT>;
 
   struct Shared {
     alignas(16) u32 counts[BINS], first_blocks[BINS];
@@ -67,17 +66,33 @@ class RouteAndAlign {
   }
 
  private:
+  static constexpr bool STAGED = LAYOUT == routing::Layout::staged;
+  static INLINE StagedLogits<Op, MAX_TEAMS>& staged() {
+    __shared__ StagedLogits<Op, MAX_TEAMS> logits;
+    return logits;
+  }
+  static INLINE const char* own_staged_row() {
+    if constexpr (STAGED) return staged().rows[threadIdx.x / LANES % MAX_TEAMS];
+    else return nullptr;
+  }
+
   INLINE void route() const {
     const u32 row = cluster::rank() * teams + threadIdx.x / LANES;
     const bool routes = threadIdx.x < half && row - wave::lane() / LANES < job.rows;  // the same for a whole wave
-    Team team(job, row);
+    Team team(job, row, own_staged_row());
     team.writes_weights = blockIdx.x + cluster::size() >= gridDim.x;
+    if constexpr (STAGED) {
+      const int first_row = cluster::rank() * teams;
+      staged().fill(job, first_row, min(int(teams), int(job.rows) - first_row), team.writes_weights);
+      __syncthreads();
+    }
     const bool has_pick = threadIdx.x < half && row < job.rows && team.lane < WIDTH;
     int pick = -1;  // which is skipped
     if (routes) {
       const typename Team::Picks picks = team.template pick<Picker>();
       if (team.writes_weights) team.store(picks);
-      if (has_pick && !team.padded) pick = team.lane < Op::K ? picks.ids[0] : Op::EXPERTS - Op::K + team.lane;
+      const int shared_id = routing::first_shared_id<Op>(job) + team.lane - Op::K;
+      if (has_pick && !team.padded) pick = team.lane < Op::K ? picks.ids[0] : shared_id;
       if (out.experts.map) pick = out.experts.mapped(pick);
     } else if (threadIdx.x >= half) {
       sorted.fill(threadIdx.x - half, half, out.positions);
@@ -171,7 +186,7 @@ class RouteAndAlign {
   INLINE u32 rank(u32 position, int expert) const {
     if (__builtin_expect(count_tokens(expert, ~0ull) == shared.counts[expert], true))
       return earlier_tokens(position, expert);
-    // A hash table or the map has given some token this expert twice.
+    // A hash table, a placement or the map has given some token this expert twice.
     u32 earlier = 0;
     NO_UNROLL for (u32 other = 0; other < position; other++) earlier += shared.experts[other] == expert;
     return earlier;

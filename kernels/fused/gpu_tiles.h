@@ -1,6 +1,6 @@
-// A wave's tile of the gate's product: TILE_COLUMNS rows of the weight by TOKENS hidden rows, summed in float32.
+// A wave's tile of the gate's product: COLUMNS rows of the weight by TOKENS hidden rows, summed in float32.
 //
-// The wave is eight groups of lanes. Each group has a pair of the weight's rows, and in each step its lanes take
+// The wave is eight groups of lanes. Group g has the weight's rows g, g + 8 and so on, and in each step its lanes take
 // neighbouring runs of them.
 #pragma once
 #include "common/gpu_load.h"
@@ -12,22 +12,17 @@ INLINE void multiply_tiles(float (&sums)[2][2], const u32* a_upper, const u32* a
 
 namespace fused {
 
-constexpr int LANE_GROUPS = TILE_COLUMNS / 2, GROUP_LANES = wave::SIZE / LANE_GROUPS;
+constexpr int GROUP_LANES = wave::SIZE / LANE_GROUPS;
 INLINE int lane_group() { return wave::lane() / GROUP_LANES; }
 INLINE int lane_in_group() { return wave::lane() % GROUP_LANES; }
-
-struct alignas(8) PairOfSums {
-  float columns[2];
-};
 
 // DEPTH_RUN values, still encoded, or zeros.
 template <Dtype DTYPE>
 struct DepthRun {
-  static constexpr int PER_WORD = 4 / size_of(DTYPE), VECTORS = DEPTH_RUN / PER_WORD / 4;
+  static constexpr int SIZE = size_of(DTYPE), PER_WORD = 4 / SIZE, VECTORS = DEPTH_RUN / PER_WORD / 4;
   u32 words[VECTORS][4] = {};
 
-  INLINE void load_if(bool exists, const char* row, u32 depth) {
-    const char* start = row + depth * size_of(DTYPE);
+  INLINE void load_if(bool exists, const char* start) {
     UNROLL for (int i = 0; i < VECTORS; i++) load_vector_if<VECTORS == 1>(exists, words[i], start + 16 * i);
   }
   INLINE float operator[](int i) const {
@@ -36,58 +31,66 @@ struct DepthRun {
 };
 
 // For any dtypes, on any GPU. A lane reads its run of every token.
-template <Dtype HIDDEN, Dtype WEIGHT>
+template <Dtype HIDDEN, Dtype WEIGHT, int COLUMNS_, int TOKENS_>
 struct ScalarTile {
-  static constexpr int TOKENS = SCALAR_TILE_TOKENS, LANE_TOKENS = TOKENS;
-  static constexpr int STEPS_IN_FLIGHT = size_of(HIDDEN) + size_of(WEIGHT) > 4 ? 1 : 2;
+  static constexpr int COLUMNS = COLUMNS_, TOKENS = TOKENS_, LANE_COLUMNS = COLUMNS / LANE_GROUPS, LANE_TOKENS = TOKENS;
+  static constexpr int STEPS_IN_FLIGHT = (size_of(HIDDEN) + size_of(WEIGHT) > 4 ? 1 : 2) * ScalarTiling::TOKENS / TOKENS;
   using Hidden = DepthRun<HIDDEN>;
   using Weight = DepthRun<WEIGHT>;
-  PairOfSums sums[TOKENS] = {};
+  float sums[TOKENS][LANE_COLUMNS] = {};
 
   static INLINE int token(int i) { return i; }
 
-  INLINE void add(const Weight (&weights)[2], const Hidden (&hidden)[LANE_TOKENS], int tokens) {
+  INLINE void add(const Weight (&weights)[LANE_COLUMNS], const Hidden (&hidden)[LANE_TOKENS], int tokens) {
     UNROLL for (int t = 0; t < TOKENS; t++) {
       if (t > 0 && t >= tokens) break;
       UNROLL for (int i = 0; i < DEPTH_RUN; i++) {
-        UNROLL for (int c = 0; c < 2; c++)
-          sums[t].columns[c] = multiply_add(weights[c][i], hidden[t][i], sums[t].columns[c]);
+        UNROLL for (int c = 0; c < LANE_COLUMNS; c++) sums[t][c] = multiply_add(weights[c][i], hidden[t][i], sums[t][c]);
       }
     }
   }
 
-  INLINE void store(PairOfSums (&out)[TOKENS][LANE_GROUPS]) {
+  template <int PITCH>
+  INLINE void store(float (*out)[PITCH]) const {
     UNROLL for (int t = 0; t < TOKENS; t++) {
-      UNROLL for (float& sum : sums[t].columns) sum = wave::team_sum<GROUP_LANES>(sum);
-      if (lane_in_group() == 0) out[t][lane_group()] = sums[t];
+      UNROLL for (int c = 0; c < LANE_COLUMNS; c++) {
+        const float sum = wave::team_sum<GROUP_LANES>(sums[t][c]);
+        if (lane_in_group() == 0) out[t][c * LANE_GROUPS + lane_group()] = sum;
+      }
     }
   }
 };
 
-// For one 16-bit dtype, on tensor cores. A lane group reads two tokens. A sum may take its terms in any order, so the
-// runs are multiplied as they were loaded.
-template <Dtype DTYPE, Dtype WEIGHT>
+// For one 16-bit dtype, on tensor cores. A lane group reads every eighth token. A sum may take its terms in any order,
+// so the runs are multiplied as they were loaded.
+template <Dtype DTYPE, Dtype WEIGHT, int COLUMNS_, int TOKENS_>
 struct TensorTile {
   static_assert(DTYPE == WEIGHT && size_of(DTYPE) == 2);
-  static constexpr int TOKENS = TENSOR_TILE_TOKENS, LANE_TOKENS = TOKENS / LANE_GROUPS, STEPS_IN_FLIGHT = 4;
+  static constexpr int COLUMNS = COLUMNS_, TOKENS = TOKENS_, STEPS_IN_FLIGHT = 4;
+  static constexpr int LANE_COLUMNS = COLUMNS / LANE_GROUPS, LANE_TOKENS = TOKENS / LANE_GROUPS;
   using Hidden = DepthRun<DTYPE>;
   using Weight = Hidden;
-  float sums[LANE_TOKENS][2][2] = {};
+  float sums[ceil_div(LANE_COLUMNS, 2)][LANE_TOKENS][2][2] = {};
 
   static INLINE int token(int i) { return i * LANE_GROUPS + lane_group(); }
 
-  INLINE void add(const Weight (&weights)[2], const Hidden (&hidden)[LANE_TOKENS], int) {
+  INLINE void add(const Weight (&weights)[LANE_COLUMNS], const Hidden (&hidden)[LANE_TOKENS], int) {
     UNROLL for (int word = 0; word < 4; word += 2) {
-      UNROLL for (int i = 0; i < LANE_TOKENS; i++) {
-        multiply_tiles<DTYPE>(sums[i], *weights[0].words + word, *weights[1].words + word, *hidden[i].words + word);
+      UNROLL for (int c = 0; c < LANE_COLUMNS; c += 2) {
+        const u32 *upper = *weights[c].words + word, *lower = *weights[at_most(LANE_COLUMNS - 1, c + 1)].words + word;
+        UNROLL for (int t = 0; t < LANE_TOKENS; t++)
+          multiply_tiles<DTYPE>(sums[c / 2][t], upper, lower, *hidden[t].words + word);
       }
     }
   }
 
-  INLINE void store(PairOfSums (&out)[TOKENS][LANE_GROUPS]) const {
-    UNROLL for (int i = 0; i < LANE_TOKENS; i++) {
-      UNROLL for (int j = 0; j < 2; j++)
-        out[i * LANE_GROUPS + 2 * lane_in_group() + j][lane_group()] = {sums[i][0][j], sums[i][1][j]};
+  template <int PITCH>
+  INLINE void store(float (*out)[PITCH]) const {
+    UNROLL for (int c = 0; c < LANE_COLUMNS; c++) {
+      UNROLL for (int t = 0; t < LANE_TOKENS; t++) {
+        UNROLL for (int i = 0; i < 2; i++)
+          out[t * LANE_GROUPS + 2 * lane_in_group() + i][c * LANE_GROUPS + lane_group()] = sums[c / 2][t][c % 2][i];
+      }
     }
   }
 };

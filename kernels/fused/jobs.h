@@ -1,35 +1,58 @@
-// What the fused kernels are given: a router's batch, and the step before or after it.
+// What the fused GPU kernels are given: the gate's product, and a router's batch with the steps around it.
 #pragma once
+#include "common/divisor.h"
 #include "experts/batch.h"
+#include "fused/projection.h"
 #include "routing/batch.h"
 
 namespace fused {
 
-// The gate's product is cut into tiles of TILE_COLUMNS columns of the logits by a few tokens, and each tile's sum over
-// the hidden size into up to MAX_SLICES slices. A lane loads DEPTH_RUN values of a row at once.
-constexpr int TILE_COLUMNS = 16, MAX_SLICES = 8, DEPTH_RUN = 8;
-constexpr int SCALAR_TILE_TOKENS = 8, TENSOR_TILE_TOKENS = 16;
+template <class Op>
+constexpr int columns_of = Op::EXPERTS + Op::SHARED_LOGITS;  // the logits
 
-// A slice's sums for two columns, passed from the block that made them to the one that routes the token.
-// Each word has a float in its low half, and half of the tag (see gpu_gate.h) in its high half.
-struct alignas(16) PartialSums {
-  u64 words[2];
+// The gate's product is cut into tiles of a few columns and tokens, and each tile's sum over the hidden size into up to
+// MAX_SLICES slices. A wave loads LANE_GROUPS rows of the weight at once, and a lane DEPTH_RUN values of a row.
+constexpr int MAX_SLICES = 8, LANE_GROUPS = 8, DEPTH_RUN = 8;
+struct ScalarTiling {
+  static constexpr int FEW_TOKENS = 2, TOKENS = 8, MAX_COLUMNS = 16;
+};
+struct TensorTiling {
+  static constexpr int FEW_TOKENS = 8, TOKENS = 16, MAX_COLUMNS = 32;
 };
 
-// For `gate`. The batch's `logits` are the hidden rows.
-struct Projection : routing::Batch {
-  Rows weight;
+// About sixteen tiles, whose slices fill a large GPU. Each reads the hidden rows anew.
+template <class Tiling>
+INLINE constexpr int tile_columns(int columns) {
+  return at_most(Tiling::MAX_COLUMNS, (columns < 64 ? 1 : (columns + 64) / 128) * LANE_GROUPS);
+}
+
+// The partial sums are [tokens][MAX_SLICES][columns, padded to whole vectors].
+template <int COLUMNS>
+INLINE constexpr u32 partial_index(u32 token, u32 slice, u32 column) {
+  return (token * MAX_SLICES + slice) * (ceil_div(COLUMNS, 4) * 4) + column;
+}
+
+struct SlicedProjection : Projection {
+  float* partial_sums;
+  Divisor slices;
+  u32 slice_depth;
+  bool release_early;
+};
+
+// Behind the gate's GEMM, a router adds up these in place of reading `logits`.
+struct SummedBatch : routing::Batch {
+  const float* partial_sums;
   char* logits_out;  // contiguous; null if not wanted
-  const char* linear_bias;
-  i64 linear_bias_step;
-  Dtype linear_bias_dtype;
-  PartialSums* partials;  // [rows][slices][pairs of columns]
-  u64 tag;
-  u32 depth, slices, slice_depth;  // `depth` is the hidden size
+  u32 slices;
 };
 
-// For `route_and_align`.
-struct RoutedAlignment : routing::Batch {
+// How many experts `route_and_align` has room for. A placement's number is only known at run time.
+template <class Op>
+constexpr int MAX_ALIGNED = Op::PLACED ? at_most(1024, Op::EXPERTS * 3 / 2 + 32 + Op::SHARED_IDS)
+                                       : Op::EXPERTS + Op::SHARED_IDS;
+
+// For `route_and_align`, also behind the gate's GEMM.
+struct RoutedAlignment : SummedBatch {
   bool one_block_per_expert;  // no token has an expert twice, and no expert needs a second block
   experts::Alignment alignment;
   u32 sorted_per_cta, blocks_per_cta;  // how much of those two outputs each thread block writes

@@ -41,6 +41,15 @@ struct HashTable {
   }
 };
 
+// The physical experts that hold each expert. `load` and `record` may be null.
+struct Placement {
+  Rows replicas, counts, load;
+  const char* record;
+  i64 replica_step;  // from one replica to the next
+  u32 max_replicas, num_physical;
+  bool wide_replicas, wide_counts, wide_load;
+};
+
 struct Batch {
   Rows logits, weights, ids, sources, padding;  // `sources` is token_expert_indices
   char *bias, *num_valid;
@@ -57,6 +66,7 @@ struct Batch {
   float cap, inverse_cap;
   float shared_weight;  // of shared experts that have no logits
   HashTable hash;
+  Placement placement;
 
   INLINE i64 token(u32 row) const { return first_token + row * token_step; }
 

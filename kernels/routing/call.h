@@ -15,6 +15,7 @@ class Call {
   const Tensor &weights = args.weights, &ids = args.ids, &sources = args.sources, &padding = args.padding;
   const Tensor &bias = args.bias, &num_valid = args.num_valid;
   const Tensor &hash_table = args.hash_table, &token_ids = args.token_ids;
+  const Tensor &replicas = args.replicas, &counts = args.counts, &load = args.load, &record = args.record;
   const LeadingDims leading{logits};
   const i64 tokens = leading.rows;
 
@@ -28,14 +29,15 @@ class Call {
     // Python chose this module by these properties; getting them wrong would be a wild read.
     if (logits.view->device.device_type != device_type || !logits.holds(dtype) ||
         logits.size(logits.dims() - 1) != columns || Op::HASHED != (hash_table && token_ids) ||
-        Op::COUNTED != bool(num_valid) || bool(bias) != (Op::BIAS != Dtype::none) || (bias && !bias.holds(Op::BIAS)))
+        Op::PLACED != (replicas && counts) || Op::COUNTED != bool(num_valid) ||
+        bool(bias) != (Op::BIAS != Dtype::none) || (bias && !bias.holds(Op::BIAS)))
       return fail("RuntimeError", "this module was built for other logits, another bias or another kind of routing");
     return logits.check_memory(logits) &&
            weights.check_dtype(weights.holds(Dtype::float32), "torch.float32") &&
            check_output(weights, Op::K + Op::SHARED) && ids.check_id_dtype() &&
            check_output(ids, Op::K + Op::SHARED_IDS) && (!sources || check_sources()) &&
            (!padding || check_padding()) && (!bias || check_bias()) && (!num_valid || check_num_valid()) &&
-           (!Op::HASHED || check_hashing());
+           (!Op::HASHED || check_hashing()) && (!Op::PLACED || check_placement());
   }
 
   template <class Run>
@@ -55,11 +57,15 @@ class Call {
   bool check_apart_from_all(const Tensor& output) const {
     for (auto* other : {&logits, &weights, &ids, &sources, &padding, &bias, &num_valid, &hash_table, &token_ids})
       if (!output.check_apart_from(*other)) return false;
+    if constexpr (Op::PLACED) {
+      for (auto* other : {&replicas, &counts, &load, &record})
+        if (!output.check_apart_from(*other)) return false;
+    }
     return true;
   }
 
   bool check_outputs_apart_from(const Tensor& input) const {
-    return weights.check_apart_from(input) && ids.check_apart_from(input);
+    return weights.check_apart_from(input) && ids.check_apart_from(input) && load.check_apart_from(input);
   }
 
  private:
@@ -87,8 +93,7 @@ class Call {
   bool check_num_valid() const {
     return num_valid.check_dtype(num_valid.holds(kDLInt, 32) || num_valid.holds(kDLInt, 64),
                                  "torch.int32 or torch.int64") &&
-           (num_valid.elements() == 1 || num_valid.refuse("ValueError", "shape", "have one element")) &&
-           num_valid.check_memory(logits);
+           check_single(num_valid);
   }
 
   bool check_hashing() const {
@@ -97,6 +102,31 @@ class Call {
             hash_table.refuse("ValueError", "shape", "have shape [V, %d], a row of k experts for each token", Op::K)) &&
            (hash_table.size(0) <= 1ll << 31 || hash_table.refuse("ValueError", "shape", "have at most 2^31 rows")) &&
            token_ids.check_id_dtype() && leading.check_one_per_row(token_ids, "token");
+  }
+
+  bool check_placement() const {
+    constexpr int E = Op::EXPERTS;
+    const bool is_table = replicas.dims() == 2 && replicas.size(0) == E && u64(replicas.size(1) - 1) < 65536;
+    return replicas.check_id_dtype() && replicas.check_memory(logits) &&
+           (is_table || replicas.refuse("ValueError", "shape", "have shape [%d, R], with R from 1 to 65536", E)) &&
+           check_integers(counts, E, "count for each expert") && (!load || check_load());
+  }
+
+  bool check_load() const {
+    return check_integers(load, args.num_physical, "count for each physical expert") && check_apart_from_all(load) &&
+           (!load.overlaps_itself() || load.refuse("ValueError", "strides", "have elements that do not overlap")) &&
+           (!record || (record.check_dtype(record.holds(kDLBool, 8), "torch.bool") && check_single(record)));
+  }
+
+  bool check_integers(const Tensor& tensor, i64 length, const char* each) const {
+    return tensor.check_id_dtype() && tensor.check_memory(logits) &&
+           ((tensor.dims() == 1 && tensor.size(0) == length) ||
+            tensor.refuse("ValueError", "shape", "have shape [%lld], a %s", length, each));
+  }
+
+  bool check_single(const Tensor& tensor) const {
+    return (tensor.elements() == 1 || tensor.refuse("ValueError", "shape", "have one element")) &&
+           tensor.check_memory(logits);
   }
 
   Batch make_batch(const RowRange<OPERANDS>& range) const {
@@ -123,6 +153,12 @@ class Call {
     if constexpr (Op::HASHED) {
       batch.hash = {range.operands[TOKEN_IDS], {hash_table.data(), hash_table.byte_stride(0)}, hash_table.step(),
                     u32(hash_table.size(0)), token_ids.is_wide(), hash_table.is_wide()};
+    }
+    if constexpr (Op::PLACED) {
+      const auto rows = [](const Tensor& tensor) { return Rows{tensor.data(), tensor ? tensor.byte_stride(0) : 0}; };
+      batch.placement = {rows(replicas), rows(counts), rows(load), record.data(), replicas.step(),
+                         u32(replicas.size(1)), u32(args.num_physical), replicas.is_wide(), counts.is_wide(),
+                         load.is_wide()};
     }
     return batch;
   }

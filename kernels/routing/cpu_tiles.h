@@ -3,9 +3,12 @@
 #pragma once
 #include <stdlib.h>
 
+#include <type_traits>
+
 #include "common/cpu_select.h"
 #include "common/cpu_threads.h"
 #include "routing/call.h"
+#include "routing/placement.h"
 #include "routing/scores.h"
 
 namespace routing {
@@ -16,9 +19,11 @@ struct Tile {
   static constexpr int E = Op::EXPERTS, K = Op::K, COLUMNS = E + Op::SHARED_LOGITS;
   static constexpr int GROUPS = Op::GROUPS, TOP_GROUPS = Op::TOP_GROUPS, GROUP_SIZE = E / GROUPS;
   static constexpr int SIZE = size_of(Op::LOGITS), PER_WORD = 4 / SIZE, SQUARE_COLUMNS = WIDTH * PER_WORD;
+  static constexpr bool PAIRED = Scorer::SHORT_KEYS && BY_NETWORK && GROUPS == 1 && !Op::HASHED;
+  static constexpr bool NEEDS_LOGITS = !PAIRED || Scorer::NEEDS_TOTAL || Op::SHARED_LOGITS;
 
   Floats logits[ceil_div(COLUMNS, SQUARE_COLUMNS) * SQUARE_COLUMNS], scores[K];
-  Selection<E, K, Scorer::SHORT_KEYS, BY_NETWORK> experts;
+  std::conditional_t<PAIRED, PairSelection<E, K, Op::LOGITS>, Selection<E, K, Scorer::SHORT_KEYS, BY_NETWORK>> experts;
   Selection<GROUPS, TOP_GROUPS, false, TOP_GROUPS <= 16> groups;
 
   INLINE void route(const Batch& batch, const float* bias, u32 first, int rows) {
@@ -36,17 +41,17 @@ struct Tile {
     if constexpr (Op::HASHED) {
       look_up(batch.hash, first, rows);
     } else {
-      for (int expert = 0; expert < E; expert++)
+      for (int expert = 0; expert < E && !PAIRED; expert++)
         experts.keys[expert] = scorer.key(logits[expert], splat(Scorer::RANKS_SCORES ? bias[expert] : 0));
       if constexpr (GROUPS > 1) drop_groups(rows);
       experts.select(rows);
     }
 
-    if constexpr (Scorer::SOFTMAX && MAX_IS_PICKED) prepare_softmax(gather(logits, experts.ids[0]));
+    if constexpr (Scorer::SOFTMAX && MAX_IS_PICKED) prepare_softmax(picked_logits(0));
     for (int rank = 0; rank < K; rank++) {
       const Ints ids = experts.ids[rank];
       if constexpr (Op::HASHED) scores[rank] = ids < 0 ? Floats{} : scorer.score(gather(logits, larger(ids, Ints{})));
-      else scores[rank] = scorer.score(gather(logits, ids));
+      else scores[rank] = scorer.score(picked_logits(rank));
     }
     const Floats total = Op::RENORMALIZE ? sum<K>([&](int rank) { return scores[rank]; }) : Floats{};
     for (int rank = 0; rank < K; rank++) scores[rank] = scorer.weight(scores[rank], total);
@@ -55,6 +60,11 @@ struct Tile {
   }
 
  private:
+  INLINE Floats picked_logits(int rank) const {
+    if constexpr (PAIRED) return experts.values[rank];
+    else return gather(logits, experts.ids[rank]);
+  }
+
   INLINE Floats row_maxima() const {
     Floats row_max = splat(-LARGEST_FLOAT);
     for (int expert = 0; expert < E; expert++) row_max = larger(logits[expert], row_max);
@@ -101,6 +111,8 @@ struct Tile {
   // Lanes past the last row repeat it.
   INLINE void load(const Scorer& scorer, const float* bias, u32 first, int rows) {
     constexpr bool SECOND_PASS = Op::CAPPED || Op::BIAS_ON_LOGITS;  // then Scorer::logit is too long to unroll
+    constexpr int LOADED_PAIRS = at_most(ceil_div(E, 2), WIDTH);
+    constexpr int LOADED_LOGITS = NEEDS_LOGITS ? at_most(COLUMNS, SQUARE_COLUMNS) : 0;
     const Batch& batch = scorer.batch;
     const i64 step = batch.logit_step;
     for (int start = 0; start < COLUMNS; start += SQUARE_COLUMNS) {
@@ -120,7 +132,11 @@ struct Tile {
         UNROLL for (int row = 0; row < WIDTH; row++) __builtin_memcpy(&square[row], staged[row], sizeof(Words));
       }
       transpose(square);
-      UNROLL for (int i = 0; i < at_most(COLUMNS, SQUARE_COLUMNS); i++) {
+      if constexpr (PAIRED) {
+        UNROLL for (int i = 0; i < LOADED_PAIRS; i++)
+          if (!Op::SHARED_LOGITS || start < E) experts.set_keys(start + 2 * i, square[i]);
+      }
+      UNROLL for (int i = 0; i < LOADED_LOGITS; i++) {
         const Floats stored = decode<Op::LOGITS>(square[i / PER_WORD], i % PER_WORD);
         logits[start + i] = SECOND_PASS ? stored : scorer.logit(stored, Floats{});
       }
@@ -129,14 +145,40 @@ struct Tile {
       logits[column] = scorer.logit(logits[column], splat(Op::BIAS_ON_LOGITS && column < E ? bias[column] : 0));
   }
 
+  template <class Vector, int RUNS>
+  static INLINE void transpose_ranks(const Vector* ranks, Words (&rows)[WIDTH][RUNS]) {
+    for (int run = 0; run < RUNS; run++) {
+      Array<Words, WIDTH> square;
+      UNROLL for (int i = 0; i < WIDTH; i++) square[i] = (Words)ranks[at_most(K - 1, run * WIDTH + i)];
+      transpose(square);
+      UNROLL for (int row = 0; row < WIDTH; row++) rows[row][run] = square[row];
+    }
+  }
+
   INLINE void store(const Batch& batch, u32 first, int rows) const {
+    // Whole rows are much quicker to store than single values.
+    constexpr bool BY_ROWS = !Op::PLACED && 2 < K && K <= 64;
+    Words weight_rows[WIDTH][BY_ROWS ? ceil_div(K, WIDTH) : 1], id_rows[WIDTH][BY_ROWS ? ceil_div(K, WIDTH) : 1];
+    if constexpr (BY_ROWS) transpose_ranks(scores, weight_rows), transpose_ranks(experts.ids, id_rows);
+
     for (int row = 0; row < rows; row++) {
       const Destination out = batch.destination(first + row);
       const bool padded = batch.is_padding<Op>(first + row);
-      for (int rank = 0; rank < K; rank++) out.store(rank, experts.ids[rank][row], scores[rank][row], padded);
+      if (BY_ROWS && !padded) {
+        __builtin_memcpy(out.weights, weight_rows[row], K * 4);
+        if (!out.wide_ids) __builtin_memcpy(out.ids, id_rows[row], K * 4);
+        else for (int rank = 0; rank < K; rank++) reinterpret_cast<i64*>(out.ids)[rank] = experts.ids[rank][row];
+        if (out.has_sources) for (int rank = 0; rank < K; rank++) out.sources[rank] = out.source + rank * out.tokens;
+      } else {
+        for (int rank = 0; rank < K; rank++) {
+          const int id = place<Op>(batch, first + row, experts.ids[rank][row]);
+          out.store(rank, id, scores[rank][row], padded);
+          if (records_load<Op>(batch) && !padded) add_to_load(batch.placement, id);
+        }
+      }
       for (int shared = 0; shared < Op::SHARED; shared++) {
         const float weight = Op::SHARED_LOGITS ? logits[E + shared][row] : batch.shared_weight;
-        out.store_shared<Op>(K + shared, E + shared, weight, padded);
+        out.store_shared<Op>(K + shared, first_shared_id<Op>(batch) + shared, weight, padded);
       }
     }
   }

@@ -148,7 +148,9 @@ INLINE void route_general(const Batch& batch) {
   const auto take = [&](int rank, int id) {
     const float score = row.score_of(id);
     own_sum += score;
-    out.store(rank, id, score, padded);
+    const int placed = place<Op>(batch, blockIdx.x, id);
+    out.store(rank, placed, score, padded);
+    if (records_load<Op>(batch) && !padded) add_to_load(batch.placement, placed);
   };
   if constexpr (Op::HASHED) {
     for (int rank = thread; rank < K; rank += THREADS) take(rank, batch.hash.expert(blockIdx.x, rank, E));

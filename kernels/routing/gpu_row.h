@@ -1,6 +1,7 @@
 // One row, read from memory an expert at a time. Every GPU router does so for its picks.
 #pragma once
 #include "common/gpu_load.h"
+#include "routing/placement.h"
 #include "routing/scores.h"
 
 namespace routing {
@@ -28,10 +29,10 @@ struct Row : Scorer<Op> {
   // `out` starts at rank `thread`, and `threads` of them share the work.
   INLINE void store_shared_experts(const Destination& out, int thread, int threads, bool padded) const {
     for (int first = 0; first + thread < Op::SHARED; first += threads) {
-      const int column = Op::EXPERTS + first + thread;
+      const int shared = first + thread, column = Op::EXPERTS + shared;
       float weight = batch.shared_weight;
       if constexpr (Op::SHARED_LOGITS > 0) weight = this->shared_weight(this->logit(stored(column), 0.0f));
-      out.store_shared<Op>(Op::K + first, column, weight, padded);
+      out.store_shared<Op>(Op::K + first, first_shared_id<Op>(batch) + shared, weight, padded);
     }
   }
 };

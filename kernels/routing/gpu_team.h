@@ -37,8 +37,9 @@ INLINE float tree_sum(const Array<float, N>& values) {
 }
 
 // A kernel for `packed` batches alone starts its loads sooner. A `staged` row is one that the block itself puts in
-// shared memory, after making the team and before it picks.
-enum class Layout { packed, any, staged };
+// shared memory, after making the team and before it picks. A `spread` row lies in the whole block's threads, and the
+// team only stores its results.
+enum class Layout { packed, any, staged, spread };
 
 // A lane's part of a row's winners, and the sum of all their scores.
 template <int SLOTS>
@@ -73,12 +74,13 @@ class Team {
   // Teams past the last row repeat it and store nothing, which keeps their wave converged.
   INLINE Team(const Batch& batch, u32 number, const char* staged = nullptr)
       : batch(batch), index(min(number, batch.rows - 1)),
-        row(batch, STAGED ? staged : batch.logits[index], LAYOUT != Layout::any, LAYOUT == Layout::packed),
+        row(batch, STAGED ? staged : batch.logits[index], STAGED || LAYOUT == Layout::packed, LAYOUT == Layout::packed),
         is_spare(number != index) {
     if constexpr (LANES == wave::SIZE) {
       keep_in_register(out.weights), keep_in_register(out.ids), keep_in_register(out.sources);
       keep_in_register(is_spare);
     }
+    if (Op::PLACED && number == 0 && threadIdx.x < LANES) prefetch_placement();
     const u64 lookup = Op::HASHED ? u64(batch.hash.token_ids[index]) | batch.hash.vocabulary : 0;
     await_previous_kernel(STAGED ? nullptr : own_logits, own_biases, batch.padding[index], out.weights, out.ids,
                           out.sources, out.source, batch.release_early, lookup);
@@ -86,6 +88,7 @@ class Team {
     if constexpr (READS_ROW && !STAGED) load_logits();
     if constexpr (READS_ROW && Scorer::HAS_BIAS) biases.load(own_biases, row.bias_step, lane, is_packed());
     padded = batch.is_padding<Op>(index);
+    records = records_load<Op>(batch);
   }
 
   template <class Picker>
@@ -99,7 +102,12 @@ class Team {
       UNROLL for (int i = 0; i < PER_LANE; i++) total.add(row.term(logit(i)));
       row.set_total(total.team_total<LANES>());
     }
-    return Picker::pick(*this);
+    return placed(Picker::pick(*this));
+  }
+
+  INLINE Picks placed(Picks picks) const {
+    UNROLL for (int slot = 0; slot < SLOTS; slot++) picks.ids[slot] = place<Op>(batch, index, picks.ids[slot]);
+    return picks;
   }
 
   INLINE void load_logits() { logits.template load<!STAGED>(own_logits, row.logit_step, lane, STAGED || is_packed()); }
@@ -117,18 +125,27 @@ class Team {
   INLINE void store(const Picks& picks) const {
     if (is_spare) return;
     UNROLL for (int slot = 0; slot < SLOTS; slot++) {
-      if (slot * LANES + lane < Op::K)
-        out.store(slot * LANES, picks.ids[slot], row.weight(picks.scores[slot], picks.sum), padded);
+      if (slot * LANES + lane >= Op::K) continue;
+      if (Op::PLACED && records && !padded) add_to_load(batch.placement, picks.ids[slot]);
+      out.store(slot * LANES, picks.ids[slot], row.weight(picks.scores[slot], picks.sum), padded);
     }
     row.store_shared_experts(out, lane, LANES, padded);
   }
 
  private:
-  static constexpr bool STAGED = LAYOUT == Layout::staged, READS_ROW = !Op::HASHED || Scorer::NEEDS_TOTAL;
+  static constexpr bool STAGED = LAYOUT == Layout::staged;
+  static constexpr bool READS_ROW = LAYOUT != Layout::spread && (!Op::HASHED || Scorer::NEEDS_TOTAL);
   const char* own_logits = row.values + LaneMap::lane_part(lane) * row.logit_step;
   const char* own_biases = Scorer::HAS_BIAS ? batch.bias + LaneMap::lane_part(lane) * row.bias_step : nullptr;
   Destination out = batch.destination(index, lane);
   int is_spare;
+  bool records;
+
+  // Between two calls of a layer, the experts' weights push its tables out of the cache.
+  INLINE void prefetch_placement() const {
+    NO_UNROLL for (u32 expert = lane; expert < Op::EXPERTS; expert += LANES)
+      prefetch(batch.placement.counts[expert]), prefetch(batch.placement.replicas[expert]);
+  }
 
   INLINE bool is_packed() const { return LAYOUT == Layout::packed || batch.packed; }
 };

@@ -1,4 +1,4 @@
-"""What `gate` and `route_and_align` refuse, in one launch and in two steps alike, before anything is written."""
+"""What `gate` and `route_and_align` refuse, in their own modules and in two steps alike, before anything is written."""
 
 import itertools
 
@@ -36,14 +36,15 @@ GATE_FAULTS = [
     (lambda _: {"logits_dtype": torch.float64}, ValueError, "logits_dtype must be torch.float32"),
     (lambda _: {"return_logits": "yes"}, TypeError, "return_logits must be True or False"),
 ]
+MAP_ALONE = (lambda on: {"expert_map": torch.arange(8, device=on)}, ValueError, "block_size must be passed with")
 ALIGN_FAULTS = [
     (lambda _: {"block_size": 0}, ValueError, "block_size must be from 1"),
     (lambda _: {"block_size": 2**30}, ValueError, "must fit 2147483647 places"),
-    (lambda _: {"block_size": 8}, ValueError, "out[2] must have shape"),
+    (lambda _: {"block_size": 8}, ValueError, "out[2] must have from"),
     (lambda _: {"expert_map": range(8)}, TypeError, "expert_map must be a torch.Tensor"),
     (lambda on: {"expert_map": torch.arange(7, device=on)}, ValueError, "expert_map must have shape [8]"),
     (lambda on: {"expert_map": randn(8, device=on)}, TypeError, "expert_map must have dtype torch.int32"),
-    (lambda _: {"expert_map": torch.arange(8, device="meta")}, ValueError, "must be on the device of logits"),
+    (lambda _: {"expert_map": torch.arange(8, device="meta")}, ValueError, "expert_map must be on the device of"),
 ]
 
 
@@ -58,6 +59,10 @@ def gate_call(tokens, device):
     return {"hidden": hidden, "weight": weight, "k": 2, "renormalize": True, "out": outputs(tokens, device)[:2]}
 
 
+def gate_and_align_call(tokens, device):
+    return gate_call(tokens, device) | {"block_size": 4, "out": outputs(tokens, device)}
+
+
 def align_call(tokens, device):
     logits = randn(tokens, 8, dtype=BF16, device=device)
     return {"logits": logits, "k": 2, "block_size": 4, "renormalize": True, "out": outputs(tokens, device)}
@@ -65,8 +70,12 @@ def align_call(tokens, device):
 
 @pytest.mark.parametrize(
     ("operator", "make_call", "faults"),
-    [(gate, gate_call, ROUTING_FAULTS + GATE_FAULTS), (route_and_align, align_call, ROUTING_FAULTS + ALIGN_FAULTS)],
-    ids=["gate", "route_and_align"],
+    [
+        (gate, gate_call, [*ROUTING_FAULTS, *GATE_FAULTS, MAP_ALONE]),
+        (route_and_align, align_call, ROUTING_FAULTS + ALIGN_FAULTS),
+        (gate, gate_and_align_call, ROUTING_FAULTS + GATE_FAULTS + ALIGN_FAULTS),
+    ],
+    ids=["gate", "route_and_align", "gate_and_align"],
 )
 def test_a_bad_argument(device, tokens, operator, make_call, faults):
     call = make_call(tokens, device)
@@ -121,6 +130,7 @@ def test_an_output_in_the_memory_of_an_input(device, tokens, borrow):
     aligning["is_padding"] = torch.zeros(tokens, dtype=torch.bool, device=device)
     for operator, call, names in [
         (gate, gating, ["hidden", "weight", "linear_bias"]),
+        (gate, gating | {"block_size": 4, "out": outputs(tokens, device)}, ["hidden", "weight", "linear_bias"]),
         (route_and_align, aligning, ["logits", "expert_map", "is_padding"]),
     ]:
         for name, (place, output) in itertools.product(names, enumerate(call["out"])):

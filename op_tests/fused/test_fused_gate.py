@@ -1,19 +1,16 @@
 """`gate`: its logits against a float64 product, and its picks against `route` on those logits."""
 
 import functools
-from functools import partial
 
 import pytest
 import torch
-from fused_support import modules_loaded_by, options_of, takes_one_launch, thresholds
+from fused_support import modules_loaded_by, options_of, takes_its_module, thresholds
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from support import (
     INF,
     NAN,
-    POISON,
     assert_same_bits,
-    backend_of,
     is_untouched,
     poisoned,
     randint,
@@ -22,8 +19,7 @@ from support import (
 )
 
 from aiter_lite import gate, route
-from aiter_lite.backends import native
-from aiter_lite.core import dispatch
+from aiter_lite.ops.fused import projection
 from aiter_lite.ops.fused import reference as reference_gate
 from aiter_lite.ops.routing import reference
 
@@ -74,7 +70,7 @@ def test_whole_numbers_are_exact_on_both_sides_of_every_threshold(device, dtypes
         hidden = randint(-3, 4, tokens, 328, device=device, seed=tokens)
         logits = gated(hidden.to(dtypes[0]), *operands)[2]
         assert torch.equal(logits.double(), hidden.double() @ weight.double().T + linear_bias)
-        assert takes_one_launch(lambda: gated(hidden.to(dtypes[0]), *operands)) == (tokens <= max(bounds, default=0))  # noqa: B023
+        assert takes_its_module(lambda: gated(hidden.to(dtypes[0]), *operands)) == (tokens <= max(bounds, default=0))  # noqa: B023
 
 
 @pytest.mark.parametrize(
@@ -86,6 +82,8 @@ def test_whole_numbers_are_exact_on_both_sides_of_every_threshold(device, dtypes
         ("grouped", 256, 8, 7168),
         ("shared", 64, 6, 520),
         ("hashed", 32, 6, 64),
+        ("placed", 8, 2, 72),
+        ("plain", 384, 8, 1032),
         ("plain", 1100, 4, 64),
     ],
 )
@@ -95,7 +93,7 @@ def test_each_kind_of_router(device, kind, experts, k, depth, batches):
         hidden, weight = layer(tokens, experts + (kind == "shared"), depth, device)
         options = options_of(kind, experts, k, tokens, device)
         weights, ids, logits = checked(hidden, weight, k, **options)
-        if kind != "shared":
+        if kind not in ("shared", "placed"):
             reference.check(logits, weights, ids, **options)
 
 
@@ -131,25 +129,39 @@ def test_any_bits_stay_in_their_row_and_column(device, dtype):
     assert torch.equal(logits[2, others], weight[others, 300].sign().float() * INF)
 
 
-def test_any_layout(device):
+def test_few_tokens_get_the_same_bits_in_any_layout(device):
     wide, weight = layer(12, 37, 656, device)
     wide, packed = wide.view(2, 2, 3, 656), weight[:, :328].contiguous()
     linear_bias = randn(74, dtype=FP16, device=device)[::2]
-    fuses = backend_of(device) != "cpu" and bool(thresholds(lambda: gated(wide[0, 0, :, :328], packed, 4), device))
-    for hidden, rows, one_launch in [
-        (wide[0, 0, 0, :328], packed, True),
-        (wide[0, :, :1, 8:336], weight[:, 16:344], True),
-        (wide[0, 0, :1, :328].expand(4, -1), packed, True),
-        (wide[0, 0, :, 1:329], packed, False),
-        (wide[0, 0, :, ::2], packed, False),
-        (wide[:, :, 0, :328].transpose(0, 1), packed, False),
-        (wide[0, 0, :, :328], weight[:, 4:332], False),
-        (wide[0, 0, :, :328], packed.T.contiguous().T, False),
+    is_native = bool(thresholds(lambda: gated(wide[0, 0, :, :328], packed, 4), device))
+    for hidden, rows in [
+        (wide[0, 0, 0, :328], packed),
+        (wide[0, :, :1, 8:336], weight[:, 16:344]),
+        (wide[0, 0, :1, :328].expand(4, -1), packed),
+        (wide[0, 0, :, 1:329], packed),
+        (wide[0, 0, :, ::2], packed),
+        (wide[:, :, 0, :328].transpose(0, 1), packed),
+        (wide[0, 0, :, :328], weight[:, 4:332]),
+        (wide[0, 0, :, :328], packed.T.contiguous().T),
+        (wide[0, 0, :, :13], packed[:, :13]),
     ]:
-        assert takes_one_launch(lambda: checked(hidden, rows, 4, linear_bias)) == (one_launch and fuses)  # noqa: B023
+        logits = checked(hidden, rows, 4, linear_bias)[2]
+        if is_native:
+            copies = (each.clone(memory_format=torch.contiguous_format) for each in (hidden, rows))
+            assert torch.equal(logits, gated(*copies, 4, linear_bias)[2])
+            assert takes_its_module(functools.partial(gated, hidden, rows, 4))
 
 
-def test_one_launch_gives_a_row_the_same_bits_in_any_batch_and_on_every_run(device):
+def test_outputs_that_are_not_evenly_spaced(device):
+    hidden, weight = layer(4, 37, 328, device)
+    out = [poisoned(2, 3, 4, dtype=dtype, device=device)[:, :2] for dtype in (FP32, torch.int32)]
+    results = gate(hidden.view(2, 2, -1), weight, 4, return_logits=True, out=out)
+    assert all(
+        torch.equal(got.flatten(0, 1), wanted) for got, wanted in zip(results, checked(hidden, weight, 4), strict=True)
+    )
+
+
+def test_a_row_gets_the_same_bits_in_any_batch_below_the_crossover(device):
     hidden, weight = layer(300, 37, 2048, device)
     most = max(thresholds(lambda: gated(hidden[:1], weight, 4), device), default=0)
     if not most:
@@ -157,10 +169,12 @@ def test_one_launch_gives_a_row_the_same_bits_in_any_batch_and_on_every_run(devi
     expected = checked(hidden[:most], weight, 4)[2]
     for row in (0, most // 2, most - 1):
         assert torch.equal(gated(hidden[row : row + 1], weight, 4)[2][0], expected[row])
+    for tokens in range(2, most, 5):
+        assert torch.equal(gated(hidden[:tokens], weight, 4)[2], expected[:tokens])
     assert torch.equal(gated(hidden[:most], weight, 4)[2], expected)
 
 
-def test_a_weight_that_a_cpu_widens_in_pieces(device):
+def test_slices_of_several_passes(device):
     hidden, weight = layer(2, 37, 16384, device)
     checked(hidden, weight, 4, randn(37, device=device))
     checked(hidden.view(2, 1, -1), weight.T.contiguous().T, 4)
@@ -172,24 +186,11 @@ def test_no_batch_size_or_hidden_size_needs_a_module_that_the_first_call_did_not
     assert all(modules == first for modules in others)
 
 
-def test_no_tag_is_left_for_a_later_launch_to_find(device, monkeypatch):
-    hidden, weight = layer(3, 37, 2048, device)
-    monkeypatch.setattr(dispatch, "loaded", {})
-    if not takes_one_launch(lambda: gate(hidden, weight, 4)):
-        pytest.skip("it always takes torch's GEMM here")
-    load, left = native.load, set()
-
-    def watched(module, *arguments):
-        scratch = arguments[-1].view(torch.int32).fill_(POISON)
-        served = module(*arguments)
-        left.update(scratch.tolist())
-        return served
-
-    monkeypatch.setattr(
-        native, "load", lambda key, on: partial(watched, load(key, on)) if key.steps() else load(key, on)
-    )
-    checked(hidden, weight, 4)
-    assert left == {0, POISON}, "a tagged sum was left"
+def test_no_partial_sum_is_read_that_was_not_written(device, monkeypatch):
+    scratch = projection.scratch
+    monkeypatch.setattr(projection, "scratch", lambda *arguments: scratch(*arguments).fill_(NAN))
+    for depth in (8, 1032, 8200):
+        checked(*layer(3, 37, depth, device), 4)
 
 
 def test_parameters_are_accepted_and_autocast_changes_nothing(device):

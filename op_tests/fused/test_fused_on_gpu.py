@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 from core.test_streams_on_gpu import LONG_SLEEP
-from fused_support import takes_one_launch
+from fused_support import takes_its_module
 from support import needs_gpu, output_of, poisoned, randint, randn, start_python
 
 from aiter_lite import gate, route, route_and_align
@@ -39,11 +39,13 @@ def weight_of(dtype):
 def layer(hidden, weight):
     """The second operator reads what the first wrote."""
     weights, ids, logits = gate(hidden, weight, K, renormalize=True, return_logits=True)
-    return logits, weights, ids, *route_and_align(logits, K, BLOCK, renormalize=True)
+    aligned = gate(hidden, weight, K, renormalize=True, block_size=BLOCK)
+    return logits, weights, ids, *route_and_align(logits, K, BLOCK, renormalize=True), *aligned
 
 
 def verified(hidden, weight, results):
-    logits, *routed, sorted_ids, block_experts, total = results
+    logits, *routed, sorted_ids, block_experts, total = results[:8]
+    assert all(map(torch.equal, results[3:8], results[8:]))
     assert torch.equal(logits.double(), hidden.double() @ weight.double().T)
     reference.check(logits, *routed[:2], renormalize=True)
     reference.check(logits, *routed[2:], renormalize=True)
@@ -52,8 +54,8 @@ def verified(hidden, weight, results):
     return results
 
 
-def test_few_tokens_take_one_launch():
-    assert takes_one_launch(lambda: layer(whole_numbers(1, BF16, 0), weight_of(BF16)))
+def test_few_tokens_take_the_fused_modules():
+    assert takes_its_module(lambda: layer(whole_numbers(1, BF16, 0), weight_of(BF16)))
 
 
 @each_batch
@@ -112,7 +114,7 @@ print("replayed")
 
 @pytest.mark.parametrize(("tokens", "dtype"), [(1, BF16), (64, BF16), (9, FP32)])
 def test_overlapping_streams_on_four_threads(tokens, dtype):
-    """Replays queue faster than calls, so the blocks that wait for partial sums really meet other launches."""
+    """Replays queue faster than calls, so the launches of several streams really meet."""
     weight, inputs = weight_of(dtype), [whole_numbers(tokens, dtype, seed) for seed in range(4)]
     expected = [verified(hidden, weight, layer(hidden, weight)) for hidden in inputs]
     graphs, replayed = [torch.cuda.CUDAGraph() for _ in inputs], []

@@ -4,12 +4,12 @@ import functools
 
 import pytest
 import torch
-from fused_support import modules_loaded_by, options_of, takes_one_launch, thresholds
+from fused_support import modules_loaded_by, options_of, takes_its_module, thresholds
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from support import assert_same_bits, hard_logits, is_untouched, poisoned, randint, randn
 
-from aiter_lite import route, route_and_align
+from aiter_lite import Placement, Router, route, route_and_align
 from aiter_lite.ops.experts import reference as reference_align
 from aiter_lite.ops.routing import reference
 
@@ -20,7 +20,7 @@ FP32, BF16 = torch.float32, torch.bfloat16
 def checked(logits, k, block_size, expert_map=None, index_dtype=torch.int32, **options):
     """Into the middle of poisoned buffers."""
     routed = [part.flatten(0, -2) for part in route(logits[None], k, index_dtype=index_dtype, **flat(options))]
-    aligned = reference_align.moe_align(routed[1], logits.shape[-1], block_size, expert_map)
+    aligned = reference_align.moe_align(routed[1], aligned_experts(logits.shape[-1], options), block_size, expert_map)
     buffers = [
         poisoned(len(part) + 2, *part.shape[1:], dtype=part.dtype, device=logits.device) for part in (*routed, *aligned)
     ]
@@ -31,6 +31,11 @@ def checked(logits, k, block_size, expert_map=None, index_dtype=torch.int32, **o
         assert torch.equal(got, wanted)
     assert all(is_untouched(buffer[:1]) and is_untouched(buffer[-1:]) for buffer in buffers)
     return results
+
+
+def aligned_experts(columns, options):
+    placement = options.get("placement")
+    return placement.num_physical + options.get("num_shared_experts", 0) if placement else columns
 
 
 def flat(options):
@@ -59,6 +64,7 @@ def test_an_example(device):
         ("grouped", FP32, 256, 8),
         ("shared", torch.float16, 64, 6),
         ("hashed", BF16, 32, 6),
+        ("placed", BF16, 8, 2),
         ("plain", BF16, 1100, 4),
     ],
     ids=str,
@@ -68,14 +74,15 @@ def test_each_kind_of_router_on_both_sides_of_every_threshold(device, kind, dtyp
 
     def call(tokens):
         logits, options = hard[torch.arange(tokens) * 7 % len(hard)], options_of(kind, experts, k, tokens, device)
-        expert_map = randint(-1, experts // 2, logits.shape[-1], device=device) if tokens % 3 == 2 else None
+        count = aligned_experts(logits.shape[-1], options)
+        expert_map = randint(-1, experts // 2, count, device=device) if tokens % 3 == 2 else None
         weights, ids, *_ = checked(logits, k, 4, expert_map, **options)
-        if kind != "shared":
+        if kind not in ("shared", "placed"):
             reference.check(logits, weights, ids, **options)
 
     bounds = thresholds(lambda: call(1), device)
     for tokens in {2, 5, *(bound + more for bound in bounds for more in (0, 1))}:
-        assert takes_one_launch(lambda: call(tokens)) == (tokens <= max(bounds, default=0))  # noqa: B023
+        assert takes_its_module(lambda: call(tokens)) == (tokens <= max(bounds, default=0))  # noqa: B023
 
 
 @settings(max_examples=40)
@@ -100,6 +107,33 @@ def test_both_sides_of_a_full_block(device, tokens):
     for block_size in (tokens - 1, tokens):
         for is_padding in (rows < 0, rows % 3 == 0, rows >= 0):
             checked(logits, 20, block_size, renormalize=True, num_shared_experts=1, is_padding=is_padding)
+
+
+@pytest.mark.parametrize(("tokens", "physical"), [(3, 8), (20, 8), (300, 8), (3, 500)])
+def test_a_placement_that_swaps_two_experts_does_so_once_and_counts_each_pick_once(device, tokens, physical):
+    logits = torch.tensor([[2.0, 0, 1, 0, 0, 0, 0, 0]] * tokens, dtype=BF16, device=device)
+    replicas = torch.tensor([1, 0, 2, 3, 4, 5, 6, 7], device=device)[:, None]
+    load = torch.zeros(physical, dtype=torch.int32, device=device)
+    placement = Placement(replicas, torch.ones_like(replicas[:, 0]), physical, load)
+    router = Router(8, 2, renormalize=True, num_shared_experts=2, shared_weight=1.0, placement=placement)
+    _, ids, sorted_ids, block_experts, total = router.route_and_align(logits, 512)
+    assert ids.tolist() == [[1, 2, physical, physical + 1]] * tokens
+    assert (block_experts[:5].tolist(), total.item()) == ([1, 2, physical, physical + 1, -1], 4 * 512)
+    assert sorted_ids[:tokens].tolist() == list(range(0, 4 * tokens, 4))
+    assert load.tolist() == [0, tokens, tokens] + [0] * (physical - 3)
+
+
+@pytest.mark.parametrize("tokens", [3, 300])
+def test_longer_lists_are_padded_to_their_ends(device, tokens):
+    logits = randn(tokens, 8, dtype=BF16, device=device)
+    *routed, sorted_ids, block_experts, total = checked(logits, 2, 4, renormalize=True)
+    longer = [
+        poisoned(len(each) + more, dtype=torch.int32, device=device)
+        for each, more in ((sorted_ids, 999), (block_experts, 7))
+    ]
+    route_and_align(logits, 2, 4, renormalize=True, out=(*routed, *longer, total))
+    assert longer[0].tolist() == sorted_ids.tolist() + [2 * tokens] * 999
+    assert longer[1].tolist() == block_experts.tolist() + [-1] * 7
 
 
 def test_any_layout(device):

@@ -4,7 +4,7 @@ import platforms
 import pytest
 import torch
 from cache_support import command
-from fused_support import takes_one_launch
+from fused_support import takes_its_module
 from patch_support import (
     HIDDEN,
     ONE_OF_EACH_FORM,
@@ -70,8 +70,8 @@ def check(router, hidden):
 
 def check_both_sizes(router, device, dtype, launches):
     few, many = states(4, device, dtype), states(100, device, dtype)
-    assert takes_one_launch(lambda: check(router, few))
-    assert not takes_one_launch(lambda: check(router, many))
+    assert takes_its_module(lambda: check(router, few))
+    assert not takes_its_module(lambda: check(router, many))
     assert [(operator, x.data_ptr()) for operator, x in launches] == [("gate", x.data_ptr()) for x in (few, many)]
 
 

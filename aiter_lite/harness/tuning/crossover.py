@@ -95,7 +95,7 @@ class Crossover(Search):
 
     def _plan(self, module: Module, most: int) -> Module:
         assert self.key.operator.compose
-        return module._replace(run=self.key.operator.compose(self.key, most, module.run, *self._steps))
+        return module._replace(run=self.key.operator.compose(self.key, self.target, most, module.run, *self._steps))
 
 
 def _fused_up_to(most: int) -> Steps:

@@ -66,7 +66,8 @@ class Search:
     def candidate_specs(self) -> list[jit.Spec]:
         # The first row is the one that a router's module copies for any layout.
         first = self.current[0][1]
-        lists = [[first._replace(threads=group[0].threads), *group] for group in self._groups()]
+        firsts = {each.threads: each for each in self.candidates if each._replace(threads=first.threads) == first}
+        lists = [[firsts.get(group[0].threads, first), *group] for group in self._groups()]
         return [Forceable(**vars(self.key.spec(self.target, list(map(self._row, each))))) for each in lists]
 
     def choose(self, old: Module | BuildError, built: list[Module | BuildError]) -> bool:

@@ -1,4 +1,4 @@
-"""The cases of `gate` and `route_and_align`. Their routing is judged as `route`'s is."""
+"""The cases of the fused operators. Their routing is judged as `route`'s is."""
 
 import functools
 import math
@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 import aiter_lite
-from aiter_lite.core import arguments, capability
+from aiter_lite.core import arguments, capability, registry
 from aiter_lite.core.arguments import FLOAT_DTYPES
 from aiter_lite.core.target import Target
 from aiter_lite.harness import timing
@@ -21,9 +21,21 @@ from aiter_lite.harness.timing import Call
 from aiter_lite.ops.experts.cases import AlignCase, BlockSize, HiddenSize
 from aiter_lite.ops.experts.declaration import AlignKey
 from aiter_lite.ops.fused import reference
-from aiter_lite.ops.fused.declaration import GATE, ROUTE_AND_ALIGN, FusedKey, GateKey, RouteAndAlignKey
+from aiter_lite.ops.fused.declaration import ROUTE_AND_ALIGN, FusedKey, ProjectingKey, RouteAndAlignKey
 from aiter_lite.ops.fused.steps import MIN_COLUMNS, TABLE_WEIGHTS
-from aiter_lite.ops.routing.cases import BF16, FP16, FP32, GROUPED, PLAIN, SCALE, RouteCase, candidates, grid_of
+from aiter_lite.ops.routing.cases import (
+    BF16,
+    FP16,
+    FP32,
+    GROUPED,
+    PLACED,
+    PLAIN,
+    SCALE,
+    RouteCase,
+    candidates,
+    grid_of,
+    placement_tables,
+)
 
 CACHES_OF_WEIGHTS = 2.5
 MIN_WEIGHTS, MAX_WEIGHTS = 2**13, 2**26  # in a matrix. With fewer, no graph of a sane length outgrows the cache
@@ -43,7 +55,10 @@ class FusedCase(RouteCase):
     def grids(cls, op: str, flags: Flags) -> list[Grid]:
         plain = RouteCase.grids("route", {})[0] | {"num_experts": [128, 256]}
         routers = list(map(grid_of, flags.get("model", []))) or [plain]
-        return [{n: v for n, v in grid.items() if n not in ("logits", "num_tokens")} | cls.GRID for grid in routers]
+        return [
+            {n: v for n, v in grid.items() if n not in ("logits", "placement", "num_tokens")} | cls.GRID
+            for grid in routers
+        ]
 
     @classmethod
     def implied(cls, flags: Flags) -> list[str]:
@@ -53,10 +68,11 @@ class FusedCase(RouteCase):
 class GateCase(FusedCase):
     """Its inputs are weights: each layer of a model has its own, and the experts push them out of the cache."""
 
-    key: GateKey
+    key: ProjectingKey
     hidden_size: HiddenSize = 2072  # whole runs of 8, which fill neither the last slice nor a step
 
     GRID: ClassVar[Grid] = {"hidden_size": [2048], "num_tokens": [1, 4, 16, 64]}
+    USUAL_KEYS: ClassVar[int] = 3
 
     def inputs(self, device: torch.device = CPU, seed: int = 0) -> Tensors:
         key, depth, inputs = self.key, self.hidden_size, self.router.inputs(device)
@@ -74,8 +90,7 @@ class GateCase(FusedCase):
         )
 
     def outputs(self, device: torch.device = CPU) -> list[Tensor]:
-        columns = self.key.num_experts + self.key.num_shared
-        return [*super().outputs(device), poisoned(self.tokens, columns, dtype=self.key.dtype, device=device)]
+        return [*super().outputs(device), poisoned(self.tokens, self.key.columns, dtype=self.key.dtype, device=device)]
 
     def bind(self, inputs: Tensors, outputs: list[Tensor]) -> Callable[..., Any]:
         options = {"k": self.key.k, "logits_dtype": self.key.dtype, "linear_bias": inputs.get("linear_bias")}
@@ -83,6 +98,8 @@ class GateCase(FusedCase):
         return functools.partial(aiter_lite.gate, inputs["hidden"], out=out, **options, **self.keywords(inputs))
 
     def run(self, inputs: Tensors, outputs: list[Tensor]) -> None:
+        if self.key.placed:
+            inputs["load"].zero_()
         outputs[2].copy_(self.bind(inputs, outputs)(inputs["weight"], return_logits=True)[2])
 
     def verify(self, inputs: Tensors, outputs: list[Tensor]) -> None:
@@ -100,10 +117,24 @@ class GateCase(FusedCase):
         return behind_gemm(calls, inputs["hidden"])
 
     def peers(self, inputs: Tensors, outputs: list[Tensor]) -> Makers:
-        def after_gemm(make: Callable[[], Call]) -> Call:
-            return behind_gemm({"peer": make()}, inputs["hidden"])["peer"]
+        return self._behind_each_gemm(self.router.peers(inputs, outputs), inputs["hidden"])
 
-        return {name: functools.partial(after_gemm, make) for name, make in self.router.peers(inputs, outputs).items()}
+    def _behind_each_gemm(self, makers: Makers, hidden: Tensor) -> Makers:
+        """Behind `linear`, and behind SGLang's GEMM for few tokens."""
+
+        def behind_linear(make: Callable[[], Call]) -> Call:
+            return behind_gemm({"peer": make()}, hidden)["peer"]
+
+        def behind_sglang(make: Callable[[], Call]) -> Call:
+            from sglang.kernels.ops.gemm.tiny_gemm import tiny_gemm_bf16
+
+            return chain(functools.partial(tiny_gemm_bf16, hidden, out_dtype=FP32), make())
+
+        return {
+            prefix + name: functools.partial(behind, make)
+            for prefix, behind in (("", behind_linear), ("sglang_gemm+", behind_sglang))
+            for name, make in makers.items()
+        }
 
     def bytes_moved(self, inputs: Tensors, outputs: list[Tensor]) -> int:
         return super().bytes_moved(inputs, outputs[:2])
@@ -112,8 +143,10 @@ class GateCase(FusedCase):
     def keys(cls, op: str, target: Target) -> Iterable[FusedKey]:
         usual = [(PLAIN.replace(dtype=FP32), FP16, FP16), (GROUPED, BF16, BF16), (PLAIN, BF16, FP32)]
         products = [*((dtype, dtype) for dtype in FLOAT_DTYPES), (BF16, FP32)]
-        others = (GateKey.around(key, *dtypes) for key in candidates(GATE, target) for dtypes in products)
-        return _reaching_every_row([GateKey.around(*each) for each in usual], others, target)
+        operator = registry.aliases()[op][0]
+        kind: Any = operator.key
+        others = (kind.around(key, *dtypes) for key in candidates(operator, target) for dtypes in products)
+        return _reaching_every_row([kind.around(*each) for each in usual[: cls.USUAL_KEYS]], others, target)
 
     @classmethod
     def hard_cases(cls, op: str, key: Any) -> list[Self]:
@@ -152,7 +185,8 @@ class RouteAndAlignCase(FusedCase):
 
     @property
     def aligner(self) -> AlignCase:
-        experts, k = (size + self.key.num_shared for size in (self.key.num_experts, self.key.k))
+        experts = len(placement_tables(self.key.num_experts, CPU)["load"]) if self.key.placed else self.key.num_experts
+        experts, k = (size + self.key.num_shared for size in (experts, self.key.k))
         return AlignCase("moe_align", AlignKey(experts), self.tokens, topk=k, block_size=self.block_size)
 
     def inputs(self, device: torch.device = CPU, seed: int = 0) -> Tensors:
@@ -197,7 +231,7 @@ class RouteAndAlignCase(FusedCase):
     @classmethod
     def keys(cls, op: str, target: Target) -> Iterable[FusedKey]:
         others = map(RouteAndAlignKey.around, candidates(ROUTE_AND_ALIGN, target))
-        return _reaching_every_row([RouteAndAlignKey.around(key) for key in (PLAIN, GROUPED)], others, target)
+        return _reaching_every_row([RouteAndAlignKey.around(key) for key in (PLAIN, GROUPED, PLACED)], others, target)
 
     @classmethod
     def hard_cases(cls, op: str, key: Any) -> list[Self]:
@@ -206,6 +240,51 @@ class RouteAndAlignCase(FusedCase):
     def limits(self) -> Iterator[tuple[str, int]]:
         yield "block_size", MAX_LOGITS // self.key.num_experts
         yield from super().limits()
+
+
+class GateAndAlignCase(GateCase):
+    """Its outputs are the gate's, and then the three lists."""
+
+    block_size: BlockSize = 64
+
+    GRID: ClassVar[Grid] = {"hidden_size": [2048], "block_size": [64], "num_tokens": [1, 4, 16, 64]}
+    USUAL_KEYS: ClassVar[int] = 1
+
+    @property
+    def behind(self) -> RouteAndAlignCase:
+        """What follows the product."""
+        key = RouteAndAlignKey.around(self.key.router)
+        return RouteAndAlignCase(
+            "route_and_align", key, self.tokens, self.hard, scale=self.scale, block_size=self.block_size
+        )
+
+    def outputs(self, device: torch.device = CPU) -> list[Tensor]:
+        return super().outputs(device) + self.behind.aligner.outputs(device)
+
+    def bind(self, inputs: Tensors, outputs: list[Tensor]) -> Callable[..., Any]:
+        return functools.partial(super().bind(inputs, outputs), block_size=self.block_size, out=_routed(outputs))
+
+    def verify(self, inputs: Tensors, outputs: list[Tensor]) -> None:
+        super().verify(inputs, outputs)
+        self.behind.aligner.verify({"topk_ids": outputs[1]}, outputs[3:])
+
+    def rivals(self, inputs: Tensors, outputs: list[Tensor]) -> dict[str, Call]:
+        """The two calls are `gate` and `moe_align`."""
+        calls = behind_gemm({"torch": self.behind.rivals(inputs, _routed(outputs))["torch"]}, inputs["hidden"])
+        align = self.behind.aligner.bind({}, outputs[3:])
+        return {"two_calls": _paired(super().bind(inputs, outputs), outputs[1], align)} | calls
+
+    def peers(self, inputs: Tensors, outputs: list[Tensor]) -> Makers:
+        return self._behind_each_gemm(self.behind.peers(inputs, _routed(outputs)), inputs["hidden"])
+
+    def limits(self) -> Iterator[tuple[str, int]]:
+        yield "block_size", MAX_LOGITS // self.key.num_experts
+        yield from super().limits()
+
+
+def _routed(outputs: list[Tensor]) -> list[Tensor]:
+    """Without the logits."""
+    return outputs[:2] + outputs[3:]
 
 
 def _paired(router: Call, ids: Tensor, align: Call) -> Call:

@@ -1,4 +1,4 @@
-"""The keys, arguments and declarations of `gate` and `route_and_align`. Hidden and block sizes are run-time values."""
+"""The keys, arguments and declarations of the fused operators. Hidden and block sizes are run-time values."""
 
 from collections.abc import Mapping
 from dataclasses import replace
@@ -10,12 +10,13 @@ from torch import Tensor
 from aiter_lite import jit
 from aiter_lite.core import arguments, capability
 from aiter_lite.core.args import Args, Out
+from aiter_lite.core.arguments import MAX_EXPERTS
 from aiter_lite.core.capability import Row
 from aiter_lite.core.choices import Tunables
 from aiter_lite.core.fields import Names, Option
 from aiter_lite.core.key import Key
 from aiter_lite.core.models import Model
-from aiter_lite.core.names import SHORT_NAMES
+from aiter_lite.core.names import SHORT_NAMES, dtype_name
 from aiter_lite.core.operator import Alias, Operator, Values
 from aiter_lite.core.target import Target
 from aiter_lite.ops.experts.declaration import Aligned, AlignKey, count_blocks
@@ -52,15 +53,26 @@ class FusedKey(RouteKey):
     def label(self) -> str:
         return f"{self.operator.name}-{super().label}"
 
+    @property
+    def aligner(self) -> AlignKey:
+        """Any of its modules takes any number of experts, and a placement tends to add some."""
+        return AlignKey(min(self.num_experts + self.num_shared + self.placed, MAX_EXPERTS))
+
     def spec(self, target: Target, rows: list[Row] | None = None) -> jit.Spec:
-        """It picks as the router does for one row, and leaves other layouts to its steps."""
-        spec, picker = Key.spec(self, target, rows), capability.listed(self.router, target)[0].kernel
+        return self._spec_with(target, rows or self.variants(target), self._team_picker(target))
+
+    def _team_picker(self, target: Target) -> str:
+        """That of the router's smallest batches, among those whose team holds a row."""
+        return next(row.kernel for row in capability.listed(self.router, target) if row.lanes)
+
+    def _spec_with(self, target: Target, rows: list[Row], picker: str) -> jit.Spec:
+        spec = Key.spec(self, target, rows)
         return replace(
             spec, constants={**spec.constants, "picker": picker, "kernel_name": self.operator.name + "_{symbol}"}
         )
 
 
-class GateKey(FusedKey):
+class ProjectingKey(FusedKey):
     dtype: Annotated[torch.dtype, Option("of gate's logits (default: fp32)", "logits_dtype")]
     hidden: Annotated[torch.dtype, Option(name="dtype")] = torch.bfloat16
     weight: Annotated[torch.dtype, Option("of gate's weight (default: --dtype)", "weight_dtype")] = torch.bfloat16
@@ -77,24 +89,66 @@ class GateKey(FusedKey):
     def query(self) -> RouterQuery:
         return GateQuery.of(vars(super().query()) | {"dtype": self.hidden if self.hidden == self.weight else "mixed"})
 
+
+class GateKey(ProjectingKey):
     def steps(self) -> list[Key]:
         return [self.router]
+
+    def gemm(self, target: Target) -> Row:
+        """The row of its first launch. The crossover is Python's, and so no part of a module."""
+        return replace(capability.listed(self, target)[0], lanes=None, most_rows=None)
+
+    def spec(self, target: Target, rows: list[Row] | None = None) -> jit.Spec:
+        if target.backend == "cpu":
+            label = "-".join(["gate", *map(dtype_name, (self.hidden, self.weight, self.dtype))])
+            return replace(self._spec_with(target, [self.gemm(target)], ""), label=label)
+        own, first = capability.listed(self, target)[0], capability.listed(self.router, target)[0]
+        if first.kernel == "spread" and not self.shared_logits:
+            router = replace(own, kernel="spread", lanes=None, threads=first.threads, most_rows=None)
+        else:  # a thread adds up four logits
+            threads = -(-self.columns // (4 * target.wave_size)) * target.wave_size
+            router = replace(own, kernel=self._team_picker(target), threads=threads, most_rows=None)
+        return self._spec_with(target, [self.gemm(target), router], router.kernel)
+
+
+class GateAndAlignKey(ProjectingKey):
+    @property
+    def gate(self) -> GateKey:
+        return GateKey(**vars(self))
+
+    def steps(self) -> list[Key]:
+        return [self.gate, self.aligner]
+
+    def variants(self, target: Target) -> list[Row]:
+        """Past the gate's own crossover, the logits are torch's with a block size too."""
+        return capability.cut(super().variants(target), self.gate.max_rows(target))
+
+    def spec(self, target: Target, rows: list[Row] | None = None) -> jit.Spec:
+        return super().spec(target, [self.gate.gemm(target), *(rows or self.variants(target))])
 
 
 class RouteAndAlignKey(FusedKey):
     def steps(self) -> list[Key]:
-        return [self.router, AlignKey(self.num_experts + self.num_shared)]
+        return [self.router, self.aligner]
 
 
 class _Hidden(Args):
     hidden: Tensor
 
 
-class GateArgs(Routed, _Hidden):  # the last base's fields come first
+class _Projected(Routed, _Hidden):  # the last base's fields come first
     weight: Tensor
     linear_bias: Tensor | None
     logits: Out | None
-    scratch: Tensor | None  # for partial sums. `steps.gate` makes it
+
+
+class GateArgs(_Projected):
+    scratch: Tensor | None  # for partial sums. `steps` makes it
+
+
+class GateAndAlignArgs(Aligned, _Projected):
+    given: bool
+    scratch: Tensor | None
 
 
 class RouteAndAlignArgs(Aligned, RouteArgs):
@@ -115,21 +169,37 @@ def check_projection(hidden: Any, weight: Any, linear_bias: Any) -> int:
 
 
 def _guard_gate(names: Names, signature: Values, values: Values) -> Values:
-    args, key = GateArgs.of_call(values), GateKey(*signature)
+    args, key = _Projected.of_call(values[: len(_Projected.declared())]), GateKey(*signature)
     columns, logits = check_projection(args.hidden, args.weight, args.linear_bias), args.logits
     shape = (*args.hidden.shape[:-1], columns)
     if logits is not None and not (logits.shape == shape and logits.dtype == key.dtype and logits.is_contiguous()):
         raise ValueError(f"the logits must be contiguous, with shape {list(shape)} and dtype {key.dtype}")
-    routed = guard(names, signature[:-2], values, key.dtype, columns - key.num_shared)
+    routed = guard(names, signature[:-2], values, key.dtype, columns - key.shared_logits)
     return *routed, args.hidden.dtype, args.weight.dtype
 
 
 def _guard_align(names: Names, signature: Values, values: Values) -> Values:
     args = RouteAndAlignArgs.of_call(values)
-    count_blocks(args.ids, args.num_experts, args.block_size, "the ids")
-    if arguments.columns("logits", args.logits) != args.num_experts:
-        raise ValueError(f"logits must have shape [..., {args.num_experts}], got {list(args.logits.shape)}")
+    _check_aligned(args, RouteKey(*signature), "logits", args.logits, -1)
     return guard(names, signature, values)
+
+
+def _guard_gate_and_align(names: Names, signature: Values, values: Values) -> Values:
+    args, guarded = GateAndAlignArgs.of_call(values), _guard_gate(names, signature, values)
+    _check_aligned(args, GateKey(*signature), "weight", args.weight, 0)
+    return guarded
+
+
+def _check_aligned(
+    args: RouteAndAlignArgs | GateAndAlignArgs, key: RouteKey, name: str, tensor: Tensor, dim: int
+) -> None:
+    """The lists were sized for the experts that the tensor had along that dimension, or for a placement's."""
+    count_blocks(args.ids, args.num_experts, args.block_size, "the ids")
+    arguments.columns(name, tensor)
+    columns = key.columns if key.placed else args.num_experts - key.num_shared + key.shared_logits
+    if tensor.shape[dim] != columns:
+        shape = f"[..., {columns}]" if dim else f"[{columns}, H]"
+        raise ValueError(f"{name} must have shape {shape}, got {list(tensor.shape)}")
 
 
 def _gates_of(model: Model) -> list[GateKey]:
@@ -146,7 +216,9 @@ def _aligners_of(model: Model) -> list[RouteAndAlignKey]:
     return [RouteAndAlignKey.around(key_of(model).replace(dtype=dtype)) for dtype in model.dtypes if model.num_experts]
 
 
-_TUNABLES = Tunables([1, 2, 4, 8, 12, 16, 24, 32, 48], representative=lambda keys: keys[0].replace(counted=False))
+_TUNABLES = Tunables(
+    [1, 2, 4, 8, 12, 16, 24, 32, 48], representative=lambda keys: keys[0].replace(counted=False, placed=False)
+)
 
 GATE = Operator(
     name="gate",
@@ -173,4 +245,17 @@ ROUTE_AND_ALIGN = Operator(
     for_model=_aligners_of,
     tunables=_TUNABLES,
     aliases=[Alias("route_and_align", None, {"dialect": "route"})],
+)
+GATE_AND_ALIGN = Operator(
+    name="gate_and_align",  # `gate` with a block size
+    family="fused",
+    key=GateAndAlignKey,
+    query=GateQuery,
+    args=GateAndAlignArgs,
+    guard=_guard_gate_and_align,
+    compose=steps.gate_and_align,
+    cases="aiter_lite.ops.fused.cases:GateAndAlignCase",
+    for_model=lambda model: [GateAndAlignKey(**vars(key)) for key in _gates_of(model)[:1]],
+    tunables=GATE.tunables,
+    aliases=[GATE.aliases[0]._replace(name="gate_and_align")],
 )

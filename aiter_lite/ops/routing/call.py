@@ -12,7 +12,9 @@ from aiter_lite.core import arguments, writes
 from aiter_lite.core.arguments import MAX_EXPERTS, ORDINARY
 from aiter_lite.core.fields import Names
 from aiter_lite.core.tracers import dispatch_modes, function_modes, in_transform, is_traced
-from aiter_lite.ops.routing.declaration import ROUTE, SCORES, count_experts
+from aiter_lite.ops.routing import placement as placements
+from aiter_lite.ops.routing.declaration import ROUTE, SCORES, count_experts, shared_have_logits
+from aiter_lite.ops.routing.placement import Placement
 
 MIN_CAP = 1e-30  # float32 must hold its inverse
 
@@ -22,8 +24,9 @@ _had_spare_columns = False  # few programs do, so the rest need not pay for look
 class Extras(NamedTuple):
     """What a call adds to plain routing: the last fields of its key, and its last arguments."""
 
-    fields: tuple[int, int, bool, bool, bool, str]
-    args: tuple[Tensor | None, Tensor | None, Tensor | None, float, float]
+    fields: tuple[int, int, bool, bool, bool, str, bool, bool]
+    args: tuple[Any, ...]
+    placement: Placement | None  # whose fields would end the arguments
 
 
 def extras(
@@ -35,7 +38,8 @@ def extras(
     hash_table: Any = None,
     token_ids: Any = None,
     softcap: Any = 0.0,
-    shared_weight: float = 0.0,
+    shared_weight: Any = None,
+    placement: Any = None,
 ) -> Extras:
     """Checks all that does not depend on the logits. The guards only spare ordinary values the full checks."""
     if type(num_groups) is not int or type(topk_groups) is not int or not 1 <= topk_groups <= num_groups:
@@ -54,8 +58,12 @@ def extras(
             raise ValueError(f"{names[missing]} must be passed with {names[given]}, got None")
         arguments.tensor(names["hash_table"], hash_table)
         arguments.tensor(names["token_ids"], token_ids)
-    fields = (num_groups, topk_groups, capped, hash_table is not None, num_valid is not None, dialect)
-    return Extras(fields, (num_valid, hash_table, token_ids, softcap, shared_weight))
+    weighted = shared_weight is not None and dialect == "route"
+    shared_weight = arguments.finite("shared_weight", shared_weight) if weighted else shared_weight or 0.0
+    if placed := placement is not None:
+        placement = placements.checked(placement)
+    fields = (num_groups, topk_groups, capped, hash_table is not None, num_valid is not None, dialect, weighted, placed)
+    return Extras(fields, (num_valid, hash_table, token_ids, softcap, shared_weight), placement)
 
 
 def run(
@@ -100,7 +108,7 @@ def run(
     except (IndexError, RuntimeError):
         _check_tensors(names, k, logits, weights, ids, sources, padding, bias)
         raise
-    if num_shared and not (extras and extras.fields[-1] == "sglang"):
+    if num_shared and (not extras or shared_have_logits(extras.fields)):
         experts -= num_shared
     if spare_columns and (traced or _had_spare_columns):
         weights = _own_columns(names, weights, width + num_shared)
@@ -108,7 +116,7 @@ def run(
     signature: Any = (logits.dtype, experts, width, score, renormalize, bias_dtype, num_shared)
     args: Any = (logits, weights, ids, sources, padding, bias, scale, zero_padded_weights)
     if extras:
-        signature, args = signature + extras.fields, args + extras.args
+        signature, args = signature + extras.fields, args + extras.args + (extras.placement or ())
     if traced:
         return ROUTE.trace(names, signature, args)
     try:
@@ -119,13 +127,21 @@ def run(
         _had_spare_columns = True
         return ROUTE.run(names, signature, logits, own, *args[2:])
     _increment_version((weights, ids) if sources is None else (weights, ids, sources))
+    if extras and extras.placement and extras.placement.load is not None:
+        _increment_version((extras.placement.load,))
     if weights.requires_grad or forward_ad._current_level >= 0:
         writes.replace_history(weights)
 
 
-def count_shared(name: str, logits: Any, num_shared_experts: Any) -> int:
-    """Checks a number of shared experts that take the last columns of the logits."""
+def count_shared(name: str, logits: Any, num_shared_experts: Any, weighted: bool = False) -> int:
     columns = arguments.columns(name, arguments.float_tensor(name, logits))
+    return check_shared(num_shared_experts, weighted, columns)
+
+
+def check_shared(num_shared_experts: Any, weighted: bool, columns: int = MAX_EXPERTS + 1) -> int:
+    """Unless they have one weight, shared experts take the last of the logits' columns."""
+    if weighted:
+        return arguments.integer("num_shared_experts", num_shared_experts, 1, MAX_EXPERTS, " with shared_weight")
     return arguments.integer("num_shared_experts", num_shared_experts, 0, min(max(columns - 1, 0), MAX_EXPERTS))
 
 

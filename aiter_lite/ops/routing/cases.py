@@ -31,17 +31,23 @@ from aiter_lite.harness.inputs import (
 from aiter_lite.harness.timing import Call
 from aiter_lite.ops.routing import reference, rivals
 from aiter_lite.ops.routing.declaration import ROUTE, RouteKey, count_experts, key_of
+from aiter_lite.ops.routing.placement import Placement
 
 FP32, FP16, BF16 = torch.float32, torch.float16, torch.bfloat16
 HARD_TOKENS = 117  # all of hard_logits, and no multiple of a block's rows
-SCALE, SOFTCAP = 2.5, 3.0
+SCALE, SOFTCAP, SHARED_WEIGHT = 2.5, 3.0, 0.4
 HARD_TABLE_ROWS, TABLE_ROWS = 50, 129280  # of a hash table. The second is DeepSeek-V4's vocabulary
 
 PLAIN = RouteKey(BF16, 128, 8, "softmax", renormalize=True)
 GROUPED = RouteKey(FP32, 256, 8, "sigmoid", renormalize=True, bias=FP32, num_groups=8, topk_groups=4)
+PLACED = RouteKey(BF16, 8, 2, "softmax", True, num_shared=2, dialect="route", weighted=True, placed=True)
 _HASHED = RouteKey(BF16, 64, 6, "sqrtsoftplus", renormalize=True, hashed=True)
 KEYS = {
-    "route": [_HASHED, RouteKey(FP16, 61, 4, "softmax", num_shared=1, capped=True, counted=True, dialect="route")],
+    "route": [
+        _HASHED,
+        RouteKey(FP16, 61, 4, "softmax", num_shared=1, capped=True, counted=True, dialect="route"),
+        PLACED,
+    ],
     "topk_softmax": [PLAIN],
     "topk_sigmoid": [RouteKey(FP16, 16, 1, "sigmoid")],
     "topk_gating": [RouteKey(FP32, 256, 6, "sqrtsoftplus", renormalize=True, bias=FP32)],
@@ -85,7 +91,7 @@ class RouteCase(Case):
             return self._hard_inputs()
         key, experts = self.key, self.key.num_experts
         if self.logits is None:
-            logits = normal(self.tokens, experts + key.num_shared, dtype=key.dtype, device=device, seed=seed)
+            logits = normal(self.tokens, key.columns, dtype=key.dtype, device=device, seed=seed)
         else:
             logits = repeat_rows(self.logits[seed].to(device, key.dtype), self.tokens)
         inputs = {"logits": logits}
@@ -95,11 +101,11 @@ class RouteCase(Case):
             runs = randn(experts, seed=1).argsort().int().repeat(2).unfold(0, key.k, 1)
             inputs["hash_table"] = runs[randint(0, experts, TABLE_ROWS)].contiguous().to(device)
             inputs["token_ids"] = randint(0, TABLE_ROWS, self.tokens, device=device, seed=1).int()
-        return inputs
+        return inputs | placement_tables(experts, device) if key.placed else inputs
 
     def _hard_inputs(self) -> Tensors:
         key, rows = self.key, torch.arange(self.tokens)
-        logits = repeat_rows(hard_logits(key.num_experts + key.num_shared, key.dtype), self.tokens)
+        logits = repeat_rows(hard_logits(key.columns, key.dtype), self.tokens)
         inputs = {"logits": laid_out(logits, self.layout)}
         if key.bias is not None:  # in coarse steps, so that keys tie
             inputs["bias"] = laid_out((randn(key.num_experts, seed=2).round() / 8).to(key.bias), self.layout)
@@ -108,7 +114,7 @@ class RouteCase(Case):
             inputs["token_ids"] = randint(-1, HARD_TABLE_ROWS + 1, self.tokens)
         if key.counted:
             inputs |= {"is_padding": rows % 7 == 3, "num_valid": torch.tensor([self.tokens * 9 // 10 + 1])}
-        return inputs
+        return inputs | placement_tables(key.num_experts, CPU) if key.placed else inputs
 
     def cycled(self, device: torch.device) -> list[Tensor]:
         """Each layer of a file is one input."""
@@ -143,6 +149,8 @@ class RouteCase(Case):
         )
 
     def run(self, inputs: Tensors, outputs: list[Tensor]) -> None:
+        if self.key.placed:
+            inputs["load"].zero_()
         results: Any = self.bind(inputs, outputs)(next(iter(inputs.values())))
         if self.op == "moe_fused_gate":
             outputs[0][:], outputs[1][:] = results
@@ -152,6 +160,8 @@ class RouteCase(Case):
         if self.op == "topk_softmax":
             expected = torch.arange(ids.numel(), device=ids.device).view(self.key.k, -1).T
             require_equal("token_expert_indices", outputs[2], expected)
+        if placement := options.pop("placement", None):
+            ids = _unplaced(ids, self.key, placement)
         if self.key.bias_on_logits:
             logits = logits + options.pop("bias")
         if self.key.counted:
@@ -169,12 +179,20 @@ class RouteCase(Case):
             "softcap": SOFTCAP * self.key.capped,
             "num_shared_experts": self.key.num_shared,
         }
+        if self.key.weighted:
+            options["shared_weight"] = SHARED_WEIGHT
+        if self.key.placed:
+            options["placement"] = Placement(inputs["replicas"], inputs["counts"], len(inputs["load"]), inputs["load"])
         return options | {
             n: inputs[n] for n in ("bias", "hash_table", "token_ids", "is_padding", "num_valid") if n in inputs
         }
 
     def rivals(self, inputs: Tensors, outputs: list[Tensor]) -> dict[str, Call]:
-        return {"torch": rivals.unfused_torch(self.key, self.scale, inputs)}
+        """With a placement, the others only route."""
+        calls = {"torch": rivals.unfused_torch(self.key, self.scale, inputs)}
+        if self.key.placed:
+            calls["unplaced"] = self.replace(key=self.key.replace(placed=False)).bind(inputs, outputs)
+        return calls
 
     def peers(self, inputs: Tensors, outputs: list[Tensor]) -> Makers:
         return rivals.peers(self.key, self.scale, inputs, outputs)
@@ -197,13 +215,13 @@ class RouteCase(Case):
     @classmethod
     def grids(cls, op: str, flags: Flags) -> list[Grid]:
         if "model" in flags:
-            return [grid_of(model) | {"num_tokens": TOKENS} for model in flags["model"]]
+            return [grid_of(model) | {"placement": [False], "num_tokens": TOKENS} for model in flags["model"]]
         grid: Grid = {"dtype": [BF16], "num_experts": [128], "topk": lambda chosen: min(8, chosen["num_experts"])}
         if op in MODELS:
             grid = _grid_like(models.table()[MODELS[op]], op)
         grid |= {"renormalize": [True], "num_tokens": TOKENS, "logits": None}
         if op == "route":
-            grid["model"] = None
+            grid |= {"model": None, "placement": [False]}
         if "logits" in flags:
             layers = _real_layers(flags["logits"][0])
             _, tokens, experts = layers.shape
@@ -243,6 +261,7 @@ class RouteCase(Case):
             "num_groups": key.num_groups,
             "topk_groups": key.topk_groups,
         }
+        plain |= {"placement": True} if key.placed else {}
         return plain if self.is_plain else {**({"model": self.model} if self.model else {}), **plain, **steps}
 
     def called_with(self) -> dict[str, object]:
@@ -265,6 +284,30 @@ def _grid_like(model: models.Model, op: str) -> Grid:
     if model.num_groups > 1:
         grid |= {"num_groups": [model.num_groups], "topk_groups": lambda chosen: max(1, chosen["num_groups"] // 2)}
     return grid | {"topk": usual_k, "bias": None if op in ("grouped_topk", "hash_routing") else FP32}
+
+
+def placement_tables(experts: int, device: torch.device) -> Tensors:
+    """In int64, as vLLM has them. One expert in eight has a second replica, and the first has a third."""
+    owners = torch.cat([torch.arange(experts), torch.arange(0, experts, 8), torch.tensor([0])])
+    owners, physical = owners[randn(len(owners), seed=3).argsort()].sort(stable=True)
+    slots = torch.arange(len(owners)) - torch.searchsorted(owners, owners)
+    replicas = torch.full((experts, 3), -1).index_put_((owners, slots), physical)
+    tables = {"replicas": replicas, "counts": owners.bincount(), "load": torch.zeros(len(owners), dtype=torch.int32)}
+    return {name: table.to(device) for name, table in tables.items()}
+
+
+def _unplaced(ids: Tensor, key: RouteKey, placement: Placement) -> Tensor:
+    """The ids of the experts that the physical ones hold, once their choice and their load have been checked."""
+    replicas, counts, physical, load, _ = placement
+    owners = torch.arange(physical + key.num_shared + 1, device=ids.device) - physical + key.num_experts
+    owners[replicas[replicas >= 0]], owners[-1] = (replicas >= 0).nonzero()[:, 0], -1
+    require((ids >= -1) & (ids < len(owners) - 1), "ids are out of range", ids, ids)
+    unplaced = owners[ids.long()]
+    expected, expected_load = reference.placed(unplaced[:, : key.k], replicas, counts, physical)
+    require_equal("replicas", ids[:, : key.k], expected)
+    assert load is not None
+    require_equal("loads", load, expected_load)
+    return unplaced
 
 
 def _real_layers(path: Any) -> Tensor:

@@ -1,7 +1,7 @@
 """What a router's module is specialised for, its arguments, and the declaration of `route`."""
 
 import itertools
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Annotated, Any, Self
 
@@ -10,7 +10,7 @@ from torch import Tensor
 
 from aiter_lite import jit
 from aiter_lite.core import arguments
-from aiter_lite.core.args import Args, Out
+from aiter_lite.core.args import Args, InOut, Out
 from aiter_lite.core.arguments import INDEX_DTYPES, MAX_EXPERTS
 from aiter_lite.core.capability import Row
 from aiter_lite.core.choices import THREADS, Choice, Tunables
@@ -20,6 +20,7 @@ from aiter_lite.core.models import Model
 from aiter_lite.core.names import dtype_name
 from aiter_lite.core.operator import Alias, Operator, Values
 from aiter_lite.core.target import Target
+from aiter_lite.ops.routing.placement import Placement, check_tables
 
 SCORES = ("softmax", "sigmoid", "sqrtsoftplus", "identity")
 MAX_K_BUILT_TWICE = 24
@@ -69,6 +70,8 @@ class RouteKey(Key):
     # Whose conventions hold. Shared experts have logits and no ids for "aiter", both for "route", and only ids for
     # "sglang". That one also adds a softmax's bias to the logits, and ranks groups by their best two without a bias.
     dialect: str = "aiter"
+    weighted: Annotated[bool, Option("for calls whose shared experts have one weight", "shared_weight")] = False
+    placed: Annotated[bool, Option("for calls with a placement", "placement")] = False
 
     @classmethod
     def parse(cls, options: Mapping[str, Any], names: Names) -> Self:
@@ -83,6 +86,9 @@ class RouteKey(Key):
         check_k(names.get("k", "k"), self.k, experts)
         check_groups(names, experts, self.k, self.num_groups, self.topk_groups, self.hashed)
         self = super().checked(names)
+        if self.weighted and not self.num_shared:
+            shared, weight = names.get("num_shared", "num_shared_experts"), names.get("weighted", "shared_weight")
+            raise ValueError(f"{shared} must be at least 1 with {weight}, got 0")
         capped = self.capped and (self.dialect != "sglang" or self.score == "softmax")  # as SGLang has it
         return self.replace(capped=capped).without_idle_groups()
 
@@ -105,7 +111,7 @@ class RouteKey(Key):
     @property
     def module(self) -> str:
         plain = self.score in ("softmax", "sigmoid") and not (self.num_groups > 1 or self.capped or self.hashed)
-        return "module_topk" if plain and not (self.shared_ids or self.bias_on_logits) else "module_gate"
+        return "module_topk" if plain and not (self.shared_ids or self.bias_on_logits or self.placed) else "module_gate"
 
     @property
     def label(self) -> str:
@@ -113,11 +119,16 @@ class RouteKey(Key):
 
     @property
     def shared_logits(self) -> int:
-        return 0 if self.dialect == "sglang" else self.num_shared
+        return 0 if self.dialect == "sglang" or self.weighted else self.num_shared
 
     @property
     def shared_ids(self) -> int:
         return 0 if self.dialect == "aiter" else self.num_shared
+
+    @property
+    def columns(self) -> int:
+        """Of the logits."""
+        return self.num_experts + self.shared_logits
 
     @property
     def bias_on_logits(self) -> bool:
@@ -132,14 +143,14 @@ class RouteKey(Key):
         return super().constants() | {name: getattr(self, name) for name in derived} | {"kernel_name": "topk_{symbol}"}
 
     def spec(self, target: Target, rows: list[Row] | None = None) -> jit.Spec:
-        """On a GPU, a copy of the first row comes before the table's, and takes any layout.
+        """On a GPU, a copy of the first row with teams comes before the table's, and takes any layout.
 
         A second kernel for packed rows saves some 0.04 us on Hopper. Elsewhere, or if large, one serves both.
         """
         rows = rows or self.variants(target)
         if target.backend == "cpu" or not rows:
             return super().spec(target, rows)
-        first = rows[0]
+        first = next((row for row in rows if row.lanes), rows[0])
         if first.lanes and (self.k > MAX_K_BUILT_TWICE or target.arch != "sm_90"):
             rows = [replace(row, any_layout=row.symbol == first.symbol) for row in rows]
         return super().spec(target, [replace(first, any_layout=bool(first.lanes), strided=True), *rows])
@@ -159,7 +170,12 @@ class Routed(Args):
     hash_table: Tensor | None
     token_ids: Tensor | None
     softcap: float
-    shared_weight: float  # of SGLang's shared experts, which have no logits
+    shared_weight: float  # of shared experts that have no logits
+    replicas: Tensor | None  # these five are a Placement
+    counts: Tensor | None
+    num_physical: int
+    load: InOut | None
+    record: Tensor | None
 
 
 class _Logits(Args):
@@ -167,6 +183,10 @@ class _Logits(Args):
 
 
 class RouteArgs(Routed, _Logits):  # the last base's fields come first
+    @property
+    def placement(self) -> Placement:
+        return Placement._make(getattr(self, name) for name in Placement._fields)
+
     def check(self, key: RouteKey) -> None:
         super().check(key)
         self.check_dtype("weights", torch.float32)
@@ -193,6 +213,10 @@ class RouteArgs(Routed, _Logits):  # the last base's fields come first
             self.require(len(self.hash_table) <= 2**31, "hash_table", "have at most 2^31 rows")
             self.check_dtype("token_ids", *INDEX_DTYPES)
             self.check_per_row("token_ids", "token")
+        if key.placed:
+            check_tables(self.placement, key.num_experts)
+        if self.load is not None:
+            self.check_apart("load")
 
 
 def count_experts(name: str, logits: Any, num_shared: int = 0) -> int:
@@ -220,12 +244,17 @@ def check_groups(names: Names, num_experts: int, k: int, groups: int, kept: int,
         raise ValueError(f"{k_name} must be at most {eligible}, {best}, got {k}")
 
 
+def shared_have_logits(fields: Sequence[Any]) -> bool:
+    """From the fields of a signature that follow `num_shared`."""
+    return not (fields and (fields[5] == "sglang" or fields[6]))
+
+
 def guard(names: Names, signature: Values, values: Values, dtype: Any = None, num_experts: int = 0) -> Values:
     """The logits give the dtype and the number of experts, unless those are passed."""
     _, _, k, score, renormalize, _, shared, *rest = signature
     logits, bias = values[0], values[5]
     if not dtype:
-        num_experts = count_experts(names.get("logits", "logits"), logits, 0 if "sglang" in rest else shared)
+        num_experts = count_experts(names.get("logits", "logits"), logits, shared * shared_have_logits(rest))
     bias_dtype = None if bias is None else arguments.float_tensor(names.get("bias", "bias"), bias).dtype
     return dtype or logits.dtype, num_experts, k, score, renormalize, bias_dtype, shared, *rest
 
@@ -238,6 +267,10 @@ def _kernels(query: RouterQuery, target: Target) -> Iterator[Choice]:
         holds_a_row = query.num_experts <= lanes * KEYS_PER_LANE and query.k <= lanes * RANKS_PER_LANE[kernel]
         if holds_a_row and max(MIN_LANES[kernel], query.groups) <= lanes <= target.wave_size:
             yield Choice(kernel, lanes, threads)
+    # A group must be a wave. Only for a power of two of them does the query tell their size.
+    fits_waves = query.groups == 1 or (query.groups.bit_count() == 1 and query.num_experts == 32 * query.groups)
+    if target.backend == "cuda" and fits_waves and not query.hashed and query.k <= 32 and query.num_experts <= 512:
+        yield Choice("spread", None, -(-query.num_experts // 128) * 128)
 
 
 def key_of(model: Model) -> RouteKey:
@@ -291,7 +324,9 @@ ROUTE = Operator(
         _kernels,
         for_model=_own_keys,
         # These do not change the query, and `route` cannot ask for every dialect.
-        representative=lambda keys: keys[0].replace(num_shared=0, counted=False, dialect="aiter"),
+        representative=lambda keys: keys[0].replace(
+            num_shared=0, counted=False, dialect="aiter", weighted=False, placed=False
+        ),
     ),
     aliases=[
         Alias("route", None, {"dialect": "route"}),

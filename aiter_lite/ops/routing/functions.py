@@ -6,13 +6,28 @@ import torch
 from torch import Tensor
 
 from aiter_lite.core import arguments, cupy_arrays
-from aiter_lite.ops.routing import call
-from aiter_lite.ops.routing.declaration import check_k, count_experts
+from aiter_lite.ops.routing import call, placement
+from aiter_lite.ops.routing.declaration import check_k, count_experts, shared_have_logits
+from aiter_lite.ops.routing.placement import Placement
 
-NAMES = {"weights": "out[0]", "ids": "out[1]", "padding": "is_padding"} | {
-    name: name
-    for name in ("logits", "k", "bias", "num_groups", "topk_groups", "num_valid", "softcap", "hash_table", "token_ids")
-}
+NAMES = (
+    {"weights": "out[0]", "ids": "out[1]", "padding": "is_padding"}
+    | {
+        name: name
+        for name in (
+            "logits",
+            "k",
+            "bias",
+            "num_groups",
+            "topk_groups",
+            "num_valid",
+            "softcap",
+            "hash_table",
+            "token_ids",
+        )
+    }
+    | placement.NAMES
+)
 
 
 def route(
@@ -33,6 +48,8 @@ def route(
     num_shared_experts: int = 0,
     hash_table: Tensor | None = None,
     token_ids: Tensor | None = None,
+    shared_weight: float | None = None,
+    placement: Placement | None = None,
 ) -> tuple[Tensor, Tensor]:
     """Picks each token's k best experts, and returns their float32 weights and their ids, both [..., k].
 
@@ -58,6 +75,9 @@ def route(
         hash_table: [V, k] integers. A token's ids are its row, in place of its best keys.
         token_ids: [...] integers, each row's place in `hash_table`. Out of range, as for an expert there, gives id -1
             and weight 0.
+        shared_weight: with it the shared experts have no logits, as in DeepSeek's models. Ids from E on follow the
+            picks, each with this weight, unscaled.
+        placement: turns the ids into those of physical experts, and counts their load.
     """
     if not isinstance(logits, Tensor) and cupy_arrays.is_array(logits):
         return cupy_arrays.call(route, logits, locals())
@@ -68,11 +88,12 @@ def route(
         and type(softcap) is float
         and num_groups == topk_groups == 1
         and shared == softcap == 0
-        and num_valid is hash_table is token_ids is None
+        and num_valid is hash_table is token_ids is shared_weight is placement is None
     ):
-        extras = call.extras(NAMES, "route", num_groups, topk_groups, num_valid, hash_table, token_ids, softcap)
-        if type(shared) is not int or shared:
-            shared = call.count_shared("logits", logits, shared)
+        options = (num_groups, topk_groups, num_valid, hash_table, token_ids, softcap, shared_weight, placement)
+        extras = call.extras(NAMES, "route", *options)
+        if type(shared) is not int or shared or shared_weight is not None:
+            shared = call.count_shared("logits", logits, shared, shared_weight is not None)
     return route_with(logits, k, score, bias, renormalize, scale, is_padding, index_dtype, out, shared, extras)
 
 
@@ -90,7 +111,8 @@ def route_with(
     extras: call.Extras | None,
 ) -> tuple[Tensor, Tensor]:
     if type(k) is not int or k < 1 or out is None:
-        k = check_k("k", k, count_experts("logits", logits, shared))
+        shared_logits = shared if shared and extras and shared_have_logits(extras.fields) else 0
+        k = check_k("k", k, count_experts("logits", logits, shared_logits))
     if type(scale) is not float or scale != 1.0:
         scale = arguments.finite("scale", scale)
     weights, ids = outputs(logits, k + shared, index_dtype, out)

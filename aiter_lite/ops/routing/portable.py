@@ -8,6 +8,7 @@ from torch import Tensor
 from aiter_lite.backends.portable import BELOW_ANY_KEY, flat, keys_of, look_up, without_nan, write
 from aiter_lite.core.arguments import LARGEST_FLOAT32
 from aiter_lite.ops.routing.declaration import RouteArgs, RouteKey
+from aiter_lite.ops.routing.placement import Placement
 
 SMALLEST_NORMAL = torch.finfo(torch.float32).tiny
 
@@ -25,16 +26,17 @@ def route(key: RouteKey, args: RouteArgs) -> None:
     else:
         picks = look_up(args.hash_table, flat(args.token_ids, rows), experts)
     picked = _weights(key, scores.gather(1, picks.clamp(min=0)).masked_fill(picks < 0, 0.0), args.scale)
-    if shared := key.num_shared:
-        own = _sigmoid(x[:, experts:]) if key.shared_logits else x.new_full((rows, shared), args.shared_weight)
-        picked = torch.cat([picked, own], 1)
-        if key.shared_ids:
-            picks = torch.cat([picks, torch.arange(experts, experts + shared, device=device).expand(rows, -1)], 1)
-
     tokens = torch.arange(rows, device=device)[:, None]
     padded = torch.zeros_like(tokens, dtype=torch.bool) if args.padding is None else flat(args.padding, rows, 1)
     if args.num_valid is not None:
         padded = padded | (tokens >= flat(args.num_valid, 1))
+    if key.placed:
+        picks, experts = _place(args.placement, picks.masked_fill(padded, -1), tokens), args.num_physical
+    if shared := key.num_shared:
+        own = _sigmoid(x[:, key.num_experts :]) if key.shared_logits else x.new_full((rows, shared), args.shared_weight)
+        picked = torch.cat([picked, own], 1)
+        if key.shared_ids:
+            picks = torch.cat([picks, torch.arange(experts, experts + shared, device=device).expand(rows, -1)], 1)
     write(
         (args.weights, picked.masked_fill(padded, 0.0) if args.zero_padded_weights else picked),
         (args.ids, picks.masked_fill(padded, -1)),
@@ -47,6 +49,19 @@ def results(key: RouteKey, logits: Tensor, bias: Tensor | None = None, scale: fl
     scores, values = _scores_and_rank_values(key, logits.float().reshape(-1, key.num_experts), bias)
     ids, shape = _best(key, values), (*logits.shape[:-1], key.k)
     return _weights(key, scores.gather(1, ids), scale).view(shape), ids.view(shape)
+
+
+def _place(placement: Placement, picks: Tensor, tokens: Tensor) -> Tensor:
+    """The physical experts, whose load it counts."""
+    replicas, counts, num_physical, load, record = placement
+    width = replicas.shape[1]
+    counts = look_up(counts[:, None], picks.flatten(), width + 1).view_as(picks)
+    places = (picks * width + tokens % counts.clamp(min=1)).masked_fill(counts < 1, -1)
+    placed = look_up(flat(replicas, -1, 1), places.flatten(), num_physical)[:, 0]
+    if load is not None:
+        counted = placed >= 0 if record is None else (placed >= 0) & flat(record, 1)
+        write((load, flat(load, -1).long().index_add(0, placed.clamp(min=0), counted.long())))
+    return placed.view_as(picks)
 
 
 def _scores_and_rank_values(key: RouteKey, x: Tensor, bias: Tensor | None) -> tuple[Tensor, Tensor]:

@@ -38,6 +38,7 @@ def check(
     num_shared_experts: int = 0,
     hash_table: Tensor | None = None,
     token_ids: Tensor | None = None,
+    shared_weight: float | None = None,
 ) -> None:
     """Raises AssertionError unless `weights` and `ids` are the routing of `logits`.
 
@@ -48,9 +49,9 @@ def check(
     if softcap:
         x = torch.where(x > -INF, softcap * (x / softcap).tanh(), x)
     ids = ids.view(torch.int32).long() if ids.dtype == torch.uint32 else ids.long()
-    experts, k = x.shape[-1] - num_shared_experts, ids.shape[-1] - num_shared_experts
+    experts, k = x.shape[-1] - num_shared_experts * (shared_weight is None), ids.shape[-1] - num_shared_experts
     if num_shared_experts:
-        _check_shared(x, weights[..., k:], ids[..., k:], experts, bool(softcap))
+        _check_shared(x, weights[..., k:], ids[..., k:], experts, bool(softcap), shared_weight)
     x, weights, ids = x[..., :experts], weights[..., :k], ids[..., :k]
 
     bias = None if bias is None else bias.detach()
@@ -66,6 +67,16 @@ def check(
     )
     check_weights = _check_passed_weights if score == "identity" else _check_weights
     check_weights(weights, picked, RELATIVE_TOLERANCE + 2 * drift.amax(-1, keepdim=True), renormalize, scale)
+
+
+def placed(ids: Tensor, replicas: Tensor, counts: Tensor, num_physical: int) -> tuple[Tensor, Tensor]:
+    """What a placement makes of the routed experts' ids, and adds to its load."""
+    picks, table = ids.long().reshape(-1, ids.shape[-1]), replicas.long()
+    own_counts = counts.long()[picks]
+    usable = (picks >= 0) & (own_counts >= 1) & (own_counts <= table.shape[1])
+    found = table[picks, torch.arange(len(picks), device=ids.device)[:, None] % own_counts.where(usable, 1)]
+    usable &= (found >= 0) & (found < num_physical)
+    return found.where(usable, -1).view(ids.shape), found[usable].bincount(minlength=num_physical)
 
 
 def _without_nan(values: Tensor) -> Tensor:
@@ -187,9 +198,11 @@ def _check_passed_weights(weights: Tensor, picked: Tensor, tolerance: Tensor, re
     require(same | near | excused, "weights differ", weights, expected)
 
 
-def _check_shared(x: Tensor, weights: Tensor, ids: Tensor, experts: int, capped: bool) -> None:
-    columns = torch.arange(experts, x.shape[-1], device=ids.device).expand_as(ids)
+def _check_shared(x: Tensor, weights: Tensor, ids: Tensor, experts: int, capped: bool, weight: float | None) -> None:
+    columns = torch.arange(experts, experts + ids.shape[-1], device=ids.device).expand_as(ids)
     require(ids == columns, "shared ids differ", ids, columns)
+    if weight is not None:
+        return require(weights == weight, "shared weights differ", weights, torch.full_like(weights, weight))
     shared = _score(x[..., experts:], "sigmoid", None, capped)
     _check_weights(weights, shared.scores, RELATIVE_TOLERANCE + shared.drift, False, 1.0)
 
