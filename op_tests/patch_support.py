@@ -11,7 +11,7 @@ from support import randint, randn
 transformers = pytest.importorskip("transformers")
 
 from aiter_lite.integrations import transformers as integration  # noqa: E402
-from aiter_lite.integrations._router_forms import ROUTERS  # noqa: E402
+from aiter_lite.integrations._router_classes import ROUTERS  # noqa: E402
 
 HIDDEN, EXPERTS, K, VOCAB = 32, 8, 2, 64
 # A family takes those that its config has.
@@ -55,8 +55,16 @@ PARTICULAR = {
     "mimo_v2_flash": {"num_attention_heads": 4, "head_dim": 24},
     "nemotron_h": {"layers_block_type": ["attention", "moe", "moe"]},
 }
-ONE_OF_EACH_FORM = list({forms[0]: family for family, _, *forms in reversed(ROUTERS)}.values())
-CLASSES = {family: name for family, name, *_ in ROUTERS}
+# The families that are tried as whole models. test_transformers_families.py tries a block of every one.
+ONE_OF_EACH_FORM = ["mixtral", "olmoe", "qwen3_5_moe", "gpt_oss", "granitemoe", "llama4", "deepseek_v2", "deepseek_v3"]
+WHOLE = [
+    *ONE_OF_EACH_FORM,
+    *("minimax", "flex_olmo", "qwen2_moe", "qwen3_moe", "qwen3_next", "qwen3_vl_moe", "qwen4_moe", "qwen4_exp"),
+    *("granitemoehybrid", "granitemoeshared", "granitemoe_swa", "deepseek_v32", "dots1", "exaone_moe", "glm4_moe"),
+    *("glm4_moe_lite", "glm4v_moe", "glm5_next", "glm_moe_dsa", "kimi_linear", "mimo_v2_flash", "nemotron_h"),
+    "solar_open",
+]
+CLASSES = {family: name for family, name, *_ in ROUTERS if family in WHOLE}
 TOKENS = randint(0, VOCAB, 2, 6)
 
 

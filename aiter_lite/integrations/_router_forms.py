@@ -3,8 +3,9 @@
 A form reads the router's tensors and options on every call, so nothing goes stale when they are moved or replaced.
 """
 
+import contextlib
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -13,7 +14,14 @@ from torch.nn.functional import linear
 Route = Callable[..., tuple[Tensor, Tensor]]
 Outputs = tuple[Tensor, ...]
 Gate = Callable[..., tuple[Tensor, Tensor, Tensor]]  # `in_two_steps` without its first argument
-Form = Callable[[Gate, Any, Tensor], Outputs]
+Form = Callable[..., Outputs]  # takes `Operators`, the router, and its arguments by transformers' names
+
+_SCORES = {"Sigmoid": "sigmoid", "SqrtSoftplusActivation": "sqrtsoftplus"}  # by the class of an activation
+
+
+class Operators(NamedTuple):
+    gate: Gate  # projects with the router's `weight`
+    route: Route  # for a router whose logits take other steps, or come from a child that may have hooks
 
 
 def in_two_steps(
@@ -28,46 +36,47 @@ def in_two_steps(
     weight = router.weight
     if upcast:
         hidden, weight = hidden.float(), weight.float()
+        linear_bias = None if linear_bias is None else linear_bias.float()
     logits = linear(hidden, weight, linear_bias)
     return logits, *route(logits, router.top_k, index_dtype=torch.int64, **options)
 
 
-def mixtral(gate: Gate, router: Any, hidden: Tensor) -> Outputs:
-    return gate(router, _rows(hidden), renormalize=True)
+def mixtral(ops: Operators, router: Any, hidden: Tensor) -> Outputs:
+    return ops.gate(router, _rows(hidden), renormalize=True)
 
 
-def qwen3(gate: Gate, router: Any, hidden: Tensor) -> Outputs:
-    logits, weights, ids = gate(router, _rows(hidden), renormalize=bool(router.norm_topk_prob))
+def qwen3(ops: Operators, router: Any, hidden: Tensor) -> Outputs:
+    logits, weights, ids = ops.gate(router, _rows(hidden), renormalize=bool(router.norm_topk_prob))
     return logits, weights.type_as(logits), ids
 
 
-def qwen3_5(gate: Gate, router: Any, hidden: Tensor) -> Outputs:
-    logits, weights, ids = mixtral(gate, router, hidden)
+def qwen3_5(ops: Operators, router: Any, hidden: Tensor) -> Outputs:
+    logits, weights, ids = mixtral(ops, router, hidden)
     return logits, weights.type_as(logits), ids
 
 
-def gpt_oss(gate: Gate, router: Any, hidden: Tensor) -> Outputs:
-    logits, weights, ids = gate(router, hidden, router.bias, renormalize=True)
+def gpt_oss(ops: Operators, router: Any, hidden: Tensor) -> Outputs:
+    logits, weights, ids = ops.gate(router, hidden, router.bias, renormalize=True)
     return logits, weights.type_as(logits), ids
 
 
-def granite(gate: Gate, router: Any, hidden: Tensor) -> Outputs:
-    logits, weights, ids = gate(router, hidden, renormalize=True)
+def granite(ops: Operators, router: Any, hidden: Tensor) -> Outputs:
+    logits, weights, ids = ops.gate(router, hidden, renormalize=True)
     return logits.float(), weights.type_as(hidden), ids
 
 
-def granite_ids_first(gate: Gate, router: Any, hidden: Tensor) -> Outputs:
-    return granite(gate, router, hidden)[::-1]
+def granite_ids_first(ops: Operators, router: Any, hidden: Tensor) -> Outputs:
+    return granite(ops, router, hidden)[::-1]
 
 
-def llama4(gate: Gate, router: Any, hidden: Tensor) -> Outputs:
-    logits, weights, ids = gate(router, hidden, router.bias, score="sigmoid")
+def llama4(ops: Operators, router: Any, hidden: Tensor) -> Outputs:
+    logits, weights, ids = ops.gate(router, hidden, router.bias, score="sigmoid")
     return torch.zeros_like(logits).scatter_(-1, ids, weights.type_as(logits)), logits
 
 
-def deepseek_v2(gate: Gate, router: Any, hidden: Tensor) -> Outputs:
+def deepseek_v2(ops: Operators, router: Any, hidden: Tensor) -> Outputs:
     grouped = router.topk_method == "group_limited_greedy"
-    return gate(
+    return ops.gate(
         router,
         _rows(hidden),
         upcast=True,
@@ -77,62 +86,187 @@ def deepseek_v2(gate: Gate, router: Any, hidden: Tensor) -> Outputs:
     )
 
 
-def deepseek_v3(gate: Gate, router: Any, hidden: Tensor) -> Outputs:
-    logits, weights, ids = gate(
+def deepseek_v3(ops: Operators, router: Any, hidden: Tensor) -> Outputs:
+    logits, weights, ids = ops.gate(
         router,
         _rows(hidden),
         upcast=True,
         score="sigmoid",
         bias=router.e_score_correction_bias,
         renormalize=bool(router.norm_topk_prob),
-        scale=router.routed_scaling_factor,
-        num_groups=router.num_group,
-        topk_groups=router.topk_group,
+        scale=getattr(router, "routed_scaling_factor", 1.0),  # Beam's block applies it
+        num_groups=router.num_group or 1,
+        topk_groups=router.topk_group or 1,
     )
     return logits, weights.type_as(logits), ids  # autocast makes the logits 16 bits wide
 
 
+def minicpm5(ops: Operators, router: Any, hidden: Tensor) -> Outputs:
+    with _no_autocast(hidden):
+        return deepseek_v3(ops, router, hidden)
+
+
+def deepseek_v4(ops: Operators, router: Any, hidden: Tensor) -> Outputs:
+    logits, weights, ids = ops.gate(router, _rows(hidden), bias=router.e_score_correction_bias, **_v4_options(router))
+    return logits, weights.type_as(logits), ids
+
+
+def deepseek_v4_hash(ops: Operators, router: Any, hidden: Tensor, input_ids: Tensor) -> Outputs:
+    logits = linear(_rows(hidden), router.weight)
+    table = {"hash_table": router.tid2eid, "token_ids": input_ids.reshape(-1)}
+    weights, ids = _pick(ops, logits, router.top_k, **table, **_v4_options(router))
+    return logits, weights.type_as(logits), ids
+
+
+def inkling2(ops: Operators, router: Any, hidden: Tensor) -> Outputs:
+    bias = router.e_score_correction_bias
+    logits, weights, ids = ops.gate(router, _rows(hidden), upcast=True, bias=bias, **_v4_options(router))
+    return logits, weights.type_as(logits), ids
+
+
+def jamba(ops: Operators, router: Any, hidden: Tensor) -> Outputs:
+    logits, weights, ids = ops.gate(router, hidden)
+    return logits, weights.type_as(hidden), ids
+
+
+def cohere2(ops: Operators, router: Any, hidden: Tensor) -> Outputs:
+    score = router.expert_selection_fn
+    renormalize = score == "softmax" or bool(router.norm_topk_prob)
+    logits, weights, ids = ops.gate(router, hidden, score=score, renormalize=renormalize)
+    return logits, weights.type_as(hidden), ids
+
+
+def lara(ops: Operators, router: Any, hidden: Tensor) -> Outputs:
+    logits, weights, ids = ops.gate(router, _rows(hidden), upcast=True, renormalize=bool(router.norm_topk_prob))
+    return logits, weights.type_as(hidden), ids
+
+
+def flint(ops: Operators, router: Any, hidden: Tensor) -> Outputs:
+    with _no_autocast(hidden):
+        return ops.gate(router, _rows(hidden), upcast=True, score="sigmoid", renormalize=bool(router.norm_topk_prob))
+
+
+def privacy_filter(ops: Operators, router: Any, hidden: Tensor) -> Outputs:
+    logits, weights, ids = ops.gate(router, hidden, router.bias, upcast=True, renormalize=True, scale=1 / router.top_k)
+    return logits, weights.type_as(logits), ids
+
+
+def mistral4(ops: Operators, router: Any, hidden: Tensor) -> Outputs:
+    return _mistral(ops, router, hidden, renormalize=bool(router.norm_topk_prob))
+
+
+def mistral_large4(ops: Operators, router: Any, hidden: Tensor) -> Outputs:
+    return _mistral(ops, router, hidden, upcast=True, renormalize=True)
+
+
+def ernie(ops: Operators, router: Any, hidden: Tensor) -> Outputs:
+    statics = router.moe_statics
+    # accelerate fetches an offloaded bias only for a call of the module that holds it, which adds it to its input.
+    bias = statics(0.0) if "_hf_hook" in vars(statics) else statics.e_score_correction_bias[0]
+    with _no_autocast(hidden):
+        logits, weights, ids = ops.gate(router, hidden, upcast=True, bias=bias, renormalize=True)
+    return logits, weights.type_as(hidden), ids
+
+
+def hy_v3(ops: Operators, router: Any, hidden: Tensor, e_score_correction_bias: Tensor) -> Outputs:
+    options = _biased_sigmoid(e_score_correction_bias, router.router_scaling_factor)
+    logits, weights, ids = ops.gate(router, _rows(hidden), upcast=True, **options)
+    return logits, weights.type_as(logits), ids
+
+
+def minimax_m2(ops: Operators, router: Any, hidden: Tensor, e_score_correction_bias: Tensor) -> Outputs:
+    dtype = router.weight.dtype
+    upcast = dtype == torch.float32
+    rows = _rows(hidden if upcast else hidden.to(dtype))
+    return ops.gate(router, rows, upcast=upcast, **_biased_sigmoid(e_score_correction_bias))
+
+
+def minimax_m3(ops: Operators, router: Any, hidden: Tensor) -> Outputs:
+    return minimax_m2(ops, router, hidden, router.e_score_correction_bias)
+
+
+def lfm2(ops: Operators, router: Any, hidden: Tensor, expert_bias: Tensor | None = None) -> Outputs:
+    options = _biased_sigmoid(expert_bias if router.use_expert_bias else None, router.routed_scaling_factor)
+    logits, weights, ids = ops.gate(router, hidden, **options | {"renormalize": bool(router.norm_topk_prob)})
+    return logits, weights.type_as(logits), ids
+
+
+def laguna(ops: Operators, router: Any, hidden: Tensor) -> Outputs:
+    logits = linear(_rows(hidden), router.weight).float()
+    if (cap := router.router_logit_softcapping) > 0:  # here, since it returns the capped logits
+        logits = (logits / cap).tanh() * cap
+    weights, ids = _pick(ops, logits, router.top_k, **_biased_sigmoid(router.e_score_correction_bias))
+    return logits, weights.type_as(hidden), ids
+
+
+def muse_spark(ops: Operators, router: Any, hidden: Tensor) -> Outputs:
+    logits = linear(_rows(hidden).float(), router.weight.float()) * router.output_multiplier
+    options = _biased_sigmoid(router.e_score_correction_bias, router.routed_scaling_factor)
+    weights, ids = _pick(ops, logits, router.top_k, **options)
+    return logits, weights.type_as(logits), ids
+
+
+def afmoe(ops: Operators, router: Any, hidden: Tensor, expert_bias: Tensor) -> Outputs:
+    logits = router.gate(_rows(hidden)).float()
+    return logits, *_pick(ops, logits, router.top_k, **_biased_sigmoid(expert_bias, router.route_scale))
+
+
+def ergo(ops: Operators, router: Any, hidden: Tensor) -> Outputs:
+    logits = router.linear(_rows(hidden))
+    options = _biased_sigmoid(router.e_score_correction_bias, router.routed_scaling_factor)
+    weights, ids = _pick(ops, logits, router.top_k, **options)
+    return logits, weights.type_as(hidden).float(), ids
+
+
+def hunyuan(ops: Operators, router: Any, hidden: Tensor) -> Outputs:
+    logits = router.wg(_rows(hidden.float() if router.wg.weight.dtype == torch.float32 else hidden))
+    weights, ids = _pick(ops, logits, router.top_k, renormalize=True)
+    return logits, weights.type_as(logits), ids
+
+
+def longcat(ops: Operators, router: Any, hidden: Tensor) -> Outputs:
+    logits = linear(_rows(hidden).float(), router.classifier.weight.float())
+    bias, scale = router.e_score_correction_bias, router.routed_scaling_factor
+    weights, ids = _pick(ops, logits, router.top_k, bias=bias, scale=scale)
+    return logits, weights.type_as(logits), ids
+
+
+def longcat_without_logits(ops: Operators, router: Any, hidden: Tensor) -> Outputs:
+    return longcat(ops, router, hidden)[1:]
+
+
+def gemma4(ops: Operators, router: Any, hidden: Tensor) -> Outputs:
+    logits = router.proj(router.norm(hidden) * router.scale * router.scalar_root_size)
+    weights, ids = _pick(ops, logits, router.config.top_k_experts, renormalize=True)
+    return logits.softmax(-1, dtype=torch.float32), weights * router.per_expert_scale[ids], ids
+
+
+def _mistral(ops: Operators, router: Any, hidden: Tensor, **options: Any) -> Outputs:
+    if router.topk_group != router.num_group:
+        # It ranks a group by its two best scores, as `route` does with a bias.
+        bias = hidden.new_zeros(router.num_experts, dtype=torch.float32)
+        options |= {"bias": bias, "num_groups": router.num_group, "topk_groups": router.topk_group}
+    logits, weights, ids = ops.gate(router, _rows(hidden), scale=router.routed_scaling_factor, **options)
+    return logits, weights.type_as(logits), ids
+
+
+def _v4_options(router: Any) -> dict[str, Any]:
+    score = type(router.score_fn).__name__
+    return {"score": _SCORES.get(score, score), "renormalize": True, "scale": router.routed_scaling_factor}
+
+
+def _biased_sigmoid(bias: Tensor | None, scale: float = 1.0) -> dict[str, Any]:
+    return {"score": "sigmoid", "bias": bias, "renormalize": True, "scale": scale}
+
+
+def _pick(ops: Operators, logits: Tensor, k: int, **options: Any) -> tuple[Tensor, Tensor]:
+    return ops.route(logits, k, index_dtype=torch.int64, **options)
+
+
+def _no_autocast(hidden: Tensor) -> contextlib.AbstractContextManager[object]:
+    kind = hidden.device.type
+    return torch.autocast(kind, enabled=False) if torch.is_autocast_enabled(kind) else contextlib.nullcontext()
+
+
 def _rows(hidden: Tensor) -> Tensor:
     return hidden if hidden.ndim == 2 else hidden.reshape(-1, hidden.shape[-1])
-
-
-# Each model's folder in transformers, its router's class, and the forms that this has had in different releases.
-ROUTERS: list[tuple[str, str, *tuple[Form, ...]]] = [
-    ("mixtral", "MixtralTopKRouter", mixtral),
-    ("minimax", "MiniMaxTopKRouter", mixtral),
-    ("olmoe", "OlmoeTopKRouter", qwen3),
-    ("flex_olmo", "FlexOlmoTopKRouter", qwen3),
-    ("qwen2_moe", "Qwen2MoeTopKRouter", qwen3),
-    ("qwen3_moe", "Qwen3MoeTopKRouter", qwen3),
-    ("qwen3_next", "Qwen3NextTopKRouter", qwen3),
-    ("qwen3_5_moe", "Qwen3_5MoeTopKRouter", qwen3_5),
-    ("qwen3_vl_moe", "Qwen3VLMoeTextTopKRouter", qwen3_5),
-    ("qwen4_moe", "Qwen4MoeTextTopKRouter", qwen3),
-    ("qwen4_exp", "Qwen4ExpTextTopKRouter", qwen3),
-    ("gpt_oss", "GptOssTopKRouter", gpt_oss),
-    ("granitemoe", "GraniteMoeTopKRouter", granite, granite_ids_first),
-    ("granitemoehybrid", "GraniteMoeHybridTopKRouter", granite, granite_ids_first),
-    ("granitemoeshared", "GraniteMoeSharedTopKRouter", granite, granite_ids_first),
-    ("granitemoe_swa", "GraniteMoeSWATopKRouter", granite, granite_ids_first),
-    ("llama4", "Llama4Router", llama4),
-    ("deepseek_v2", "DeepseekV2TopkRouter", deepseek_v2),
-    ("deepseek_v3", "DeepseekV3TopkRouter", deepseek_v3),
-    ("deepseek_v32", "DeepseekV32TopkRouter", deepseek_v3),
-    ("dots1", "Dots1TopkRouter", deepseek_v3),
-    ("exaone_moe", "ExaoneMoeTopkRouter", deepseek_v3),
-    ("glm4_moe", "Glm4MoeTopkRouter", deepseek_v3),
-    ("glm4_moe_lite", "Glm4MoeLiteTopkRouter", deepseek_v3),
-    ("glm4v_moe", "Glm4vMoeTextTopkRouter", deepseek_v3),
-    ("glm5_next", "Glm5NextTextTopkRouter", deepseek_v3),
-    ("glm_moe_dsa", "GlmMoeDsaTopkRouter", deepseek_v3),
-    ("kimi_linear", "KimiLinearTopkRouter", deepseek_v3),
-    ("mimo_v2_flash", "MiMoV2FlashTopkRouter", deepseek_v3),
-    ("nemotron_h", "NemotronHTopkRouter", deepseek_v3),
-    ("solar_open", "SolarOpenTopkRouter", deepseek_v3),
-]
-_BY_CLASS = {(f"transformers.models.{model}.modeling_{model}", name): forms for model, name, *forms in ROUTERS}
-
-
-def forms_of(module: torch.nn.Module) -> list[Form]:
-    """Empty for a subclass or a namesake in remote code, whose maths may be anything."""
-    return _BY_CLASS.get((type(module).__module__, type(module).__qualname__), [])

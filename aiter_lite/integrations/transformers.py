@@ -18,7 +18,8 @@ from aiter_lite.core.target import is_supported
 from aiter_lite.integrations._logits_processor import MaskLogitsProcessor
 from aiter_lite.integrations._router_binding import bind, unbind
 from aiter_lite.integrations._router_calls import calls, functions_of, is_hook
-from aiter_lite.integrations._router_forms import Form, forms_of, in_two_steps
+from aiter_lite.integrations._router_classes import forms_of
+from aiter_lite.integrations._router_forms import Form, Operators, in_two_steps
 from aiter_lite.integrations._router_trial import try_form
 from aiter_lite.ops.fused.declaration import GateKey
 from aiter_lite.ops.routing.declaration import RouteKey
@@ -118,7 +119,7 @@ def _choose_form(router: nn.Module) -> Form:
     raise ValueError(f"route does not reproduce it ({cause})")
 
 
-def _forward(router: nn.Module, hidden_states: Tensor) -> Any:
+def _forward(router: nn.Module, hidden_states: Tensor, *args: Any, **kwargs: Any) -> Any:
     form = getattr(router, _FORM, None)
     if (
         form is None
@@ -131,15 +132,17 @@ def _forward(router: nn.Module, hidden_states: Tensor) -> Any:
         or hidden_states.dtype not in arguments.FLOAT_DTYPES
         or not _is_supported(hidden_states.device)
     ):
-        return type(router).forward(router, hidden_states)
-    return form(_gate, router, hidden_states)
+        return type(router).forward(router, hidden_states, *args, **kwargs)
+    return form(Operators(_gate, route), router, hidden_states, *args, **kwargs)
 
 
 def _gate(
     router: Any, hidden: Tensor, linear_bias: Tensor | None = None, upcast: bool = False, **options: Any
 ) -> tuple[Tensor, Tensor, Tensor]:
     """`in_two_steps`, through `gate` where that has a kernel. It needs no casts, since it sums in float32."""
-    if (hidden.device.type in _GATED_DEVICES or _is_recording()) and _is_plain(router, hidden, linear_bias, upcast):
+    is_prebuilt = upcast or options.get("bias") is None  # a model's modules have a bias only with float32 logits
+    is_wanted = is_prebuilt and (hidden.device.type in _GATED_DEVICES or _is_recording())
+    if is_wanted and _is_plain(router, hidden, linear_bias, upcast):
         weight, dtype = router.weight, torch.float32 if upcast else hidden.dtype
         sizes = (weight.shape[0], router.top_k, options.get("num_groups", 1), options.get("topk_groups", 1))
         experts, k, *groups = [operator.index(size) for size in sizes]  # which makes symbols constants

@@ -1,56 +1,96 @@
-"""Reads what a model calls from its Hugging Face config.json, with the help of configs/families.toml."""
+"""What a model's config means for `Router.from_config`, and for `prebuild --config`."""
 
-import functools
-import re
-import tomllib
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field, replace
+import os
+import warnings
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import torch
 
-from aiter_lite.core import arguments, inputs, names, registry, settings
-from aiter_lite.core.arguments import MAX_EXPERTS
+from aiter_lite.core import names
 from aiter_lite.core.models import Model
-from aiter_lite.ops.routing.declaration import RouteKey
+from aiter_lite.layer import config_files, config_routing
+from aiter_lite.layer.config_files import Config
+from aiter_lite.layer.config_routing import Routing, UnreadableRouterError
+from aiter_lite.layer.families import Family
 
-# The keys that families use for one thing, by our name for it.
-KEYS = {
-    "num_experts": ("n_routed_experts", "num_experts", "num_local_experts", "moe_num_experts"),
-    "topk": ("num_experts_per_tok", "num_experts_per_token", "experts_per_token", "moe_k"),
-    "score": ("scoring_func", "moe_router_activation_func"),
-    "renormalize": ("norm_topk_prob", "moe_renormalize"),
-    "num_groups": ("n_group", "num_expert_group"),
-    "topk_groups": ("topk_group",),
-    "shared": ("n_shared_experts", "num_shared_experts"),
-}
-TEXT_MODELS = ("text_config", "llm_config", "language_config")  # where a multimodal model nests it
-_OF_EXPERTS = re.compile("expert|(^|_)moe($|_)")  # in a key
+_ARGUMENTS = ("num_experts", "k", "score", "renormalize", "scale", "num_groups", "topk_groups", "softcap")
 _BY_HAND = "Spell its router with --op route and its samplers with --op sample,mask_logits,topk, or record a run"
 
-Config = dict[str, Any]
+
+def router_arguments(config: object, options: Mapping[str, Any]) -> dict[str, Any]:
+    """The keyword arguments of `Router` for a config object, a mapping or a path. `options` replace the config's."""
+    file = config_files.file_at(Path(config).expanduser()) if isinstance(config, str | os.PathLike) else None
+    given = {} if file else _as_mapping(config)
+    try:
+        levels = config_files.levels(config_files.load(file) if file else given)
+        if not (family := config_routing.family_of(levels)):
+            raise ValueError("the model is dense, so it has no router")
+        own, engines = config_routing.readings(family, levels, options)
+    except (RecursionError, TypeError, ValueError) as error:
+        raise ValueError(f"{file or 'config'}: {error}") from error
+    _require_learned(family, own, options)
+    _require_plain_logits_and_weights(family, own, options)
+    found = {name: getattr(own, name) for name in _ARGUMENTS}
+    if options.get("shared_weight") is not None and "num_shared_experts" not in options:
+        if not own.shared:
+            raise ValueError(
+                f'shared_weight needs num_shared_experts, as this "{family.name}" config counts no shared experts'
+            )
+        found["num_shared_experts"] = own.shared
+    for name in _ARGUMENTS:
+        if name not in options and found[name] != (other := getattr(engines, name)):
+            warnings.warn(
+                f'This "{family.name}" config asks for {name}={other!r}, which engines heed and transformers does not. '
+                f"The router has transformers' {name}={found[name]!r}: pass {name} to choose",
+                stacklevel=3,
+            )
+    return found | dict(options)
 
 
-@dataclass(frozen=True)
-class Family:
-    """One entry of the table, whose header explains the fields."""
-
-    types: list[str]
-    score: str
-    renormalize: bool | str
-    bias: bool = False
-    groups: list[int] | None = None
-    shared: str | None = None
-    hashed: bool = False
-    heeds: list[str] = field(default_factory=list)
-    may_be_dense: bool = False
+def _as_mapping(config: Any) -> Config:
+    if isinstance(config, Mapping):
+        return config
+    if isinstance(config, type) or not hasattr(config, "to_dict"):
+        raise TypeError(f"config must be a transformers config, a dict or a path, got {type(config).__name__}")
+    return dict(config.to_dict())
 
 
-@functools.cache
-def families() -> dict[str, Family]:
-    entries = tomllib.loads((settings.CONFIGS / "families.toml").read_text(encoding="utf-8"))["family"]
-    return {name: Family(**entry) for entry in entries for name in entry["types"]}
+def _require_learned(family: Family, routing: Routing, options: Mapping[str, Any]) -> None:
+    """A router without them would run, and pick other experts."""
+    has_bias, has_table = (options.get(name) is not None for name in ("bias", "hash_table"))
+    if family.hashed:
+        if has_bias == has_table:
+            raise ValueError(
+                f'a "{family.name}" router needs either hash_table, in a hash layer, or bias, in any other: '
+                f"got {'both' if has_bias else 'neither'}"
+            )
+    elif routing.bias and not has_bias:
+        if family.groups_by_pair:
+            raise ValueError(
+                f'"{family.name}" ranks groups by their two best scores, as route does with a bias: '
+                f"pass bias=torch.zeros({routing.num_experts}), on the logits' device"
+            )
+        raise ValueError(
+            f'"{family.name}" picks its experts with a learned bias, which is not in the config: '
+            f"pass the layer's as bias, with shape [{routing.num_experts}]"
+        )
+
+
+def _require_plain_logits_and_weights(family: Family, routing: Routing, options: Mapping[str, Any]) -> None:
+    """`route` lacks these factors, but each can be folded into a weight matrix. The caller must show that it knows."""
+    if family.expert_scale and "scale" not in options:
+        raise ValueError(
+            f'"{family.name}" multiplies each weight by its expert\'s {family.expert_scale}, and a Router does not. '
+            "Apply that yourself, or fold it into the experts' down projections, and pass scale=1.0"
+        )
+    if routing.logit_scale != 1:
+        raise ValueError(
+            f'"{family.name}" multiplies its logits by "output_multiplier", and a Router does not. '
+            "Apply that yourself, or fold it into the router's weight, and pass a config in which it is 1"
+        )
 
 
 def read(path: Path, dtypes: Sequence[torch.dtype] = ()) -> list[Model]:
@@ -58,11 +98,15 @@ def read(path: Path, dtypes: Sequence[torch.dtype] = ()) -> list[Model]:
 
     Takes the file or its folder, and any dtypes to replace the file's. Raises ValueError with the file and the cause.
     """
-    file = path / "config.json" if path.is_dir() else path
+    file = config_files.file_at(path)
     try:
-        levels = _levels(inputs.json_object(inputs.read(file)))
+        levels = config_files.levels(config_files.load(file))
         found = _models(str(file), levels)
+        if talker := config_files.section(levels[-1], "talker_config"):  # Qwen3-Omni speaks with experts of its own
+            found += _sparse_models(str(file), config_files.levels({"model_type": "talker", **talker}))
         dtypes = dtypes or _activations(levels)
+    except UnreadableRouterError as error:
+        raise ValueError(f"{file}: {error}. {_BY_HAND}") from error
     except (RecursionError, TypeError, ValueError) as error:
         raise ValueError(f"{file}: {error}") from error
     vocab = levels[0].get("vocab_size")  # only `tune` cares
@@ -70,14 +114,6 @@ def read(path: Path, dtypes: Sequence[torch.dtype] = ()) -> list[Model]:
     return [
         replace(each, vocab=vocab, dtype=dtype, activations=dtype) for each in dict.fromkeys(found) for dtype in dtypes
     ]
-
-
-def _levels(outer: Config) -> list[Config]:
-    """The text model's config, and then any around it."""
-    for key in TEXT_MODELS:
-        if not isinstance(outer.get(key), dict | None):
-            raise ValueError(f'"{key}" must be an object, got {type(outer[key]).__name__}')
-    return [*filter(None, map(outer.get, TEXT_MODELS)), outer]
 
 
 def _activations(levels: list[Config]) -> list[torch.dtype]:
@@ -93,95 +129,33 @@ def _activations(levels: list[Config]) -> list[torch.dtype]:
 
 
 def _models(name: str, levels: list[Config]) -> list[Model]:
-    types = [str(level["model_type"]) for level in levels if level.get("model_type")]
-    if not types:
-        raise ValueError('not a model\'s config: it has no "model_type"')
-    family = next(filter(None, (families().get(each.removesuffix("_text")) for each in types)), None)
-    if not _has_experts(levels[-1], family):
-        if len(levels) == 1 and not any("vocab" in key for key, _ in _items(levels[0])):
-            raise ValueError(f'not a language model: this "{types[0]}" model has no experts and no "vocab_size"')
-        return [Model(name)]
-    if not family:
-        known = ", ".join(sorted(families()))
-        raise ValueError(f'the family "{types[0]}" is unknown, and seems to have experts. {_BY_HAND}. Known: {known}')
-    config = next((level for level in levels if _key(level, "num_experts")), levels[0])
-    return [_model(name, family, each) for each in (config, *_as_transformers_reads(family, config))]
+    if found := _sparse_models(name, levels):
+        return found
+    if len(levels) == 1 and not any("vocab" in key for key, _ in config_routing.items(levels[0])):
+        kind = levels[0]["model_type"]
+        raise ValueError(f'not a language model: this "{kind}" model has no experts and no "vocab_size"')
+    return [Model(name)]
 
 
-def _has_experts(config: Config, family: Family | None) -> bool:
-    """In doubt it has, since a folder that lacks the routers would look complete."""
-    items = [(key, value) for key, value in _items(config) if value is not None]
-    if counts := [value for key, value in items if key in KEYS["num_experts"]]:
-        return any(count not in ((0,) if family else (0, 1)) for count in counts)
-    if family and not family.may_be_dense:
-        return True
-    kinds = str([value for key, value in items if key in ("model_type", "architectures")])
-    return "moe" in kinds.lower() or any(value and _OF_EXPERTS.search(key) for key, value in items)
-
-
-def _items(config: Config) -> Iterator[tuple[str, Any]]:
-    """At any depth."""
-    for key, value in config.items():
-        yield key, value
-        if isinstance(value, dict):
-            yield from _items(value)
-
-
-def _as_transformers_reads(family: Family, config: Config) -> list[Config]:
-    """Without the keys that its router passes over. Empty if it cannot run the model."""
-    ignored = {"topk_method", *KEYS["score"], *(KEYS["renormalize"] if isinstance(family.renormalize, str) else ())}
-    if "topk_method" in family.heeds:
-        method = config.get("topk_method", "greedy")
-        if method == "greedy":
-            ignored |= {*KEYS["num_groups"], *KEYS["topk_groups"]}
-        elif method != "group_limited_greedy":
-            return []
-    return [{key: value for key, value in config.items() if key in family.heeds or key not in ignored}]
-
-
-def _key(config: Config, ours: str) -> str | None:
-    """The file's key for one of KEYS."""
-    keys = [key for key in KEYS[ours] if config.get(key) is not None]
-    if other := next((key for key in keys[1:] if config[key] != config[keys[0]]), None):
-        raise ValueError(f'"{keys[0]}" and "{other}" stand for one thing, but differ. {_BY_HAND}')
-    return keys[0] if keys else None
-
-
-def _model(name: str, family: Family, config: Config) -> Model:
-    """As engines read it, which heed every key."""
-    found = {ours: key for ours in KEYS if (key := _key(config, ours))}
-    values = {ours: config[key] for ours, key in found.items()}
-    for ours in ("num_experts", "topk"):
-        if ours not in values:
-            raise ValueError(f"it has none of the keys {', '.join(KEYS[ours])}")
-
-    def spell(ours: str) -> str:
-        return f'"{found.get(ours, KEYS[ours][0])}"' if ours in KEYS else ours
-
-    options: Config = {"op": "route", "dtype": "fp32", "score": family.score}
-    options |= {ours: values[ours] for ours in ("num_experts", "topk", "score") if ours in values}
-    if any(key in config for key in KEYS["renormalize"]):
-        # To the model's code a null is false, and "false" is true or an error.
-        options["renormalize"] = arguments.flag(spell("renormalize"), values.get("renormalize", False))
-    else:
-        options["renormalize"] = family.renormalize in (True, "always")
-    if family.groups:
-        options["num_groups"] = values.get("num_groups", family.groups[0])
-        options["topk_groups"] = 1 if options["num_groups"] == 1 else values.get("topk_groups", family.groups[1])
-    routing = registry.parse(options, spell)
-    assert isinstance(routing, RouteKey)
-    shared = values.get("shared", 0) if family.shared == "fused" else 0
-    return Model(
-        name,
-        num_experts=routing.num_experts,
-        k=routing.k,
-        score=routing.score,
-        dtype=routing.dtype,
-        num_groups=routing.num_groups,
-        topk_groups=routing.topk_groups,
-        bias=family.bias or config.get("topk_method") == "noaux_tc",
-        renormalize=routing.renormalize,
-        fused_shared=arguments.integer(spell("shared"), shared, 0, MAX_EXPERTS - routing.num_experts),
-        gated_shared=family.shared == "gated",
-        hashed=family.hashed,
-    )
+def _sparse_models(name: str, levels: list[Config]) -> list[Model]:
+    if not (family := config_routing.family_of(levels)):
+        return []
+    own, engines = config_routing.readings(family, levels)
+    if own.softcap:
+        raise UnreadableRouterError("its router caps the logits, which takes --softcap")
+    return [
+        Model(
+            name,
+            num_experts=routing.num_experts,
+            k=routing.k,
+            score=routing.score,
+            num_groups=routing.num_groups,
+            topk_groups=routing.topk_groups,
+            bias=routing.bias,
+            renormalize=routing.renormalize,
+            fused_shared=routing.shared,
+            gated_shared=family.gated_shared,
+            hashed=family.hashed,
+        )
+        for routing in (engines, own)
+    ]

@@ -1,10 +1,13 @@
 """`Router`: the routing operators with one layer's options."""
 
+from typing import Any, Self
+
 import torch
 from torch import Tensor
 
 from aiter_lite.core import arguments, cupy_arrays
 from aiter_lite.core.arguments import MAX_EXPERTS
+from aiter_lite.layer import hf_config
 from aiter_lite.ops.routing import call
 from aiter_lite.ops.routing.declaration import SCORES, check_groups, check_k
 from aiter_lite.ops.routing.functions import NAMES, route_with
@@ -52,6 +55,22 @@ class Router:
                 f"hash_table must have shape [V, {k}], a row of k experts for each token, got {list(hash_table.shape)}"
             )
         check_groups(NAMES, self.num_experts, self.k, self.num_groups, self.topk_groups, hash_table is not None)
+
+    @classmethod
+    def from_config(cls, config: object, **options: Any) -> Self:
+        """The router of a model's MoE layers, with any factor that the model puts on its routed experts as `scale`.
+
+        It has the routed experts alone, unless `options` ask for shared ones. Raises ValueError for a dense model, and
+        for a family that is unknown or that `route` cannot express.
+
+        Args:
+            config: a transformers config, a dict, or the path of a config.json, of Mistral's params.json or of a
+                folder with either.
+            options: `Router`'s keywords, which replace the config's. A model with a learned bias needs its layer's as
+                `bias`, and a hash layer of DeepSeek-V4 needs `hash_table` instead. With `shared_weight`, the config
+                gives `num_shared_experts`.
+        """
+        return cls(**hf_config.router_arguments(config, options))
 
     def __call__(
         self,

@@ -79,6 +79,11 @@ def test_the_flag_replaces_any_dtype(file):
         LLAMA | {"model_type": "gemma4_text", "enable_moe_block": False, "num_experts": None},
         LLAMA | {"model_type": "granitemoehybrid", "num_local_experts": 0, "num_experts_per_tok": 0},
         LLAMA | {"model_type": "nemotron_h"},
+        LLAMA | {"model_type": "nemotron_h", "n_routed_experts": 8, "hybrid_override_pattern": "M-M*-"},
+        LLAMA | {"model_type": "jamba", "num_experts": 1, "num_experts_per_tok": 1},
+        LLAMA | {"model_type": "doge", "is_moe": False, "num_experts": 16384},
+        {"model_type": "aria", "text_config": LLAMA},
+        {"dim": 4096, "n_layers": 32, "vocab_size": 32768, "dtype": "bfloat16"},
         LLAMA | {"num_experts": 1, "moe_topk": 1},
     ],
 )
@@ -121,7 +126,7 @@ def test_both_routers_are_built_where_engines_and_transformers_differ(file, chan
         ({"model_type": "vit"}, 'not a language model: this "vit" model has no experts and no "vocab_size"'),
         (QWEN | {"torch_dtype": "float8_e4m3fn"}, "\"torch_dtype\" must be fp32, fp16 or bf16, got 'float8_e4m3fn'"),
         (LLAMA | {"dtype": "auto"}, '"dtype" must be'),
-        (LLAMA | {"model_type": "mixtral"}, "it has none of the keys n_routed_experts"),
+        (LLAMA | {"model_type": "dots1"}, "it has none of the keys n_routed_experts"),
         *(
             (LLAMA | sign, 'the family "llama" is unknown, and seems to have experts')
             for sign in [
@@ -134,7 +139,10 @@ def test_both_routers_are_built_where_engines_and_transformers_differ(file, chan
         ),
         (QWEN | {"num_local_experts": 64}, '"num_experts" and "num_local_experts" stand for one thing, but differ'),
         (QWEN | {"model_type": "novel_moe"}, 'the family "novel_moe" is unknown'),
-        ({"model_type": "dbrx", "ffn_config": {"moe_num_experts": 16}}, 'the family "dbrx" is unknown'),
+        ({"model_type": "novel", "ffn_config": {"moe_num_experts": 16}}, 'the family "novel" is unknown'),
+        (QWEN | {"model_type": "phimoe"}, 'route cannot express the family "phimoe"'),
+        (QWEN | {"num_experts_per_tok": [8, 6]}, '"num_experts_per_tok" differs between the layers'),
+        ({"model_type": "laguna", "moe_router_logit_softcapping": 30}, "its router caps the logits"),
         (QWEN | {"text_config": "qwen"}, '"text_config" must be an object, got str'),
         (QWEN | {"num_experts_per_tok": None}, "it has none of the keys num_experts_per_tok"),
         (QWEN | {"num_experts": "128"}, '"num_experts" must be an integer, got str'),

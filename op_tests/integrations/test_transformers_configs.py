@@ -5,16 +5,15 @@ import json
 
 import pytest
 import torch
-from adapter_support import assert_same_routing, by_id, small_bias
 from cache_support import chosen
-from support import randn
 
-from aiter_lite import route
+from aiter_lite import Router
 from aiter_lite.backends import native
 from aiter_lite.core import dispatch, registry
 from aiter_lite.core.target import Target
-from aiter_lite.integrations._router_forms import ROUTERS
+from aiter_lite.integrations._router_classes import ROUTERS
 from aiter_lite.layer import hf_config
+from aiter_lite.layer.config_routing import KEYS
 from aiter_lite.ops.fused.declaration import GateKey
 
 transformers = pytest.importorskip("transformers")
@@ -25,41 +24,6 @@ def file(cache, tmp_path):
     return tmp_path / "config.json"
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("flipped", [False, True], ids=["default", "flipped"])
-@pytest.mark.parametrize("family", sorted(hf_config.families().keys() - {"kimi_k2", "llama4"}))
-def test_each_family_routes_as_transformers_does(file, family, flipped):
-    """On one shape, so that few modules are built. `flipped` turns norm_topk_prob and the groups the other way."""
-    if family not in transformers.CONFIG_MAPPING:
-        pytest.skip("this version of transformers lacks it")
-    config = transformers.CONFIG_MAPPING[family]().get_text_config()
-    changes = dict.fromkeys(hf_config.KEYS["num_experts"], 32) | dict.fromkeys(hf_config.KEYS["topk"], 4)
-    changes |= {"hidden_size": 16, "routed_scaling_factor": 1.0}
-    if flipped:
-        changes |= {"n_group": 4, "topk_group": 2, "topk_method": "group_limited_greedy"}
-        changes["norm_topk_prob"] = not getattr(config, "norm_topk_prob", False)
-    for key, value in changes.items():
-        if hasattr(config, key):
-            setattr(config, key, value)
-    file.write_text(config.to_json_string())
-    model = hf_config.read(file)[-1]
-
-    module = importlib.import_module(f"transformers.models.{family}.modeling_{family}")
-    routers = [value for name, value in vars(module).items() if name.lower().endswith("topkrouter")]
-    if not routers:
-        pytest.skip("this version of transformers has no class for its router")
-    router, bias = routers[0](config).requires_grad_(False), small_bias(32, "cpu")
-    for seed, (name, values) in enumerate(router.state_dict().items()):
-        values.copy_(bias if name.endswith("correction_bias") else randn(*values.shape, seed=seed) / 4)
-    logits, *expected = router(randn(200, 16, seed=9), *([bias] if family == "minimax_m2" else []))
-    if not logits.is_floating_point():  # in transformers 5.17, Granite's routers return the ids first
-        logits, *expected = reversed([logits, *expected])
-    options = {name: getattr(model, name) for name in ("score", "renormalize", "num_groups", "topk_groups")}
-    got = route(logits, model.k, bias=bias if model.bias else None, **options)
-    assert model.num_experts == 32
-    assert_same_routing(by_id(*got), by_id(*expected))
-
-
 # Keys on which transformers, the engines and a family's defaults may disagree.
 TWISTS = [
     {},
@@ -67,21 +31,16 @@ TWISTS = [
     {"norm_topk_prob": False, "topk_method": "group_limited_greedy", "n_group": 4, "topk_group": 1, "dtype": "float32"},
     {"scoring_func": "sqrtsoftplus"},
 ]
-QUICK = ("deepseek_v2", "deepseek_v3", "qwen3_moe")
+FAMILIES = ("deepseek_v2", "deepseek_v3", "qwen3_moe")
 
 
-@pytest.mark.parametrize(
-    ("family", "router_class"),
-    [pytest.param(*each[:2], marks=[] if each[0] in QUICK else pytest.mark.slow) for each in ROUTERS],
-)
+@pytest.mark.parametrize(("family", "router_class"), [each[:2] for each in ROUTERS if each[0] in FAMILIES])
 def test_a_config_chooses_the_modules_that_its_patched_router_loads(file, monkeypatch, family, router_class):
-    if family not in transformers.CONFIG_MAPPING:
-        pytest.skip("this version of transformers lacks it")
     from aiter_lite.integrations import transformers as integration
 
     config_class = type(transformers.AutoConfig.for_model(family).get_text_config())
     module = importlib.import_module(f"transformers.models.{family}.modeling_{family}")
-    sizes = dict.fromkeys(hf_config.KEYS["num_experts"], 32) | dict.fromkeys(hf_config.KEYS["topk"], 4)
+    sizes = dict.fromkeys(KEYS["num_experts"], 32) | dict.fromkeys(KEYS["k"], 4)
     saved = json.loads(config_class().to_json_string())
     saved = {key: sizes.get(key, value) for key, value in saved.items()} | {"dtype": "bfloat16"}
     loaded = []
@@ -106,3 +65,15 @@ def test_a_config_chooses_the_modules_that_its_patched_router_loads(file, monkey
 def test_llama4s_nested_config(file):
     transformers.Llama4Config(dtype=torch.bfloat16).save_pretrained(file.parent)
     assert chosen("--config", file) == chosen("--model llama4-scout")
+
+
+def test_qwen3_omni_gets_its_thinkers_router_and_its_talkers(file):
+    thinker = {"text_config": {"num_experts": 32, "num_experts_per_tok": 4}}
+    talker = {"text_config": {"num_experts": 16, "num_experts_per_tok": 2}}
+    config = transformers.Qwen3OmniMoeConfig(thinker_config=thinker, talker_config=talker)
+    config.to_json_file(file)
+    assert {(model.num_experts, model.k, model.renormalize) for model in hf_config.read(file)} == {
+        (32, 4, True),
+        (16, 2, False),
+    }
+    assert [Router.from_config(each).k for each in (config, config.talker_config)] == [4, 2]

@@ -1,0 +1,87 @@
+"""The routers of transformers that `patch` knows."""
+
+import torch
+
+from aiter_lite.integrations import _router_forms as forms
+from aiter_lite.integrations._router_forms import Form
+
+# Each model's folder in transformers, its router's class, and the forms that this has had in different releases.
+ROUTERS: list[tuple[str, str, *tuple[Form, ...]]] = [
+    ("afmoe", "AfmoeTokenChoiceRouter", forms.afmoe),
+    ("aria", "AriaTextTopKRouter", forms.qwen3_5),
+    ("axk1", "AXK1TopkRouter", forms.deepseek_v3),
+    ("axk2", "AXK2TopkRouter", forms.deepseek_v3),
+    ("bailing_hybrid", "BailingHybridTopkRouter", forms.deepseek_v3),
+    ("beam", "BeamTopKRouter", forms.deepseek_v3),
+    ("cohere2_moe", "Cohere2MoeTopKRouter", forms.cohere2),
+    ("deepseek_ocr2", "DeepseekOcr2TextTopkRouter", forms.deepseek_v2),
+    ("deepseek_v2", "DeepseekV2TopkRouter", forms.deepseek_v2),
+    ("deepseek_v3", "DeepseekV3TopkRouter", forms.deepseek_v3),
+    ("deepseek_v32", "DeepseekV32TopkRouter", forms.deepseek_v3),
+    ("deepseek_v4", "DeepseekV4HashRouter", forms.deepseek_v4_hash),
+    ("deepseek_v4", "DeepseekV4TopKRouter", forms.deepseek_v4),
+    ("diffusion_gemma", "DiffusionGemmaTextRouter", forms.gemma4),
+    ("dots1", "Dots1TopkRouter", forms.deepseek_v3),
+    ("dots3_note", "Dots3NoteTextTopkRouter", forms.deepseek_v3),
+    ("ergo", "ErgoTopkRouter", forms.ergo),
+    ("ernie4_5_moe", "Ernie4_5_MoeTopKRouter", forms.ernie),
+    ("ernie4_5_vl_moe", "Ernie4_5_VLMoeMoeTopKRouter", forms.ernie),
+    ("exaone_moe", "ExaoneMoeTopkRouter", forms.deepseek_v3),
+    ("flex_olmo", "FlexOlmoTopKRouter", forms.qwen3),
+    ("flint", "FlintTopKRouter", forms.flint),
+    ("gemma4", "Gemma4TextRouter", forms.gemma4),
+    ("glm4_moe", "Glm4MoeTopkRouter", forms.deepseek_v3),
+    ("glm4_moe_lite", "Glm4MoeLiteTopkRouter", forms.deepseek_v3),
+    ("glm4v_moe", "Glm4vMoeTextTopkRouter", forms.deepseek_v3),
+    ("glm5_next", "Glm5NextTextTopkRouter", forms.deepseek_v3),
+    ("glm_moe_dsa", "GlmMoeDsaTopkRouter", forms.deepseek_v3),
+    ("gpt_oss", "GptOssTopKRouter", forms.gpt_oss),
+    ("granitemoe", "GraniteMoeTopKRouter", forms.granite, forms.granite_ids_first),
+    ("granitemoe_swa", "GraniteMoeSWATopKRouter", forms.granite, forms.granite_ids_first),
+    ("granitemoehybrid", "GraniteMoeHybridTopKRouter", forms.granite, forms.granite_ids_first),
+    ("granitemoeshared", "GraniteMoeSharedTopKRouter", forms.granite, forms.granite_ids_first),
+    ("hunyuan_v1_moe", "HunYuanMoEV1Gate", forms.hunyuan),
+    ("hy_v3", "HYV3TopKRouter", forms.hy_v3),
+    ("hy_v4", "HYV4TopkRouter", forms.deepseek_v3),
+    ("hy_v4_vl", "HYV4VLTopkRouter", forms.deepseek_v3),
+    ("inkling2", "Inkling2TopKRouter", forms.inkling2),
+    ("inkling2_loop", "Inkling2LoopTopKRouter", forms.inkling2),
+    ("jamba", "JambaTopKRouter", forms.jamba),
+    ("kimi_linear", "KimiLinearTopkRouter", forms.deepseek_v3),
+    ("laguna", "LagunaTopKRouter", forms.laguna),
+    ("lara_mini", "LaraMiniTopKRouter", forms.lara),
+    ("lfm2_moe", "Lfm2MoeTopKRouter", forms.lfm2),
+    ("llama4", "Llama4Router", forms.llama4),
+    ("longcat_flash", "LongcatFlashTopkRouter", forms.longcat, forms.longcat_without_logits),
+    ("mellum", "MellumTopKRouter", forms.qwen3),
+    ("mimo_v2_flash", "MiMoV2FlashTopkRouter", forms.deepseek_v3),
+    ("minicpm5_moe", "MiniCPM5MoeTopkRouter", forms.minicpm5),
+    ("minimax", "MiniMaxTopKRouter", forms.mixtral),
+    ("minimax_m2", "MiniMaxM2TopKRouter", forms.minimax_m2),
+    ("minimax_m3_vl", "MiniMaxM3VLTopKRouter", forms.minimax_m3),
+    ("mistral4", "Mistral4TopkRouter", forms.mistral4),
+    ("mistral_large4", "MistralLarge4TextTopkRouter", forms.mistral_large4),
+    ("mixtral", "MixtralTopKRouter", forms.mixtral),
+    ("muse_spark", "MuseSparkTopkRouter", forms.muse_spark),
+    ("nemotron_h", "NemotronHTopkRouter", forms.deepseek_v3),
+    ("olmoe", "OlmoeTopKRouter", forms.qwen3),
+    ("openai_privacy_filter", "OpenAIPrivacyFilterTopKRouter", forms.privacy_filter),
+    ("qwen2_moe", "Qwen2MoeTopKRouter", forms.qwen3),
+    ("qwen3_5_moe", "Qwen3_5MoeTopKRouter", forms.qwen3_5),
+    ("qwen3_moe", "Qwen3MoeTopKRouter", forms.qwen3),
+    ("qwen3_next", "Qwen3NextTopKRouter", forms.qwen3),
+    ("qwen3_omni_moe", "Qwen3OmniMoeTalkerTextTopKRouter", forms.qwen3),
+    ("qwen3_omni_moe", "Qwen3OmniMoeThinkerTextTopKRouter", forms.qwen3),
+    ("qwen3_vl_moe", "Qwen3VLMoeTextTopKRouter", forms.qwen3_5),
+    ("qwen4_exp", "Qwen4ExpTextTopKRouter", forms.qwen3),
+    ("qwen4_moe", "Qwen4MoeTextTopKRouter", forms.qwen3),
+    ("solar_open", "SolarOpenTopkRouter", forms.deepseek_v3),
+    ("step3p7", "Step3p7TopKRouter", forms.minimax_m3),
+    ("unlimited_ocr", "UnlimitedOcrTextTopkRouter", forms.deepseek_v2),
+]
+_BY_CLASS = {(f"transformers.models.{model}.modeling_{model}", name): own for model, name, *own in ROUTERS}
+
+
+def forms_of(module: torch.nn.Module) -> list[Form]:
+    """Empty for a subclass or a namesake in remote code, whose maths may be anything."""
+    return _BY_CLASS.get((type(module).__module__, type(module).__qualname__), [])
