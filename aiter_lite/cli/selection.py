@@ -35,7 +35,7 @@ def add_flags(parser: argparse.ArgumentParser, with_arch: bool = True) -> None:
         help=f"the modules that serve {parsing.model_names()}",
     )
     paths: dict[str, Any] = {"type": parsing.path, "action": "extend", "nargs": "+"}
-    add("--config", **paths, metavar="PATH", help="the same for a Hugging Face config.json, or its folder")
+    add("--config", **paths, metavar="PATH", help="the same for a config.json or params.json, or its folder")
     add("--manifest", **paths, metavar="FILE", help="what a run recorded with AITER_LITE_RECORD=FILE")
     parsing.add_op(add, "a sweep of")
     if with_arch:

@@ -177,6 +177,8 @@ def _routing(keys: _Keys, heeded: Collection[str], has_bias: bool) -> Routing:
     # To a model's code a null is false, and "false" is true or an error.
     bias, renormalize = (arguments.flag(*get(ours, False)) for ours in ("bias", "renormalize"))
     score_name, score = get("score", family.score)
+    if score == "noaux_tc":  # dots1's configs have the method of picking here
+        score = family.score
     if bias and family.biased_score and not _present(keys.config, KEYS["score"]):
         score = family.biased_score
     score = arguments.one_of(score_name, names.word(score) if isinstance(score, str) else score, SCORES)
@@ -185,7 +187,7 @@ def _routing(keys: _Keys, heeded: Collection[str], has_bias: bool) -> Routing:
         k=k,
         score=score,
         renormalize=renormalize or (family.softmax_of_picks and score == "softmax"),
-        scale=arguments.finite(*keys.get("scale", 1.0)),
+        scale=arguments.finite(*keys.get("scale", 1.0 if family.scale == 1 else None)),  # else a null is ambiguous
         num_groups=groups,
         topk_groups=kept,
         softcap=max(arguments.finite(*get("softcap", 0.0)), 0.0),

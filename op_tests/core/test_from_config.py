@@ -64,7 +64,11 @@ CHECKPOINTS = {
         DEEPSEEK | {"model_type": "deepseek_v2", "topk_method": "noaux_tc", "scoring_func": "sigmoid"},
         SIGMOID | GROUPS | {"renormalize": False},
     ),
-    "nulls": (DEEPSEEK | {"n_group": None, "topk_group": None, "routed_scaling_factor": None}, SIGMOID),
+    "dots1": (DEEPSEEK | {"model_type": "dots1", "scoring_func": "noaux_tc", "norm_topk_prob": True}, SIGMOID | GROUPS),
+    "MiMo's nulls": (
+        DEEPSEEK | dict.fromkeys(["n_group", "topk_group", "routed_scaling_factor"]) | {"model_type": "mimo_v2_flash"},
+        SIGMOID,
+    ),
     "another family's scale": (QWEN | {"routed_scaling_factor": 2.5}, {"renormalize": True}),
 }
 
@@ -163,6 +167,7 @@ def test_a_key_that_transformers_passes_over_is_named():
         (DEEPSEEK, {"bias": None}, "learned bias"),
         (DEEPSEEK, {"bias": BIAS[:4]}, r"bias must have shape \[8\]"),
         (DEEPSEEK | {"routed_scaling_factor": "2.5"}, {"bias": BIAS}, '"routed_scaling_factor" must be a number'),
+        (DEEPSEEK | {"routed_scaling_factor": None}, {"bias": BIAS}, '"routed_scaling_factor" must be a number'),
         (V4, {}, "either hash_table, in a hash layer, or bias, in any other: got neither"),
         (V4, {"bias": BIAS, "hash_table": TABLE}, "got both"),
         (GEMMA, {}, "per_expert_scale"),

@@ -130,6 +130,8 @@ def own_routing(name, block, hidden):
         return logits, torch.zeros_like(logits).index_put_((rows, ids), weights)
     if name == "llama4_text":  # which weighs the experts' inputs
         return router(hidden)[::-1]
+    if name == "aria_text" and isinstance(router, torch.nn.Linear):
+        pytest.skip("in this version of transformers its experts pick for themselves")
     if "gemma" in name:
         block.per_expert_scale.fill_(1)
         probabilities, weights, ids = router(hidden)
