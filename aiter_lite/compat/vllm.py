@@ -4,8 +4,8 @@ from torch import Tensor
 
 from aiter_lite.compat import infiniops
 from aiter_lite.core import arguments
+from aiter_lite.ops.experts import functions as experts
 from aiter_lite.ops.experts.declaration import count_blocks
-from aiter_lite.ops.experts.functions import align, moe_sum
 from aiter_lite.ops.routing import call
 from aiter_lite.ops.routing.declaration import check_k, count_experts
 from aiter_lite.ops.sampling.call import by_row_number
@@ -185,7 +185,14 @@ def moe_align_block_size(
     if scatter_idx is not None:
         arguments.tensor("scatter_idx", scatter_idx)
     outputs = (sorted_token_ids, experts_ids, num_tokens_post_pad)
-    align(_ALIGN_NAMES, topk_ids, num_experts, block_size, expert_map, outputs, scatter_idx, True)
+    experts.align(_ALIGN_NAMES, topk_ids, num_experts, block_size, expert_map, outputs, scatter_idx)
+
+
+def moe_sum(input: Tensor, output: Tensor, topk_ids: Tensor | None = None, expert_map: Tensor | None = None) -> None:
+    """`moe_sum` without weights, into `output`."""
+    if output is None:
+        raise TypeError("output must be a torch.Tensor, got NoneType")
+    experts.moe_sum(input, output, topk_ids, expert_map)
 
 
 def apply_top_k_top_p(logits: Tensor, k: Tensor | None, p: Tensor | None, has_topp_only_rows: bool = True) -> Tensor:

@@ -96,11 +96,11 @@ class Args(Record):
             if other not in (role, but) and share_memory(self.tensors[role], tensor):
                 raise ValueError(f"{{{role}.name}} must have memory of its own, got that of {{{other}.name}}")
 
-    def check_output_rows(self, role: str, columns: int) -> None:
+    def check_output_rows(self, role: str, columns: int, but: str = "") -> None:
         """It has a contiguous row of its own for each of the input's."""
         self.check_per_row(role, "row", columns)
         if (output := self.tensors[role]).numel():
-            self.check_apart(role)
+            self.check_apart(role, but)
             writable = not overlaps_itself(output) and (columns == 1 or output.stride(-1) == 1)
             self.require(writable, role, "have contiguous rows that do not overlap", "strides")
 

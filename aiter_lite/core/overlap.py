@@ -41,9 +41,16 @@ def overlaps_itself(tensor: Tensor) -> bool:
 
 def share_memory(first: Tensor, second: Tensor) -> bool:
     """For two tensors on one device."""
-    # Only where `data_ptr` is an address can we tell that two storages borrow the same memory.
-    comparable = _has_address(first) or first.untyped_storage() is second.untyped_storage()
-    return comparable and _layout(first).overlaps(_layout(second))
+    return _are_comparable(first, second) and _layout(first).overlaps(_layout(second))
+
+
+def start_together(first: Tensor, second: Tensor) -> bool:
+    return _are_comparable(first, second) and _layout(first).start == _layout(second).start
+
+
+def _are_comparable(first: Tensor, second: Tensor) -> bool:
+    """Only where `data_ptr` is an address can we tell that two storages borrow the same memory."""
+    return _has_address(first) or first.untyped_storage() is second.untyped_storage()
 
 
 def _has_address(tensor: Tensor) -> bool:

@@ -1,4 +1,4 @@
-// What the kernels of moe_align and moe_sum are given.
+// What the kernels of moe_align are given.
 #pragma once
 #include "common/rows.h"
 
@@ -40,25 +40,51 @@ struct Alignment {
   ExpertMap experts;
   u32 positions, block_size, sorted_length, blocks;
   u32 scatter_ctas, slice;  // how many CTAs scatter positions, and how many positions each takes
+  u32 pad_ctas;
   bool wide_ids, release_early;
 
   INLINE const char* address_of(u32 position) const { return ids + u64(position) * (4u << wide_ids); }
   INLINE int expert_at(u32 position) const { return experts.at(address_of(position), wide_ids); }
   INLINE u32 blocks_for(u32 count) const { return (count + block_size - 1) / block_size; }
+
+  // What the sort writes. A derived job replaces some of these, and is compiled into a kernel of its own.
+  INLINE void note(u32 position, bool skipped) const {
+    if (kept) kept[position] = skipped ? -1 : position;
+  }
+  INLINE void put(u32 place, u32 position) const { sorted[place] = position; }
+  INLINE void pad(u32 place) const { sorted[place] = positions; }
+  INLINE void label(u32 block, int expert, u32 count) const { block_experts[block] = expert; }
+  INLINE void start_run(int expert, u32 place) const {}
+  INLINE void finish(u32 total) const { *padded_total = total; }
 };
 
-// moe_sum adds up each row's slots.
-struct Summation {
-  Rows input, output, ids;
-  i64 slot_step, column_step, id_step;
-  i64 columns;
-  ExpertMap experts;
-  u32 rows;
-  int slots;
-  bool wide_ids, release_early;
-  bool packed;  // every row of the input and the output is made of whole, aligned 16-byte vectors
+// With further outputs, each null if it is not wanted.
+struct FullAlignment : Alignment {
+  int* places;         // where each position stands in `sorted`, or -1
+  int* expert_starts;  // where each expert's run starts, and where the last one ends
+  int* block_counts;   // how many positions a block and the later ones of its expert hold
 
-  INLINE const char* address_of_id(u32 row, int slot) const { return ids[row] + slot * id_step; }
+  INLINE bool is_plain() const { return !places && !expert_starts && !block_counts; }
+
+  INLINE void note(u32 position, bool skipped) const {
+    Alignment::note(position, skipped);
+    if (places && skipped) places[position] = -1;
+  }
+  INLINE void put(u32 place, u32 position) const {
+    Alignment::put(place, position);
+    if (places) places[position] = place;
+  }
+  INLINE void label(u32 block, int expert, u32 count) const {
+    Alignment::label(block, expert, count);
+    if (block_counts) block_counts[block] = count;
+  }
+  INLINE void start_run(int expert, u32 place) const {
+    if (expert_starts) expert_starts[expert] = place;
+  }
+  INLINE void finish(u32 total) const {
+    Alignment::finish(total);
+    start_run(experts.count, total);
+  }
 };
 
 }  // namespace experts

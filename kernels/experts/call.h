@@ -1,5 +1,5 @@
-// Checks the arguments of moe_align and moe_sum, for every backend. Python has checked the numbers, and has made the
-// map and align's ids contiguous.
+// Checks the arguments of moe_align, for every backend. Python has checked the numbers, and has made the ids and the
+// map contiguous.
 #pragma once
 #include "common/leading_dims.h"
 #include "experts/batch.h"
@@ -12,10 +12,13 @@ inline bool check_map(const Tensor& map, i64 experts, const Tensor& input) {
           map.refuse("ValueError", "shape", "have shape [%lld], an id for each expert", experts));
 }
 
-// Args has moe_align's arguments, as route_and_align's does too. Its `weights` are those of a router that has yet to
-// run, which no output may overlap.
+inline int* integers(const Tensor& tensor) { return reinterpret_cast<int*>(tensor.data()); }
+
+// Args has the arguments of the three lists, as route_and_align's does too. Its `weights`, such as those of a router
+// that has yet to run, may overlap no output.
 template <class Args>
 class AlignCall {
+ protected:
   const Args& args;
   const Tensor &ids = args.ids, &map = args.expert_map, &kept = args.kept;
   const Tensor &sorted = args.sorted_ids, &block_experts = args.block_experts, &padded_total = args.padded_total;
@@ -38,7 +41,6 @@ class AlignCall {
   }
 
   Alignment alignment() const {
-    const auto integers = [](const Tensor& tensor) { return reinterpret_cast<int*>(tensor.data()); };
     Alignment job = {ids.data(), integers(sorted), integers(block_experts), integers(padded_total), integers(kept)};
     job.experts = {map.data(), int(experts), map.is_wide()};
     job.positions = positions;
@@ -49,7 +51,7 @@ class AlignCall {
     return job;
   }
 
- private:
+ protected:
   bool check_output(const Tensor& output, i64 length, bool or_longer) const {
     if (!output.check_dtype(output.holds(kDLInt, 32), "torch.int32") || !output.check_memory(ids)) return false;
     const i64 elements = output.elements();
@@ -64,51 +66,30 @@ class AlignCall {
   }
 };
 
-template <Dtype DTYPE, class Args>
-class SumCall {
-  enum { INPUT, OUTPUT, IDS, OPERANDS };
-  const Args& args;
-  const Tensor &input = args.input, &output = args.output, &ids = args.ids, &map = args.expert_map;
-  const i64 experts = args.num_experts;
-  const LeadingDims leading{input, 2};
-  const int slot_dim = input.dims() - 2;
-  const i64 slots = input.size(slot_dim), columns = input.size(slot_dim + 1);
+// With the further outputs that only moe_align has.
+template <class Args>
+class FullAlignCall : public AlignCall<Args> {
+  using Lists = AlignCall<Args>;
+  const Tensor &places, &expert_starts, &block_counts;
 
  public:
-  explicit SumCall(const Args& args) : args(args) {}
-
-  int device() const { return input.device(); }
+  explicit FullAlignCall(const Args& args)
+      : Lists(args), places(args.places), expert_starts(args.expert_starts), block_counts(args.block_counts) {}
 
   bool check(DLDeviceType device_type) const {
-    if (input.view->device.device_type != device_type || !input.holds(DTYPE))
-      return fail("RuntimeError", "this module was built for another input");
-    if (!output.holds(DTYPE))
-      return output.refuse("TypeError", "dtype", "have the dtype of {input.name}, {input.dtype}");
-    return input.check_memory(input) && leading.check_rows(output, columns) &&
-           (!ids || (ids.check_id_dtype() && leading.check_rows(ids, slots))) &&
-           (!map || check_map(map, experts, input)) &&
-           (output.elements() == 0 || (output.check_apart_from(input) && output.check_apart_from(ids) &&
-                                       output.check_apart_from(map) && output.check_writable_rows()));
+    return Lists::check(device_type) && check_further(places, Lists::positions) &&
+           check_further(expert_starts, Lists::experts + 1) &&
+           check_further(block_counts, Lists::block_experts.elements());
   }
 
-  template <class Run>
-  bool for_each_batch(Run run) const {
-    const Operand operands[] = {{&input, 2}, {&output, 1}, {&ids, 1}};
-    return columns == 0 || leading.for_each_range(operands, [&](const RowRange<OPERANDS>& range) {
-      Summation job = {range.operands[INPUT], range.operands[OUTPUT], range.operands[IDS]};
-      job.slot_step = input.byte_stride(slot_dim);
-      job.column_step = input.step();
-      job.id_step = ids ? ids.step() : 0;
-      job.columns = columns;
-      job.experts = {map.data(), int(experts), map.is_wide()};
-      job.rows = range.rows;
-      job.slots = slots;
-      job.wide_ids = ids.is_wide();
-      const i64 offsets = i64(job.input.data) | job.input.stride | job.slot_step | i64(job.output.data) |
-                          job.output.stride | columns * size_of(DTYPE);
-      job.packed = job.column_step == size_of(DTYPE) && offsets % 16 == 0;
-      return run(job);
-    });
+  FullAlignment alignment() const {
+    return {Lists::alignment(), integers(places), integers(expert_starts), integers(block_counts)};
+  }
+
+ private:
+  bool check_further(const Tensor& output, i64 length) const {
+    return !output || (Lists::check_output(output, length, false) && output.check_apart_from(places) &&
+                       output.check_apart_from(expert_starts));
   }
 };
 

@@ -4,44 +4,87 @@
 
 #include "common/cpu_simd.h"
 #include "common/cpu_threads.h"
-#include "experts/call.h"
+#include "experts/sum_call.h"
 
 namespace experts {
 
-template <Dtype DTYPE>
-class RowTile {
-  static constexpr int SIZE = size_of(DTYPE);
-  using Stored = std::conditional_t<SIZE == 4, Words, Shorts>;
+// The compiler would fuse a product with the addition that follows, but only on some CPUs.
+INLINE Floats rounded_product(Floats values, float weight) {
+  values *= weight;
+#ifdef __aarch64__
+  asm("" : "+w"(values));
+#elif defined(__FMA__)
+  asm("" : "+v"(values));
+#endif
+  return values;
+}
 
+INLINE float load_float(const char* address, Dtype dtype) {
+  if (dtype == Dtype::float32) return float_from(load_bits<Dtype::float32>(address));
+  const u32 bits = load_bits<Dtype::float16>(address);
+  return dtype == Dtype::float16 ? from_float16(bits) : float_from(bits << 16);
+}
+
+template <Dtype INPUT>
+class RowTile {
  public:
   static constexpr int COLUMNS = 2048;
 
   static void add_up(const Summation& job, u32 row, i64 first) {
-    const int columns = job.columns - first < COLUMNS ? job.columns - first : COLUMNS;
-    const int whole = job.column_step == SIZE ? columns / WIDTH : 0, vectors = ceil_div(columns, WIDTH);
-    Floats sums[COLUMNS / WIDTH];
-    for (int v = 0; v < vectors; v++) sums[v] = Floats{};
+    RowTile tile(job.columns - first < COLUMNS ? job.columns - first : COLUMNS);
     for (int slot = 0; slot < job.slots; slot++) {
-      if (job.ids.data && job.experts.at(job.address_of_id(row, slot), job.wide_ids) < 0) continue;
-      const char* values = job.input[row] + slot * job.slot_step + first * job.column_step;
-      for (int v = 0; v < whole; v++) sums[v] += load(values + v * sizeof(Stored));
-      for (int v = whole; v < vectors; v++) {
-        char staged[sizeof(Stored)] = {};
-        for (int i = 0; i < at_most(WIDTH, columns - v * WIDTH); i++)
-          __builtin_memcpy(staged + i * SIZE, values + (v * WIDTH + i) * job.column_step, SIZE);
-        sums[v] += load(staged);
-      }
+      const char* position = job.positions.at(row, slot);
+      const int source = position ? load_id(position, job.wide_positions, job.sources) : slot;
+      if (source < 0 || (job.ids.data && job.experts.at(job.ids.at(row, slot), job.wide_ids) < 0)) continue;
+      const char* values = job.input.at(row, first) + source * job.source_step;
+      if (!job.weights.data) tile.add<INPUT>(values, job.input.step);
+      else tile.add<INPUT, true>(values, job.input.step, load_float(job.weights.at(row, slot), job.weight_dtype));
     }
-    Stored rounded[COLUMNS / WIDTH];
-    for (int v = 0; v < vectors; v++) rounded[v] = __builtin_convertvector(round_to<DTYPE>(sums[v]), Stored);
-    __builtin_memcpy(job.output[row] + first * SIZE, rounded, columns * SIZE);
+    const char* addend = job.addend.at(row, first);
+    if (job.addend_dtype == Dtype::float32) tile.add<Dtype::float32>(addend, job.addend.step);
+    if (job.addend_dtype == Dtype::float16) tile.add<Dtype::float16>(addend, job.addend.step);
+    if (job.addend_dtype == Dtype::bfloat16) tile.add<Dtype::bfloat16>(addend, job.addend.step);
+
+    char* output = job.output[row] + first * size_of(job.output_dtype);
+    if (job.output_dtype == INPUT) tile.store<INPUT>(output);
+    else tile.store<Dtype::float32>(output);
   }
 
  private:
-  static INLINE Floats load(const char* address) {
-    Stored stored;
-    __builtin_memcpy(&stored, address, sizeof stored);
-    return decode<DTYPE>(widen(stored), 0);
+  template <Dtype DTYPE>
+  using Stored = std::conditional_t<DTYPE == Dtype::float32, Words, Shorts>;
+
+  const int columns, vectors = ceil_div(columns, WIDTH);
+  Floats sums[COLUMNS / WIDTH];
+
+  explicit RowTile(int columns) : columns(columns) {
+    for (int v = 0; v < vectors; v++) sums[v] = Floats{};
+  }
+
+  template <Dtype DTYPE, bool WEIGHTED = false>
+  void add(const char* values, i64 step, float weight = 1.0f) {
+    constexpr int SIZE = size_of(DTYPE);
+    const auto add_vector = [&](int v, const char* address) {
+      Stored<DTYPE> stored;
+      __builtin_memcpy(&stored, address, sizeof stored);
+      const Floats decoded = decode<DTYPE>(widen(stored), 0);
+      sums[v] += WEIGHTED ? rounded_product(decoded, weight) : decoded;
+    };
+    const int whole = step == SIZE ? columns / WIDTH : 0;
+    for (int v = 0; v < whole; v++) add_vector(v, values + v * WIDTH * SIZE);
+    for (int v = whole; v < vectors; v++) {
+      char staged[WIDTH * SIZE] = {};
+      for (int i = 0; i < at_most(WIDTH, columns - v * WIDTH); i++)
+        __builtin_memcpy(staged + i * SIZE, values + (v * WIDTH + i) * step, SIZE);
+      add_vector(v, staged);
+    }
+  }
+
+  template <Dtype DTYPE>
+  void store(char* output) const {
+    Stored<DTYPE> rounded[COLUMNS / WIDTH];
+    for (int v = 0; v < vectors; v++) rounded[v] = __builtin_convertvector(round_to<DTYPE>(sums[v]), Stored<DTYPE>);
+    __builtin_memcpy(output, rounded, columns * size_of(DTYPE));
   }
 };
 

@@ -8,36 +8,40 @@
 
 namespace experts {
 
-// A thread handles one expert, so the experts are sorted in pages of THREADS.
 template <int THREADS>
+struct SortMemory {
+  // This CTA's partial histograms: of the positions before its cluster's slices, of the rest, and of its own slice.
+  // Ids that are not on the page go to a last bin, which saves a branch.
+  u32 earlier[THREADS + 1], later[THREADS + 1], in_slice[THREADS + 1];
+  u32 totals[THREADS], block_ends[THREADS];
+  wave::Mask lane_masks[THREADS / wave::SIZE][THREADS];  // the wave's lanes that hold the expert; then, where they go
+
+  static INLINE SortMemory& get() {
+    __shared__ SortMemory memory;
+    return memory;
+  }
+};
+
+// A thread handles one expert, so the experts are sorted in pages of THREADS.
+template <int THREADS, class Job>
 class Aligner {
   static constexpr int WAVES = THREADS / wave::SIZE;
+  using Shared = SortMemory<THREADS>;
 
-  struct Shared {
-    // This CTA's partial histograms: of the positions before its cluster's slices, of the rest, and of its own slice.
-    // Ids that are not on the page go to a last bin, which saves a branch.
-    u32 earlier[THREADS + 1], later[THREADS + 1], in_slice[THREADS + 1];
-    u32 totals[THREADS], block_ends[THREADS];
-    wave::Mask lane_masks[WAVES][THREADS];  // the lanes of the wave that hold the expert; then, where they go
-  };
-
-  const Alignment& job;
-  Shared& shared;
+  const Job& job;
+  Shared& shared = Shared::get();
   const u32 thread = threadIdx.x;
   const u32 slice_start = slice_bound(blockIdx.x), slice_end = slice_bound(blockIdx.x + 1);
   const bool pads = blockIdx.x >= job.scatter_ctas;
-  const u32 pad_cta = blockIdx.x - job.scatter_ctas, pad_ctas = gridDim.x - job.scatter_ctas;
+  const u32 pad_cta = blockIdx.x - job.scatter_ctas, pad_ctas = job.pad_ctas;
   int first_expert = 0;  // of the page
   u32 first_block = 0;
 
  public:
-  static INLINE void run(const Alignment& job) {
-    __shared__ Shared shared;
-    Aligner{job, shared}.sort();
-  }
+  static INLINE void run(const Job& job) { Aligner(job).sort(); }
 
  private:
-  INLINE Aligner(const Alignment& job, Shared& shared) : job(job), shared(shared) {}
+  INLINE explicit Aligner(const Job& job) : job(job) {}
 
   INLINE void sort() {
     UNROLL for (int wave = 0; wave < WAVES; wave++) shared.lane_masks[wave][thread] = 0;
@@ -73,7 +77,7 @@ class Aligner {
   INLINE void scan(u32 first, u32 end, u32 step, Visit visit) const {
     NO_UNROLL for (; first < end; first += LOADS * step) {
       const auto address = [&](int i) { return job.address_of(min(first + i * step, end - 1)); };
-      const Array<int, LOADS> experts = job.experts.each_at<LOADS>(address, job.wide_ids);
+      const Array<int, LOADS> experts = job.experts.template each_at<LOADS>(address, job.wide_ids);
       UNROLL for (int i = 0; i < LOADS; i++) visit(first + i * step, on_page(first + i * step < end ? experts[i] : -1));
     }
   }
@@ -108,7 +112,7 @@ class Aligner {
     NO_UNROLL for (u32 first = slice_start; first < slice_end; first += THREADS) {
       const u32 position = first + thread;
       const int expert = position < slice_end ? job.expert_at(position) : -1;
-      if (job.kept && position < slice_end) job.kept[position] = expert >= 0 ? position : -1;
+      if (position < slice_end) job.note(position, expert < 0);
       const bool takes_part = on_page(expert) < THREADS;
       wave::Mask& mask = shared.lane_masks[wave::index()][on_page(expert) % THREADS];
 
@@ -123,32 +127,31 @@ class Aligner {
         cursor += bit_count(masks[wave]);
       }
       __syncthreads();
-      if (takes_part) job.sorted[mask + rank_in_wave] = position;
+      if (takes_part) job.put(mask + rank_in_wave, position);
       wave::sync();
       if (takes_part && rank_in_wave == 0) mask = 0;
       wave::sync();
     }
   }
 
-  // A wave pads an expert's last block, and writes the expert's entries of block_experts.
+  // A wave pads an expert's last block, and labels the expert's blocks.
   INLINE void pad_runs(int experts) const {
     NO_UNROLL for (int expert = pad_cta + wave::index() * pad_ctas; expert < experts; expert += pad_ctas * WAVES) {
       const u32 first = first_block + (expert ? shared.block_ends[expert - 1] : 0);
       const u32 end = first_block + shared.block_ends[expert], filled = first * job.block_size + shared.totals[expert];
-      fill(job.sorted, filled + wave::lane(), end * job.block_size, wave::SIZE, job.positions);
-      fill(job.block_experts, first + wave::lane(), end, wave::SIZE, first_expert + expert);
+      NO_UNROLL for (u32 place = filled + wave::lane(); place < end * job.block_size; place += wave::SIZE)
+        job.pad(place);
+      NO_UNROLL for (u32 block = first + wave::lane(); block < end; block += wave::SIZE)
+        job.label(block, first_expert + expert, filled - block * job.block_size);
+      if (wave::lane() == 0) job.start_run(first_expert + expert, first * job.block_size);
     }
   }
 
   INLINE void pad_tail() const {
-    const u32 own = pad_cta * THREADS + thread, step = pad_ctas * THREADS;
-    fill(job.sorted, first_block * job.block_size + own, job.sorted_length, step, job.positions);
-    fill(job.block_experts, first_block + own, job.blocks, step, -1);
-    if (own == 0) *job.padded_total = first_block * job.block_size;
-  }
-
-  static INLINE void fill(int* values, u32 first, u32 end, u32 step, int value) {
-    NO_UNROLL for (u32 at = first; at < end; at += step) values[at] = value;
+    const u32 own = pad_cta * THREADS + thread, step = pad_ctas * THREADS, total = first_block * job.block_size;
+    NO_UNROLL for (u32 place = total + own; place < job.sorted_length; place += step) job.pad(place);
+    NO_UNROLL for (u32 block = first_block + own; block < job.blocks; block += step) job.label(block, -1, 0);
+    if (own == 0) job.finish(total);
   }
 };
 

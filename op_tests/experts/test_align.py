@@ -21,11 +21,14 @@ def random_ids(*shape, experts, device, seed=0):
     return randint(-spare, experts + spare, *shape, device=device, seed=seed)
 
 
-def checked(topk_ids, experts, block_size, expert_map=None):
+def checked(topk_ids, experts, block_size, expert_map=None, positions=False):
     """Aligns into the middle of poisoned buffers."""
     expected = reference_align.moe_align(topk_ids, experts, block_size, expert_map)
-    buffers = [poisoned(len(part) + 2, dtype=torch.int32, device=topk_ids.device) for part in expected]
-    out = moe_align(topk_ids, experts, block_size, expert_map=expert_map, out=[buffer[1:-1] for buffer in buffers])
+    if positions:
+        expected += reference_align.positions_and_starts(topk_ids, experts, block_size, expert_map)
+    buffers = [poisoned(part.numel() + 2, dtype=torch.int32, device=topk_ids.device) for part in expected]
+    out = [buffer[1:-1].view(part.shape) for buffer, part in zip(buffers, expected, strict=True)]
+    out = moe_align(topk_ids, experts, block_size, expert_map=expert_map, out=out, return_positions=positions)
     for got, wanted, buffer in zip(out, expected, buffers, strict=True):
         assert torch.equal(got, wanted)
         assert is_untouched(buffer[[0, -1]])
@@ -49,6 +52,25 @@ def test_the_map_comes_first(device):
     )
 
 
+def test_positions_and_expert_starts(device):
+    topk_ids = torch.tensor([[0, -1], [3, 1000000], [0, 3], [0, 1]], device=device)
+    for out in (moe_align(topk_ids, 5, 2, return_positions=True), checked(topk_ids, 5, 2, positions=True)):
+        assert out[0][:8].tolist() == [0, 4, 6, 8, 7, 8, 2, 5]
+        assert [part.tolist() for part in out[3:]] == [[[0, -1], [6, -1], [1, 7], [2, 4]], [0, 4, 6, 6, 8, 8]]
+        assert {part.dtype for part in out} == {torch.int32}
+
+
+@pytest.mark.parametrize("positions", [False, True])
+def test_longer_outputs_are_padded_to_their_ends(device, positions):
+    topk_ids = random_ids(9, 2, experts=5, device=device)
+    ids, blocks, *rest = checked(topk_ids, 5, 4, positions=positions)
+    out = [poisoned(*shape, dtype=torch.int32, device=device) for shape in ([9001], [77], *(x.shape for x in rest))]
+    moe_align(topk_ids, 5, 4, out=out, return_positions=positions)
+    assert out[0].tolist() == ids.tolist() + [18] * (9001 - len(ids))
+    assert out[1].tolist() == blocks.tolist() + [-1] * (77 - len(blocks))
+    assert all(map(torch.equal, out[2:], rest))
+
+
 @pytest.mark.large
 def test_every_run_gives_the_same_order(device):
     topk_ids = random_ids(4097, 16, experts=128, device=device).int()
@@ -68,7 +90,9 @@ def test_each_path_on_a_few_rows(device):
     """Small enough for compute-sanitizer's racecheck."""
     checked(random_ids(70, 8, experts=20, device=device), 20, 4)
     checked(random_ids(300, 2, experts=600, device=device), 600, 2)
+    checked(random_ids(300, 2, experts=600, device=device), 600, 2, positions=True)
     checked(random_ids(min(THRESHOLDS) + 1, 1, experts=20, device=device), 20, 2)
+    checked(random_ids(min(THRESHOLDS) + 1, 1, experts=20, device=device), 20, 2, positions=True)
 
 
 @pytest.mark.parametrize(
@@ -84,7 +108,8 @@ def test_each_path_on_a_few_rows(device):
     ],
 )
 def test_unusual_sizes(device, tokens, k, experts, block_size):
-    checked(random_ids(tokens, k, experts=experts, device=device), experts, block_size)
+    for positions in (False, True):
+        checked(random_ids(tokens, k, experts=experts, device=device), experts, block_size, positions=positions)
 
 
 @pytest.mark.parametrize("expert", [-1, 0, 699])
@@ -98,7 +123,7 @@ def test_any_id_type_and_layout(device, dtype):
     expert_map = random_ids(128, experts=64, device=device, seed=1).to(dtype)[::2]
     for topk_ids in (wide, wide[..., 1:], wide.transpose(0, 1), wide.flatten()[1:], wide[:1, :1].expand(3, 4, 9)):
         checked(topk_ids, 64, 8)
-        checked(topk_ids, 64, 8, expert_map)
+        checked(topk_ids, 64, 8, expert_map, positions=True)
 
 
 def test_outputs_that_partly_overlap_are_refused(device):
@@ -120,8 +145,10 @@ def test_all_64_bits_of_an_id_count(device):
     experts=st.integers(1, 40) | st.integers(1, 1200),
     block_size=st.integers(1, 130),
     mapped=st.booleans(),
+    positions=st.booleans(),
     seed=st.integers(0, 2**32),
 )
-def test_any_shape(device, tokens, k, experts, block_size, mapped, seed):
+def test_any_shape(device, tokens, k, experts, block_size, mapped, positions, seed):
     expert_map = random_ids(experts, experts=experts, device=device, seed=seed + 1).int() if mapped else None
-    checked(random_ids(tokens, k, experts=experts, device=device, seed=seed).int(), experts, block_size, expert_map)
+    topk_ids = random_ids(tokens, k, experts=experts, device=device, seed=seed).int()
+    checked(topk_ids, experts, block_size, expert_map, positions)

@@ -9,7 +9,7 @@
 #include <string>
 #include <utility>
 
-#include "experts/batch.h"
+#include "experts/summation.h"
 #include "routing/batch.h"
 #include "sampling/batch.h"
 

@@ -181,7 +181,8 @@ def test_sums_past_2_to_the_32_threads_cover_each_value_once(launch, tokens, col
         assert (each["input"], each["output"], each["ids"]) == ((row * 2 * columns + column) * 4, done * 4, row * 2 * 4)
         assert each["columns"] == columns or (each["rows"] == 1 and column + each["columns"] <= columns)
         assert each["columns"] % per_thread == 0
-        assert each["blocks"] == -(-each["rows"] * each["columns"] // per_thread // each["threads"])
+        teams = -(-each["columns"] // per_thread // 8)  # of 8 lanes, for each row
+        assert each["blocks"] == -(-each["rows"] * teams * 8 // each["threads"])
         done += each["rows"] * each["columns"]
     assert done == tokens * columns
 

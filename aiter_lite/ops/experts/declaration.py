@@ -8,13 +8,14 @@ from torch import Tensor
 
 from aiter_lite.core import arguments, tracers
 from aiter_lite.core.args import Args, Contiguous, Out
-from aiter_lite.core.arguments import INDEX_DTYPES, LARGEST_INT32, MAX_EXPERTS
+from aiter_lite.core.arguments import FLOAT_DTYPES, INDEX_DTYPES, LARGEST_INT32, MAX_EXPERTS
 from aiter_lite.core.choices import THREADS, Choice, Tunables
 from aiter_lite.core.fields import Dtype, Names, Option, Record
 from aiter_lite.core.key import Key
 from aiter_lite.core.models import Model
 from aiter_lite.core.names import dtype_name
 from aiter_lite.core.operator import Operator, Values
+from aiter_lite.core.overlap import start_together
 from aiter_lite.core.target import Target
 
 FEW_EXPERTS = 256  # up to so many share a module, and so do all larger numbers
@@ -77,6 +78,9 @@ class _Ids(Args):
 
 class AlignArgs(Aligned, _Ids):  # the last base's fields come first
     weights: Tensor | None  # of a router that has yet to run. With them the call is only checked
+    places: Out | None  # where each position stands in `sorted_ids`, or -1
+    expert_starts: Out | None
+    block_counts: Out | None  # how many positions a block and the later ones of its expert hold
 
     def check(self, key: AlignKey) -> None:
         super().check(key)
@@ -88,8 +92,10 @@ class AlignArgs(Aligned, _Ids):  # the last base's fields come first
         self._check_output("sorted_ids", blocks * size, self.any_length)
         self._check_output("block_experts", blocks, self.any_length)
         self._check_output("padded_total", 1)
-        if self.kept is not None:
-            self._check_output("kept", count)
+        lengths = {"kept": count, "places": count, "expert_starts": self.num_experts + 1}
+        for role, length in (lengths | {"block_counts": self.block_experts.numel()}).items():
+            if role in self.tensors:
+                self._check_output(role, length)
 
     def _check_output(self, role: str, length: int, or_longer: bool = False) -> None:
         output = self.tensors[role]
@@ -104,22 +110,53 @@ class AlignArgs(Aligned, _Ids):  # the last base's fields come first
 
 
 class SumArgs(Args):
-    ROW_DIMS = 2
-
     input: Tensor
     output: Out
     ids: Tensor | None
     expert_map: Contiguous | None
     num_experts: int
+    weights: Tensor | None
+    positions: Tensor | None
+    addend: Tensor | None
+
+    @property
+    def leading(self) -> torch.Size:
+        return self.input.shape[:-2] if self.positions is None else self.positions.shape[:-1]
+
+    @property
+    def slots(self) -> int:
+        return self.input.shape[-2] if self.positions is None else self.positions.shape[-1]
+
+    @property
+    def _input(self) -> str:
+        return "input" if self.positions is None else "positions"
 
     def check(self, key: SumKey) -> None:
         super().check(key)
-        self.check_dtype_of_input("output")
-        self.check_output_rows("output", self.input.shape[-1])
-        if self.ids is not None:
-            self.check_dtype("ids", *INDEX_DTYPES)
-            self.check_per_row("ids", "row", self.input.shape[-2])
-            _check_map(self)
+        dtype, columns = self.input.dtype, self.input.shape[-1]
+        rule = "have the dtype of {input.name}, {input.dtype}" + ", or torch.float32" * (dtype != torch.float32)
+        self.require(self.output.dtype in (dtype, torch.float32), "output", rule, "dtype")
+        for role, dtypes, width in [
+            ("positions", INDEX_DTYPES, self.slots),
+            ("output", FLOAT_DTYPES, columns),
+            ("ids", INDEX_DTYPES, self.slots),
+            ("weights", FLOAT_DTYPES, self.slots),
+            ("addend", FLOAT_DTYPES, columns),
+        ]:
+            if role in self.tensors:
+                self.check_dtype(role, *dtypes)
+                self.check_per_row(role, "row", width)
+        _check_map(self)
+        self.check_output_rows("output", columns, but="addend" * self._adds_in_place())
+
+    def _adds_in_place(self) -> bool:
+        addend, output = self.addend, self.output
+        if addend is None or addend.dtype != output.dtype or not start_together(addend, output):
+            return False
+        if addend.ndim != output.ndim:
+            return addend.is_contiguous() and output.is_contiguous()
+        strides = zip(output.shape, output.stride(), addend.stride(), strict=True)
+        return all(size == 1 or own == other for size, own, other in strides)
 
 
 def _check_map(args: AlignArgs | SumArgs) -> None:
@@ -144,10 +181,16 @@ def count_blocks(topk_ids: Any, num_experts: Any, block_size: Any, name: str = "
     return num_experts, block_size, blocks
 
 
-def check_slots(input: Tensor) -> Tensor:
+def check_slots(input: Tensor, positions: Tensor | None) -> Tensor:
     shape = arguments.float_tensor("input", input).shape
-    if len(shape) < 2 or shape[-2] > MAX_EXPERTS:
-        raise ValueError(f"input must have shape [..., k, H] with k up to {MAX_EXPERTS}, got {list(shape)}")
+    if positions is None:
+        if len(shape) < 2 or shape[-2] > MAX_EXPERTS:
+            raise ValueError(f"input must have shape [..., k, H] with k up to {MAX_EXPERTS}, got {list(shape)}")
+    elif arguments.columns("positions", positions) > MAX_EXPERTS:
+        raise ValueError(f"positions must have shape [..., k] with k up to {MAX_EXPERTS}, got {list(positions.shape)}")
+    # A graph checks N when it runs, so as to put no bound on a symbolic size.
+    elif len(shape) != 2 or (not tracers.is_traced(input) and shape[0] > LARGEST_INT32):
+        raise ValueError(f"with positions, input must have shape [N, H] with N below 2^31, got {list(shape)}")
     return input
 
 
@@ -190,7 +233,7 @@ MOE_SUM = Operator(
     family="experts",
     key=SumKey,
     args=SumArgs,
-    guard=lambda names, signature, args: (check_slots(args[0]).dtype,),
+    guard=lambda names, signature, args: (check_slots(args[0], SumArgs.of_call(args).positions).dtype,),
     portable="aiter_lite.ops.experts.portable:moe_sum",
     cases="aiter_lite.ops.experts.cases:SumCase",
     for_model=lambda model: map(SumKey, model.dtypes if model.num_experts else []),

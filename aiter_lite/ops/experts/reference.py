@@ -31,12 +31,42 @@ def moe_align(
     return sorted_token_ids.int(), expert_ids.int(), (counts + padding).sum()[None].int()
 
 
-def moe_sum(input: Tensor, topk_ids: Tensor | None = None, expert_map: Tensor | None = None) -> Tensor:
-    """Adds the slots in order and in float32, so the kernels must give the same bits."""
-    total = input.new_zeros(*input.shape[:-2], input.shape[-1], dtype=torch.float32)
+def positions_and_starts(
+    topk_ids: Tensor, num_experts: int, block_size: int, expert_map: Tensor | None = None
+) -> tuple[Tensor, Tensor]:
+    """What `return_positions` adds, read off the three lists."""
+    sorted_token_ids, expert_ids, _ = moe_align(topk_ids, num_experts, block_size, expert_map)
+    (places,) = (sorted_token_ids < topk_ids.numel()).nonzero(as_tuple=True)
+    positions = places.new_full((topk_ids.numel(),), -1)
+    positions[sorted_token_ids[places]] = places
+    starts = (expert_ids[expert_ids >= 0] + 1).bincount(minlength=num_experts + 1).cumsum(0) * block_size
+    return positions.view(topk_ids.shape).int(), starts.int()
+
+
+def moe_sum(
+    input: Tensor,
+    topk_ids: Tensor | None = None,
+    expert_map: Tensor | None = None,
+    *,
+    weights: Tensor | None = None,
+    positions: Tensor | None = None,
+    addend: Tensor | None = None,
+    dtype: torch.dtype | None = None,
+) -> Tensor:
+    """Rounds each product to float32, and adds them in order and then the addend. The kernels give the same bits."""
+    shape = input.shape[:-1] if positions is None else positions.shape
+    counts = torch.ones(shape, dtype=torch.bool, device=input.device)
+    if positions is not None:
+        counts = (positions.long() >= 0) & (positions.long() < len(input))
+        gathered = input.new_zeros(*shape, input.shape[-1])
+        gathered[counts] = input[positions.long()[counts]]
+        input = gathered
     if topk_ids is not None:
-        experts = experts_of(topk_ids, 65536 if expert_map is None else len(expert_map), expert_map)
-        input = input.where(experts.reshape(*input.shape[:-1], 1) >= 0, 0.0)
-    for slot in input.detach().unbind(-2):
-        total += slot
-    return total.to(input.dtype)
+        counts &= experts_of(topk_ids, 65536 if expert_map is None else len(expert_map), expert_map).reshape(shape) >= 0
+    total = input.new_zeros(*shape[:-1], input.shape[-1], dtype=torch.float32)
+    for j, slot in enumerate(input.detach().unbind(-2)):
+        term = slot if weights is None else slot.float() * weights.detach().reshape(shape)[..., j, None].float()
+        total = total.add(term).where(counts[..., j, None], total)
+    if addend is not None:
+        total += addend.detach().reshape(total.shape)
+    return total.to(dtype or input.dtype)

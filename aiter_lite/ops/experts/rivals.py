@@ -1,4 +1,6 @@
-"""What `moe_align` is timed beside: plain torch, and the peers that are installed."""
+"""What `moe_align` and `moe_sum` are timed beside: plain torch, and the peers that are installed."""
+
+import functools
 
 import torch
 from torch import Tensor
@@ -15,20 +17,25 @@ def lists(length: int, block_size: int, device: torch.device) -> list[Tensor]:
     return [poisoned(size, dtype=torch.int32, device=device) for size in (length, -(-length // block_size), 1)]
 
 
-def torch_align(count: int, num_experts: int, block_size: int, like: Tensor) -> Call:
+def torch_align(count: int, num_experts: int, block_size: int, like: Tensor, with_positions: bool = False) -> Call:
     """Unlike the reference it never waits for the GPU, so a graph can hold it."""
     length, device = len(like), like.device
     places, block_starts = torch.arange(count, device=device), torch.arange(0, length, block_size).to(device)
     bounds = torch.arange(num_experts + 1, dtype=torch.int32, device=device)
 
-    def align(ids: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    def align(ids: Tensor) -> tuple[Tensor, ...]:
         experts, positions = ids.flatten().sort(stable=True)
         counts = torch.searchsorted(experts, bounds).diff()
         padding = -counts % block_size
         ends, shifts = (counts + padding).cumsum(0), padding.cumsum(0) - padding
-        ordered = ids.new_full((length,), count).scatter_(0, places + shifts[experts], positions.int())
+        targets = places + shifts[experts]
+        ordered = ids.new_full((length,), count).scatter_(0, targets, positions.int())
         owners = torch.searchsorted(ends, block_starts, right=True, out_int32=True)
-        return ordered, owners.masked_fill_(owners == num_experts, -1), ends[-1:].int()
+        results = ordered, owners.masked_fill_(owners == num_experts, -1), ends[-1:].int()
+        if not with_positions:
+            return results
+        found = ids.new_empty(count).scatter_(0, positions, targets.int())
+        return *results, found, torch.constant_pad_nd(ends, (1, 0)).int()
 
     return align
 
@@ -64,3 +71,60 @@ def align_peers(tokens: int, k: int, experts: int, block_size: int, device: torc
 
     peers = [vllm, sglang] + [sglang_small] * (count <= MAX_PAIRWISE_IDS) + [sglang_single] * (tokens == 1)
     return {make.__name__: make for make in peers}
+
+
+def torch_sum(
+    output: Tensor, weights: Tensor | None = None, positions: Tensor | None = None, addend: Tensor | None = None
+) -> Call:
+    if weights is None and positions is None and addend is None:
+        return functools.partial(torch.sum, dim=1, out=output)
+
+    def combine(input: Tensor) -> Tensor:
+        slots = input if positions is None else input[positions]
+        if weights is None:
+            torch.sum(slots, dim=1, out=output)
+        else:
+            torch.bmm(weights.to(slots.dtype)[:, None], slots, out=output[:, None])
+        return output if addend is None else output.add_(addend)
+
+    return combine
+
+
+def sum_peers(
+    output: Tensor, k: int, weights: Tensor | None = None, positions: Tensor | None = None, addend: Tensor | None = None
+) -> Makers:
+    """Each peer's kernel for that form, and then torch's addition if the kernel takes no addend."""
+    scales = torch.ones(len(output), k, device=output.device) if weights is None else weights
+
+    def then_add(call: Call) -> Call:
+        return call if addend is None else lambda input: (call(input), output.add_(addend))
+
+    def vllm() -> Call:
+        if positions is None and weights is not None:
+            from vllm.model_executor.layers.fused_moe.moe_fused_mul_sum import moe_fused_mul_sum
+
+            return then_add(lambda input: moe_fused_mul_sum(input, weights, output))
+        operators = vllm_library.operators()
+        if positions is None:
+            return then_add(lambda input: operators.moe_sum(input, output, None, None))
+        return then_add(lambda input: operators.moe_unpermute(input, scales, positions, None, k, output))
+
+    def sglang() -> Call:
+        if output.dtype != torch.bfloat16 and (positions is not None or weights is None):
+            raise TypeError("it takes only bfloat16")
+        if positions is not None:
+            from sglang.kernels.ops.moe.moe_finalize_fuse_shared import moe_finalize_fuse_shared
+
+            # As ours does, it overlaps the kernel before it, and reads nothing until that has ended.
+            overlaps = torch.cuda.get_device_capability(output.device)[0] >= 9
+            rows = positions.flatten()
+            return lambda input: moe_finalize_fuse_shared(input, rows, scales, addend, k, overlaps, output, False)
+        if weights is not None:
+            from sglang.kernels.ops.moe.moe_fused_mul_sum import moe_fused_mul_sum
+
+            return then_add(lambda input: moe_fused_mul_sum(input, weights, output))
+        from sglang.kernels.ops.moe.moe_topk_sum import moe_topk_sum
+
+        return then_add(lambda input: moe_topk_sum(input, output))
+
+    return {"vllm": vllm, "sglang": sglang}
