@@ -14,6 +14,7 @@ from aiter_lite.compat.aiter import (
     topk_softmax_asm,
     topk_softplus,
 )
+from aiter_lite.compat.aiter_moe import fused_topk, moe_align_block_size, moe_sorting, moe_sorting_fwd
 from aiter_lite.compat.aiter_sampling import (
     greedy_sample,
     mixed_sample,
@@ -55,6 +56,7 @@ __all__ = [
     "biased_grouped_topk_torch",
     "compat",
     "distributed",
+    "fused_topk",
     "gate",
     "greedy_sample",
     "grouped_topk",
@@ -62,7 +64,10 @@ __all__ = [
     "mask_logits",
     "mixed_sample",
     "moe_align",
+    "moe_align_block_size",
     "moe_fused_gate",
+    "moe_sorting",
+    "moe_sorting_fwd",
     "moe_sum",
     "pack_tokens",
     "random_sample",

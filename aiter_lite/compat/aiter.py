@@ -65,8 +65,13 @@ def topk_softmax(
 def topk_softmax_asm(
     topk_weights: Tensor, topk_indices: Tensor, token_expert_indices: Tensor, gating_output: Tensor, need_renorm: bool
 ) -> None:
-    """`topk_softmax`, under the name of aiter's second kernel for it."""
-    topk_softmax(topk_weights, topk_indices, token_expert_indices, gating_output, need_renorm)
+    """`topk_softmax`, under the name of aiter's second kernel for it. The outputs may have spare rows."""
+    if not isinstance(gating_output, Tensor) and cupy_arrays.is_array(gating_output):
+        return cupy_arrays.call(topk_softmax_asm, gating_output, locals())
+    weights, ids, sources = (
+        own_rows(each, gating_output) for each in (topk_weights, topk_indices, token_expert_indices)
+    )
+    topk_softmax(weights, ids, sources, gating_output, need_renorm)
 
 
 def topk_gating(
@@ -191,6 +196,12 @@ def moe_fused_gate(
     options = (num_expert_group, topk_group, True, routed_scaling_factor, k)
     _route_by_bias(_FUSED_NAMES, input, bias, topk_weights, topk_ids, *options)
     return topk_weights, topk_ids
+
+
+def own_rows(output: Tensor, logits: Tensor) -> Tensor:
+    """Without the rows that it has beyond those of [T, E] logits. Anything else is left for the call to check."""
+    are_matrices = isinstance(output, Tensor) and isinstance(logits, Tensor) and output.ndim == logits.ndim == 2
+    return output[: len(logits)] if are_matrices and output.shape[0] > logits.shape[0] else output
 
 
 def _route_by_bias(

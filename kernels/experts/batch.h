@@ -48,6 +48,7 @@ struct Alignment {
   INLINE u32 blocks_for(u32 count) const { return (count + block_size - 1) / block_size; }
 
   // What the sort writes. A derived job replaces some of these, and is compiled into a kernel of its own.
+  static constexpr bool MASKED = false;  // whether it has `is_local`, which leaves whole experts out
   INLINE void note(u32 position, bool skipped) const {
     if (kept) kept[position] = skipped ? -1 : position;
   }

@@ -14,6 +14,24 @@ inline bool check_map(const Tensor& map, i64 experts, const Tensor& input) {
 
 inline int* integers(const Tensor& tensor) { return reinterpret_cast<int*>(tensor.data()); }
 
+// That any ids can fill.
+inline i64 most_blocks(i64 positions, i64 experts, i64 block_size) {
+  return (positions + (positions < experts ? positions : experts) * (block_size - 1)) / block_size;
+}
+
+// A contiguous output that overlaps none of the call's other tensors.
+inline bool check_list(const Tensor& output, i64 length, bool or_longer, std::initializer_list<const Tensor*> tensors) {
+  const i64 elements = output.elements();
+  if (or_longer && (elements < length || elements >= 1ll << 31))
+    return output.refuse("ValueError", "shape", "have from %lld to 2^31 - 1 elements", length);
+  if (!or_longer && elements != length) return output.refuse("ValueError", "shape", "have shape [%lld]", length);
+  if (elements == 0) return true;
+  if (!output.is_contiguous()) return output.refuse("ValueError", "strides", "be contiguous");
+  for (const Tensor* other : tensors)
+    if (!output.check_apart_from(*other)) return false;
+  return true;
+}
+
 // Args has the arguments of the three lists, as route_and_align's does too. Its `weights`, such as those of a router
 // that has yet to run, may overlap no output.
 template <class Args>
@@ -32,8 +50,7 @@ class AlignCall {
 
   bool check(DLDeviceType device_type) const {
     if (ids.view->device.device_type != device_type) return fail("RuntimeError", "this module is for another device");
-    const i64 max_runs = positions < experts ? positions : experts;
-    const i64 blocks = any_length ? (positions + max_runs * (block_size - 1)) / block_size
+    const i64 blocks = any_length ? most_blocks(positions, experts, block_size)
                                   : (positions + experts * (block_size - 1) + block_size - 1) / block_size;
     return ids.check_id_dtype() && ids.check_memory(ids) && (!map || check_map(map, experts, ids)) &&
            check_output(sorted, blocks * block_size, any_length) && check_output(block_experts, blocks, any_length) &&
@@ -54,15 +71,8 @@ class AlignCall {
  protected:
   bool check_output(const Tensor& output, i64 length, bool or_longer) const {
     if (!output.check_dtype(output.holds(kDLInt, 32), "torch.int32") || !output.check_memory(ids)) return false;
-    const i64 elements = output.elements();
-    if (or_longer && (elements < length || elements >= 1ll << 31))
-      return output.refuse("ValueError", "shape", "have from %lld to 2^31 - 1 elements", length);
-    if (!or_longer && elements != length) return output.refuse("ValueError", "shape", "have shape [%lld]", length);
-    if (elements == 0) return true;
-    if (!output.is_contiguous()) return output.refuse("ValueError", "strides", "be contiguous");
-    for (const Tensor* other : {&ids, &map, &sorted, &block_experts, &padded_total, &kept, &args.weights})
-      if (!output.check_apart_from(*other)) return false;
-    return true;
+    return check_list(output, length, or_longer,
+                      {&ids, &map, &sorted, &block_experts, &padded_total, &kept, &args.weights});
   }
 };
 

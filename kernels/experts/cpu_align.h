@@ -17,12 +17,15 @@ int sort_on_cpu(const Job& job) {
     job.note(position, expert < 0);
   }
   u32 block = 0;
-  for (int expert = 0; expert < job.experts.count; expert++) {
+  for (int expert = 0, label = 0; expert < job.experts.count; expert++) {
+    if constexpr (Job::MASKED)
+      if (!job.is_local(expert)) continue;
     const u32 start = block * job.block_size, filled = start + cursors[expert];
     for (const u32 end = block + job.blocks_for(cursors[expert]); block < end; block++)
-      job.label(block, expert, filled - block * job.block_size);
+      job.label(block, label, filled - block * job.block_size);
     cursors[expert] = start;
     job.start_run(expert, start);
+    label++;
   }
   job.finish(block * job.block_size);
   while (block < job.blocks) job.label(block++, -1, 0);

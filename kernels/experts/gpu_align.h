@@ -36,6 +36,7 @@ class Aligner {
   const u32 pad_cta = blockIdx.x - job.scatter_ctas, pad_ctas = job.pad_ctas;
   int first_expert = 0;  // of the page
   u32 first_block = 0;
+  u32 first_local = 0;  // with a mask, the number of local experts on earlier pages
 
  public:
   static INLINE void run(const Job& job) { Aligner(job).sort(); }
@@ -52,13 +53,18 @@ class Aligner {
       release_next_kernel_if(job.release_early);
 
       u32 before_slice;
-      const u32 total = count(before_slice), blocks = job.blocks_for(total);
+      const bool local = is_local();
+      const u32 counted = count(before_slice), total = local ? counted : 0, blocks = job.blocks_for(total);
       const int experts = min(THREADS, job.experts.count - first_expert);
       shared.totals[thread] = total;
       block::prefix_sums<THREADS>(Array<u32, 1>{blocks}, experts, shared.block_ends);
       // Past the sum's barriers this CTA has read the others' counts, so they may clear them, or exit.
       if (cluster::size() > 1) cluster::arrive_release();
-      if (pads) pad_runs(experts);
+      if (pads) {
+        if constexpr (Job::MASKED) block::prefix_sums<THREADS>(Array<u32, 1>{local}, experts, local_ends());
+        pad_runs(experts);
+        if constexpr (Job::MASKED) first_local += local_ends()[experts - 1];
+      }
       const u32 run_start = thread < experts ? (first_block + shared.block_ends[thread] - blocks) * job.block_size : 0;
       first_block += shared.block_ends[experts - 1];
       if (pads && first_expert + THREADS >= job.experts.count) pad_tail();
@@ -68,6 +74,23 @@ class Aligner {
   }
 
   INLINE u32 slice_bound(u32 block) const { return min(u64(block) * job.slice, u64(job.positions)); }
+
+  // Whether this thread's expert is sorted at all.
+  INLINE bool is_local() const {
+    if constexpr (Job::MASKED) return first_expert + thread < job.experts.count && job.is_local(first_expert + thread);
+    else return true;
+  }
+
+  // For each expert of the page, how many up to it are local.
+  static INLINE u32* local_ends() {
+    __shared__ u32 ends[THREADS];
+    return ends;
+  }
+
+  INLINE int label_of(int expert) const {
+    if constexpr (Job::MASKED) return first_local + local_ends()[expert] - 1;
+    else return first_expert + expert;
+  }
 
   // Within the page; THREADS for any other expert, and for none.
   INLINE u32 on_page(int expert) const { return min(u32(expert - first_expert), u32(THREADS)); }
@@ -142,7 +165,7 @@ class Aligner {
       NO_UNROLL for (u32 place = filled + wave::lane(); place < end * job.block_size; place += wave::SIZE)
         job.pad(place);
       NO_UNROLL for (u32 block = first + wave::lane(); block < end; block += wave::SIZE)
-        job.label(block, first_expert + expert, filled - block * job.block_size);
+        job.label(block, label_of(expert), filled - block * job.block_size);
       if (wave::lane() == 0) job.start_run(first_expert + expert, first * job.block_size);
     }
   }

@@ -1,5 +1,6 @@
-// The host side of moe_align and moe_sum on a GPU: check the call, size the grid, launch.
+// The host side of moe_align, moe_sorting and moe_sum on a GPU: check the call, size the grid, launch.
 #pragma once
+#include "experts/sorting_call.h"
 #include "experts/sum_call.h"
 
 namespace experts {
@@ -24,6 +25,19 @@ int align_on_gpu(const Args& args, const gpu::Variant* plain, const gpu::Variant
   const gpu::Variant* variants = job.is_plain() ? plain : full;
   const gpu::Variant variant = gpu::variant_for(job.positions, variants).fitted_to(call.device());
   const u32 ctas = plan_ctas(job, variant);
+  return variant.launch(call.device(), ctas, job) ? 0 : -1;
+}
+
+template <class Args>
+int sorting_on_gpu(const Args& args, const gpu::Variant* variants) {
+  constexpr u64 CLEARED_PER_THREAD = 32, MAX_CLEARING_CTAS = 1024;  // four vectors each, until the GPU is full
+  const SortingCall<Args> call(args);
+  if (!call.check(gpu::DEVICE_TYPE)) return -1;
+  Sorting job = call.sorting();
+  const gpu::Variant variant = gpu::variant_for(job.positions, variants).fitted_to(call.device());
+  const u64 per_cta = CLEARED_PER_THREAD * variant.threads, wanted = (job.zeroed_length + per_cta - 1) / per_cta;
+  const u32 clusters = gpu::ceil_div_u32(wanted < MAX_CLEARING_CTAS ? wanted : MAX_CLEARING_CTAS, variant.cluster);
+  const u32 ctas = plan_ctas(job, variant) + clusters * variant.cluster;
   return variant.launch(call.device(), ctas, job) ? 0 : -1;
 }
 

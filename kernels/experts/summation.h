@@ -1,5 +1,6 @@
 // What the kernels of moe_sum are given.
 #pragma once
+#include "common/divisor.h"
 #include "experts/batch.h"
 
 namespace experts {
@@ -8,18 +9,6 @@ namespace experts {
 struct StridedRows : Rows {
   i64 step;
   INLINE const char* at(u32 row, i64 column) const { return (*this)[row] + column * step; }
-};
-
-// Divides numbers below 2^31 by a multiplication and a shift. A GPU has no instruction for dividing.
-struct Divisor {
-  u32 value, inverse, shift;
-
-  static INLINE Divisor of(u32 value) {
-    u32 shift = 31;
-    while (1ull << (shift - 31) < value) shift++;
-    return {value, u32(((1ull << shift) + value - 1) / value), shift};
-  }
-  INLINE u32 quotient(u32 number) const { return u64(number) * inverse >> shift; }
 };
 
 // A row's slot adds its weight times one of the row's sources. That is the slot's own, or the one that its position

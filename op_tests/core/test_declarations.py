@@ -45,7 +45,8 @@ def test_a_declaration_lacks_no_part(operator, monkeypatch):
             assert {row.choice(target) for row in capability.listed(case.key, target)} <= set(choices)
 
     served = [key for model in models.table().values() for key in operator.for_model(model)]
-    assert bool(served) == (operator.name not in ("sampling_probs", "token_logprobs", "verify"))  # no plugin calls them
+    called_by_no_plugin = ("moe_sorting", "sampling_probs", "token_logprobs", "verify")
+    assert bool(served) == (operator.name not in called_by_no_plugin)
     for key in [case.key, *served[:1], *served[-1:]]:
         assert registry.parse(json.loads(json.dumps(key.options()))).options() == key.options()
     assert list(operator.for_model(models.Model("dense"))) == [] or "num_experts" not in operator.key.fields()

@@ -3,8 +3,7 @@
 import pytest
 import torch
 from adapter_support import vllm_align_outputs
-from platforms.other_device import CHECKERS, check_with
-from support import is_untouched, poisoned, randn, refuses
+from support import poisoned, randn
 
 from aiter_lite import jit, moe_align, moe_sum
 from aiter_lite.compat import vllm
@@ -46,23 +45,6 @@ def combine_arguments(device):
     given, outputs = sum_arguments(device)
     options = {"weights": randn(3, 2, device=device), "addend": randn(3, 10, device=device)}
     return given | options | {"input": randn(7, 10, device=device), "positions": given["topk_ids"].clone()}, outputs
-
-
-@pytest.fixture(params=CHECKERS)
-def assert_refused(request, device, monkeypatch):
-    """Tries changed arguments on first use, and again once the good ones have loaded the module."""
-    check_with(request.param, monkeypatch)
-
-    def check(function, make_arguments, change, exception, message):
-        monkeypatch.setattr(dispatch, "loaded", {})
-        for _ in range(2):
-            given, outputs = make_arguments(device)
-            with refuses(exception, message):
-                function(**given | change(given))
-            assert all(map(is_untouched, outputs))
-            function(**given)
-
-    return check
 
 
 def spoiled(name, spoil):

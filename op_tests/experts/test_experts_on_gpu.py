@@ -4,7 +4,7 @@ import pytest
 import torch
 from support import needs_gpu, randint, randn
 
-from aiter_lite import moe_align, moe_sum
+from aiter_lite import moe_align, moe_sorting, moe_sum
 from aiter_lite.ops.experts import reference
 
 pytestmark = needs_gpu
@@ -33,6 +33,26 @@ def test_a_graph_combines_by_the_positions_that_it_has_just_written():
         expected = reference.moe_sum(rows, weights=weights, positions=positions, addend=residual)
         graph.replay()
         assert torch.equal(output, expected)
+
+
+def test_a_graph_sorts_as_many_tokens_as_each_replay_has():
+    topk_ids, weights = randint(-1, 256, 2048, 6, device="cuda").int(), randn(2048, 6, device="cuda")
+    mask, count = randint(0, 2, 256, device="cuda").int(), torch.tensor([2048], dtype=torch.int32, device="cuda")
+    graph, (*lists, moe_buf) = captured(lambda: moe_sorting(topk_ids, weights, 256, 7168, torch.half, 32, mask, count))
+    for tokens in (1000, 0, 2048):
+        count.fill_(tokens)
+        moe_buf.fill_(POISON)
+        graph.replay()
+        assert all(map(torch.equal, lists, reference.moe_sorting(topk_ids, weights, 256, 32, mask, count)))
+        assert moe_buf.count_nonzero() == 0
+
+
+@pytest.mark.slow
+def test_a_moe_buf_of_more_than_2_to_the_31_elements():
+    output = torch.full((2**18 + 1, 8192), POISON, dtype=torch.bfloat16, device="cuda")
+    topk_ids = torch.zeros(len(output), 1, dtype=torch.int32, device="cuda")
+    assert moe_sorting(topk_ids, topk_ids.float(), 1, 8192, output.dtype, 1, output=output)[0][-1] == 2**18
+    assert not output.any()
 
 
 @pytest.mark.slow

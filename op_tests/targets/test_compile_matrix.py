@@ -18,7 +18,7 @@ from aiter_lite.core import capability, registry, settings
 from aiter_lite.core.target import AMD_ARCHS, target_named
 from aiter_lite.jit.cuda import Cuda
 from aiter_lite.jit.hip import Hip
-from aiter_lite.ops.experts.declaration import AlignKey, SumKey
+from aiter_lite.ops.experts.declaration import AlignKey, SortingKey, SumKey
 from aiter_lite.ops.fused.declaration import GateKey, RouteAndAlignKey
 from aiter_lite.ops.routing.declaration import ROUTE, RouteKey
 
@@ -125,7 +125,7 @@ def test_each_router(target, overflows, monkeypatch):
 @pytest.mark.slow
 @each_of(MATRIX)
 def test_align_and_sum(target, overflows):
-    for shape in [*(AlignKey(n) for n in (8, 896)), *(SumKey(t) for t in DTYPES)]:
+    for shape in [*(AlignKey(n) for n in (8, 896)), SortingKey(896), *(SumKey(t) for t in DTYPES)]:
         assert not overflows(shape.spec(target).render("device")), shape
 
 

@@ -59,8 +59,27 @@ CASES = {
     aiter_lite.moe_fused_gate: lambda logits, bias, weights, ids: aiter_lite.moe_fused_gate(
         logits, bias, weights, ids, 4, 2, K, 0, 2.5
     ),
-    aiter_lite.moe_align: lambda picks, expert_map: aiter_lite.moe_align(picks, EXPERTS, BLOCK, expert_map=expert_map),
-    aiter_lite.moe_sum: lambda slots, sums, picks, expert_map: aiter_lite.moe_sum(slots, sums, picks, expert_map),
+    aiter_lite.moe_align: lambda picks, expert_map: (
+        aiter_lite.moe_align(picks, EXPERTS, BLOCK, expert_map=expert_map),
+        aiter_lite.moe_align(picks, EXPERTS, BLOCK, return_positions=True),
+    ),
+    aiter_lite.fused_topk: lambda hidden, logits: aiter_lite.fused_topk(hidden, logits, K, True),
+    aiter_lite.moe_align_block_size: lambda picks, sorted_ids, block_experts, block_counts, total: (
+        aiter_lite.moe_align_block_size(picks, EXPERTS, BLOCK, sorted_ids, block_experts, block_counts, total)
+    ),
+    aiter_lite.moe_sorting: lambda picks, biases, expert_map, num_valid: aiter_lite.moe_sorting(
+        picks, biases, EXPERTS, HIDDEN, F32, BLOCK, expert_map.int() % 2, num_valid.int()
+    ),
+    aiter_lite.moe_sorting_fwd: lambda picks, biases, sorted_ids, sorted_weights, block_experts, totals, sums: (
+        aiter_lite.moe_sorting_fwd(
+            picks, biases, sorted_ids, sorted_weights, block_experts, totals, sums, EXPERTS, BLOCK
+        )
+    ),
+    aiter_lite.moe_sum: lambda slots, sums, picks, expert_map, hidden, biases: (
+        aiter_lite.moe_sum(slots, sums, picks, expert_map),
+        aiter_lite.moe_sum(hidden, sums, weights=biases, positions=picks, addend=sums),
+        aiter_lite.moe_sum(hidden, weights=biases, positions=picks),
+    ),
     aiter_lite.topk: lambda vocab: aiter_lite.topk(vocab, 5, largest=False),
     aiter_lite.sample: lambda vocab, shares, counts, seeds, tokens, logprobs: aiter_lite.sample(
         vocab, temperature=shares, top_k=counts, top_p=0.9, min_p=0.01, seed=seeds, offset=3, out=(tokens, logprobs)
@@ -124,9 +143,11 @@ CASES = {
     vllm.moe_align_block_size: lambda picks, sorted_ids, block_experts, total, ids: vllm.moe_align_block_size(
         picks, EXPERTS, BLOCK, sorted_ids, block_experts, total, None, ids
     ),
+    vllm.moe_sum: lambda slots, sums: vllm.moe_sum(slots, sums),
     vllm.apply_top_k_top_p: lambda masked, counts, shares: vllm.apply_top_k_top_p(masked, counts, shares),
 }
 ONE_FOR_EACH_OP = {vllm.topk_softmax, vllm.moe_align_block_size, aiter_lite.moe_sum, aiter_lite.sample}
+ONE_FOR_EACH_OP |= {aiter_lite.moe_sorting}
 ONE_FOR_EACH_OP |= {aiter_lite.gate, aiter_lite.route_and_align, aiter_lite.token_logprobs, aiter_lite.verify}
 
 
@@ -180,7 +201,10 @@ def written_tensors(rows):
         "sources": ((rows, K), I32),
         "sorted_ids": ((blocks * BLOCK,), I32),
         "block_experts": ((blocks,), I32),
+        "block_counts": ((blocks,), I32),
+        "sorted_weights": ((blocks * BLOCK,), F32),
         "total": ((1,), I32),
+        "totals": ((2,), I32),
         "sums": ((rows, HIDDEN), F32),
         "tokens": ((rows,), I64),
         "logprobs": ((rows,), F32),

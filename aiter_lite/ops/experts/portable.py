@@ -1,4 +1,4 @@
-"""`moe_align` and `moe_sum` in plain torch."""
+"""The experts' operators in plain torch."""
 
 from typing import NamedTuple
 
@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from aiter_lite.backends.portable import flat, in_range, look_up, write
-from aiter_lite.ops.experts.declaration import AlignArgs, Aligned, AlignKey, SumArgs, SumKey
+from aiter_lite.ops.experts.declaration import AlignArgs, AlignKey, SortingArgs, SortingKey, SumArgs, SumKey
 
 
 class _Runs(NamedTuple):
@@ -34,6 +34,26 @@ def moe_align(key: AlignKey, args: AlignArgs) -> None:
         write((args.places, places.new_full((len(experts) + 1,), -1).scatter(0, runs.positions, places)[:-1]))
 
 
+def moe_sorting(key: SortingKey, args: SortingArgs) -> None:
+    (rows, slots), device = args.ids.shape, args.ids.device
+    tokens = torch.full((), len(args.weights), device=device)
+    if args.num_tokens is not None:
+        tokens = args.num_tokens.reshape(()).long().clamp(0, len(args.weights))
+    local = torch.ones(args.num_experts, device=device) if args.expert_mask is None else args.expert_mask
+    numbers = ((local != 0).cumsum(0) - 1).masked_fill(local == 0, -1)  # in the experts' own order
+    experts = _experts(args.ids, numbers, args.num_experts)
+    runs = _sort(experts.masked_fill(torch.arange(len(experts), device=device) >= tokens * slots, -1), args)
+    packed = runs.positions % slots * 2**24 + runs.positions // slots
+    weights = torch.constant_pad_nd(args.weights.flatten(), (0, len(experts) + 1 - args.weights.numel()))
+    write(
+        (args.sorted_ids, packed.masked_fill(runs.positions == len(experts), slots * 2**24 + rows)),
+        (args.sorted_weights, weights.gather(0, runs.positions)),
+        (args.block_experts, runs.block_experts),
+        (args.totals, torch.stack([runs.expert_starts[-1], tokens])),
+        (args.zeroed, torch.zeros_like(args.zeroed)),
+    )
+
+
 def moe_sum(key: SumKey, args: SumArgs) -> None:
     input, columns = args.input, args.input.shape[-1]
     shape = (*args.leading, args.slots)
@@ -58,7 +78,7 @@ def moe_sum(key: SumKey, args: SumArgs) -> None:
     write((args.output, total))
 
 
-def _sort(experts: Tensor, args: Aligned) -> _Runs:
+def _sort(experts: Tensor, args: AlignArgs | SortingArgs) -> _Runs:
     count, num_experts, block_size = len(experts), args.num_experts, args.block_size
 
     def numbers(end: int) -> Tensor:

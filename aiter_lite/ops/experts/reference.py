@@ -1,4 +1,4 @@
-"""`moe_align` and `moe_sum` in plain torch, sharing nothing with the kernels."""
+"""The experts' operators in plain torch, sharing nothing with the kernels."""
 
 import torch
 from torch import Tensor
@@ -41,6 +41,40 @@ def positions_and_starts(
     positions[sorted_token_ids[places]] = places
     starts = (expert_ids[expert_ids >= 0] + 1).bincount(minlength=num_experts + 1).cumsum(0) * block_size
     return positions.view(topk_ids.shape).int(), starts.int()
+
+
+def moe_sorting(
+    topk_ids: Tensor,
+    topk_weights: Tensor,
+    num_experts: int,
+    block_size: int,
+    expert_mask: Tensor | None = None,
+    num_local_tokens: Tensor | None = None,
+) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    """Its results but `moe_buf`, from Python's lists."""
+    (rows, k), weights = topk_ids.shape, topk_weights.tolist()
+    tokens = len(weights) if num_local_tokens is None else min(max(int(num_local_tokens), 0), len(weights))
+    local = range(num_experts) if expert_mask is None else expert_mask.nonzero().flatten().tolist()
+    runs: dict[int, list[tuple[int, float]]] = {expert: [] for expert in local}
+    for token, picks in enumerate(topk_ids[:tokens].tolist()):
+        for slot, expert in enumerate(picks):
+            runs.get(expert, []).append((slot << 24 | token, weights[token][slot]))
+
+    padding, entries, labels = (k << 24 | rows, 0.0), [], list[int]()
+    for label, run in enumerate(runs.values()):
+        entries += run + [padding] * (-len(run) % block_size)
+        labels += [label] * (len(entries) // block_size - len(labels))
+    totals, blocks = (
+        [len(entries), tokens],
+        -(-(rows * k + num_experts * block_size - min(k, num_experts)) // block_size),
+    )
+    entries += [padding] * (blocks * block_size - len(entries))
+    return (
+        topk_ids.new_tensor([entry[0] for entry in entries], dtype=torch.int32),
+        topk_weights.new_tensor([entry[1] for entry in entries]),
+        topk_ids.new_tensor(labels + [-1] * (blocks - len(labels)), dtype=torch.int32),
+        topk_ids.new_tensor(totals, dtype=torch.int32),
+    )
 
 
 def moe_sum(

@@ -1,6 +1,7 @@
-"""What `moe_align` and `moe_sum` are timed beside: plain torch, and the peers that are installed."""
+"""What the experts' operators are timed beside: plain torch, and the peers that are installed."""
 
 import functools
+from collections.abc import Callable
 
 import torch
 from torch import Tensor
@@ -17,7 +18,9 @@ def lists(length: int, block_size: int, device: torch.device) -> list[Tensor]:
     return [poisoned(size, dtype=torch.int32, device=device) for size in (length, -(-length // block_size), 1)]
 
 
-def torch_align(count: int, num_experts: int, block_size: int, like: Tensor, with_positions: bool = False) -> Call:
+def torch_align(
+    count: int, num_experts: int, block_size: int, like: Tensor, with_positions: bool = False
+) -> Callable[[Tensor], tuple[Tensor, ...]]:
     """Unlike the reference it never waits for the GPU, so a graph can hold it."""
     length, device = len(like), like.device
     places, block_starts = torch.arange(count, device=device), torch.arange(0, length, block_size).to(device)
@@ -71,6 +74,17 @@ def align_peers(tokens: int, k: int, experts: int, block_size: int, device: torc
 
     peers = [vllm, sglang] + [sglang_small] * (count <= MAX_PAIRWISE_IDS) + [sglang_single] * (tokens == 1)
     return {make.__name__: make for make in peers}
+
+
+def torch_sorting(weights: Tensor, num_experts: int, block_size: int, like: Tensor, cleared: Tensor) -> Call:
+    (tokens, k), align = weights.shape, torch_align(weights.numel(), num_experts, block_size, like)
+
+    def sort(ids: Tensor) -> tuple[Tensor, ...]:
+        positions, *rest = align(ids)
+        packed = (positions % k << 24 | positions // k).masked_fill_(positions == tokens * k, k << 24 | tokens)
+        return packed, torch.constant_pad_nd(weights.flatten(), (0, 1))[positions], *rest, cleared.zero_()
+
+    return sort
 
 
 def torch_sum(
