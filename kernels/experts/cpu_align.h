@@ -7,7 +7,8 @@
 namespace experts {
 
 template <class Job>
-int sort_on_cpu(const Job& job) {
+int sort_on_cpu(const Job& given) {
+  const Job job = given;  // a copy, which the compiler knows that no store changes
   u32* cursors = static_cast<u32*>(calloc(job.experts.count, sizeof(u32)));
   if (!cursors) return fail("MemoryError", "no memory to count %d experts", job.experts.count), -1;
 

@@ -41,11 +41,13 @@ def peers(monkeypatch):
         calls.append((name, *map(described, arguments)))
 
     names = ["topk_softmax", "topk_sigmoid", "grouped_topk", "topk_softplus_sqrt", "moe_align_block_size", "moe_sum"]
-    vllm = SimpleNamespace(**{name: functools.partial(note, name) for name in names})
+    vllm = SimpleNamespace(**{name: functools.partial(note, name) for name in [*names, "moe_unpermute"]})
     monkeypatch.setattr(vllm_library, "operators", lambda: vllm)
-    for name in "moe_fused_gate", "moe_align_block_size", "moe_align_small_numel", "moe_align_single_token":
+    sums = "moe_topk_sum", "moe_finalize_fuse_shared", "moe_fused_mul_sum"
+    for name in "moe_fused_gate", "moe_align_block_size", "moe_align_small_numel", "moe_align_single_token", *sums:
         module = SimpleNamespace(**{name: functools.partial(note, name)})
         monkeypatch.setitem(sys.modules, f"sglang.kernels.ops.moe.{name.removesuffix('_block_size')}", module)
+    monkeypatch.setitem(sys.modules, "vllm.model_executor.layers.fused_moe.moe_fused_mul_sum", module)
     return calls
 
 
@@ -116,7 +118,7 @@ def test_a_quick_run_keeps_the_peers_and_takes_only_device_times(device, capsys)
 
 def test_json_of_align_and_sum(device, capsys):
     align, total = bench_json(capsys, "--op", "moe_align,moe_sum", "--num-tokens", 3, "--device", device)
-    for result, others in (align, ["sglang", "sglang_small"]), (total, []):
+    for result, others in (align, ["sglang", "sglang_small"]), (total, ["sglang"]):
         assert (result["mismatch"], result["behind_gemm_us"]) == (None, {})
         assert {*result["device_us"], *result["peers_not_run"]} == {"aiter_lite", "torch", "vllm", *others}
     assert "bandwidth" not in align
@@ -193,6 +195,27 @@ def test_the_torch_align_does_the_same_job(device, shape):
     torch.testing.assert_close(measure.calls_of(case, device)["torch"](ids), expected)
 
 
+@pytest.mark.parametrize(
+    "flags",
+    [
+        "--op moe_align --positions",
+        "--op moe_sum --dtype fp32 --hidden-size 8 --weights --positions --addend",
+        "--op moe_sum --dtype fp32 --hidden-size 8 --positions",
+    ],
+)
+def test_torch_does_the_same_job_with_positions(cases, flags):
+    (case,) = cases(f"{flags} --num-tokens 3")
+    ours, theirs = (call(case.cycled(CPU)[0]) for call in measure.calls_of(case, CPU).values())
+    torch.testing.assert_close(theirs, ours)
+
+
+def test_the_torch_sorting_does_the_same_job(cases):
+    (case,) = cases("--op moe_sorting --num-tokens 3 --model-dim 8")
+    inputs, outputs = case.inputs(), case.outputs()
+    ids, weights, experts, total, _ = case.rivals(inputs, outputs)["torch"](inputs["topk_ids"])
+    case.verify(inputs, [ids, weights, experts, torch.tensor([total, 3]), outputs[4]])
+
+
 def outputs(k):
     return f"float32[3, {k}]", f"int32[3, {k}]", f"int32[3, {k}]"
 
@@ -202,6 +225,7 @@ def aligned(length, blocks):
 
 
 X, BIAS, IDS = "float32[3, 256]", "float32[256]", "int32[3, 8]"
+SLOTS, ROWS, SUMS, WEIGHTS = "bfloat16[3, 8, 7168]", "bfloat16[24, 7168]", "bfloat16[3, 7168]", "float32[3, 8]"
 PEER_CALLS = {
     "--model qwen3": {
         "vllm": ("topk_softmax", *outputs(8), "bfloat16[3, 128]", True, None, None),
@@ -239,7 +263,16 @@ PEER_CALLS = {
         "sglang": ("moe_align_block_size", IDS, 17, 64, *aligned(1096, 18), "int32[18]", True),
         "sglang_small": ("moe_align_small_numel", IDS, 17, 64, *aligned(1095, 18)),
     },
-    "--op moe_sum": {"vllm": ("moe_sum", "bfloat16[3, 8, 7168]", "bfloat16[3, 7168]", None, None)},
+    "--op moe_sum": {"vllm": ("moe_sum", SLOTS, SUMS, None, None), "sglang": ("moe_topk_sum", SLOTS, SUMS)},
+    "--op moe_sum --weights": dict.fromkeys(["vllm", "sglang"], ("moe_fused_mul_sum", SLOTS, WEIGHTS, SUMS)),
+    "--op moe_sum --weights --positions --addend": {
+        "vllm": ("moe_unpermute", ROWS, WEIGHTS, IDS, None, 8, SUMS),
+        "sglang": ("moe_finalize_fuse_shared", ROWS, "int32[24]", WEIGHTS, SUMS, 8, False, SUMS, False),
+    },
+    "--op moe_sum --dtype fp16": {
+        "vllm": ("moe_sum", "float16[3, 8, 7168]", "float16[3, 7168]", None, None),
+        "sglang": None,
+    },
 }
 
 
@@ -381,7 +414,7 @@ def test_sglangs_own_functions_are_what_is_checked(monkeypatch, capsys, op, plac
             "--num-groups 4",
             "--num-groups applies to --op grouped_topk, biased_grouped_topk, moe_fused_gate, not to",
         ),
-        ("--op moe_sum --block-size 4", "--block-size applies to --op moe_align, route_and_align, not to moe_sum"),
+        ("--op moe_sum --block-size 4", "--block-size applies to --op moe_align, moe_sorting, route_and_align"),
         ("--op moe_align --dtype bf16", "not to moe_align"),
         ("--op grouped_topk --num-groups 7", "--num-groups must divide the 256 experts, got 7"),
         ("--op topk_gating,grouped_topk --num-groups 7", "--num-groups must divide the 256 experts, got 7"),

@@ -86,7 +86,7 @@ def test_amds_last_cache_is_not_its_l2(monkeypatch, amd, size):
 def test_moe_sums_inputs_outgrow_amds_larger_cache(monkeypatch, amd, sets):
     pretend(monkeypatch, amd)
     monkeypatch.setattr(torch, "Generator", lambda device: SimpleNamespace(manual_seed=lambda seed: None))
-    monkeypatch.setattr(torch, "randn", lambda shape, **_: shape)
+    monkeypatch.setattr(torch, "randn", lambda shape, **_: torch.empty(shape, device="meta"))
     assert len(SumCase("moe_sum", SumKey(torch.bfloat16), 1024, topk=8, hidden_size=7168).cycled(GPU)) == sets
 
 

@@ -113,7 +113,7 @@ def test_a_device_with_no_kernels_is_checked_but_not_timed(monkeypatch, capsys):
         monkeypatch.setattr(module, "is_supported", lambda device: False)
     facts = checked(capsys, "--op", "moe_align", "--device", "cpu")
     assert (facts["arch"], facts["compilers"], facts["timings"]) == ("no kernels", [], [])
-    assert [each["error"] for each in facts["checks"]] == [None] * 10
+    assert [each["error"] for each in facts["checks"]] == [None] * 12
 
 
 def test_a_wrong_module_is_named_and_not_timed_and_the_rest_go_on(plant, capsys):
@@ -243,9 +243,9 @@ def test_a_failed_build_is_told_once_and_hides_nothing(cache, monkeypatch, capsy
     monkeypatch.setattr(jit, "build", without_sums)
     assert cli.main(["check", "--op", "moe_sum,moe_align", "--no-timing", "--device", "cpu"]) == 1
     _, counts, error, _ = capsys.readouterr().out.split("\n\n")
-    assert counts.split()[2:] == ["moe_align", "10", "of", "10", "moe_sum", "0", "of", "12"]
+    assert counts.split()[2:] == ["moe_align", "12", "of", "12", "moe_sum", "0", "of", "21"]
     assert error.startswith("FAILED moe_sum dtype=fp32")
-    assert error.endswith("(and 11 other cases)\n  BuildError: the compiler said no")
+    assert error.endswith("(and 20 other cases)\n  BuildError: the compiler said no")
     assert len(tried) == 4
 
 

@@ -15,7 +15,7 @@ from aiter_lite.harness.compare import require_equal
 from aiter_lite.harness.inputs import CPU, MAX_LOGITS, normal, poisoned, randint
 from aiter_lite.harness.timing import Call
 from aiter_lite.ops.experts import reference, rivals
-from aiter_lite.ops.experts.cases import MANY_EXPERTS, MAX_ELEMENTS, AlignCase, BlockSize, HiddenSize
+from aiter_lite.ops.experts.cases import MANY_EXPERTS, MAX_ELEMENTS, AlignCase, BlockSize
 from aiter_lite.ops.experts.declaration import MAX_PACKED_SLOTS, MAX_PACKED_TOKENS, AlignKey, SortingKey
 
 _RESULTS = ("sorted_ids", "sorted_weights", "sorted_expert_ids", "num_valid_ids")
@@ -25,14 +25,14 @@ class SortingCase(Case):
     key: SortingKey
     topk: Annotated[int, Option()] = 1  # so that by default its tokens count ids, as `most_rows` does
     block_size: BlockSize = 32
-    hidden_size: HiddenSize = 1
+    model_dim: Annotated[int, Option("columns of the buffer that moe_sorting clears")] = 1
     masked: bool = False  # whether some experts are not local, and the last tokens left out
 
     GRID: ClassVar[Grid] = {
         "num_experts": [256],
         "topk": lambda chosen: min(8, chosen["num_experts"]),
         "block_size": [32],
-        "hidden_size": [7168],
+        "model_dim": [7168],
         "num_tokens": [1, 64, 1024, 4096],
     }
 
@@ -49,7 +49,7 @@ class SortingCase(Case):
         blocks = -(-((self.tokens - 1) * self.topk + self.key.num_experts * self.block_size) // self.block_size)
         length = blocks * self.block_size
         lists = [(length, torch.int32), (length, torch.float32), (blocks, torch.int32), (2, torch.int32)]
-        cleared = poisoned(self.tokens, self.hidden_size, dtype=torch.bfloat16, device=device)
+        cleared = poisoned(self.tokens, self.model_dim, dtype=torch.bfloat16, device=device)
         return [*(poisoned(size, dtype=dtype, device=device) for size, dtype in lists), cleared]
 
     def bind(self, inputs: Tensors, outputs: list[Tensor]) -> Call:
@@ -73,7 +73,7 @@ class SortingCase(Case):
 
     @classmethod
     def hard_cases(cls, op: str, key: Any) -> list[Self]:
-        case = cls(op, key, 667, hard=True, topk=3, block_size=16, hidden_size=5)
+        case = cls(op, key, 667, hard=True, topk=3, block_size=16, model_dim=5)
         return [case.replace(masked=True), case, *case.resized(1)]
 
     def resized(self, tokens: int) -> list[Self]:
@@ -86,8 +86,8 @@ class SortingCase(Case):
     def limits(self) -> Iterator[tuple[str, int]]:
         yield "topk", MAX_PACKED_SLOTS
         yield "block_size", MAX_LOGITS // self.key.num_experts
-        yield "hidden_size", MAX_ELEMENTS
-        yield "tokens", min(MAX_PACKED_TOKENS, MAX_LOGITS // self.key.num_experts, MAX_ELEMENTS // self.hidden_size)
+        yield "model_dim", MAX_ELEMENTS
+        yield "tokens", min(MAX_PACKED_TOKENS, MAX_LOGITS // self.key.num_experts, MAX_ELEMENTS // self.model_dim)
 
     def called_with(self) -> dict[str, object]:
         return super().called_with() | ({"masked": self.masked} if self.hard else {})

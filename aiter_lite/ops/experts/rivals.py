@@ -38,7 +38,7 @@ def torch_align(
         if not with_positions:
             return results
         found = ids.new_empty(count).scatter_(0, positions, targets.int())
-        return *results, found, torch.constant_pad_nd(ends, (1, 0)).int()
+        return *results, found.view(ids.shape), torch.constant_pad_nd(ends, (1, 0)).int()
 
     return align
 
@@ -125,12 +125,12 @@ def sum_peers(
 
     def sglang() -> Call:
         if output.dtype != torch.bfloat16 and (positions is not None or weights is None):
-            raise TypeError("it takes only bfloat16")
+            raise NotImplementedError("it takes only bfloat16")
         if positions is not None:
             from sglang.kernels.ops.moe.moe_finalize_fuse_shared import moe_finalize_fuse_shared
 
             # As ours does, it overlaps the kernel before it, and reads nothing until that has ended.
-            overlaps = torch.cuda.get_device_capability(output.device)[0] >= 9
+            overlaps = output.is_cuda and torch.cuda.get_device_capability(output.device)[0] >= 9
             rows = positions.flatten()
             return lambda input: moe_finalize_fuse_shared(input, rows, scales, addend, k, overlaps, output, False)
         if weights is not None:
