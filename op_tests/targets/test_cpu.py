@@ -38,8 +38,13 @@ def check_every_path():
     checked(logits, 5, bias=randn(96), num_groups=6, topk_groups=2, **gate)
     for dtype in (torch.float16, torch.bfloat16):
         slots, output = random_bits(20, 2, 1001, dtype=dtype), torch.empty(20, 1001, dtype=dtype)
-        moe_sum(slots, output)
-        torch.testing.assert_close(output, reference_align.moe_sum(slots), rtol=0, atol=0, equal_nan=True)
+        for options in ({}, {"weights": randn(20, 2), "addend": slots[:, 0].float()}):
+            moe_sum(slots, output, **options)
+            expected = reference_align.moe_sum(slots, **options)
+            torch.testing.assert_close(output, expected, rtol=0, atol=0, equal_nan=True)
+        slots, weights = randn(3, 4, 16, dtype=dtype), randn(3, 4)  # in float32, a fused product would show
+        expected = reference_align.moe_sum(slots, weights=weights, dtype=torch.float32)
+        assert torch.equal(moe_sum(slots, torch.empty(3, 16), weights=weights), expected)
 
 
 def check_vocabulary_paths(dtypes):
