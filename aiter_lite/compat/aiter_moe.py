@@ -6,7 +6,8 @@ from torch import Tensor
 from aiter_lite.compat.aiter import own_rows
 from aiter_lite.core import arguments, cupy_arrays
 from aiter_lite.core.arguments import FLOAT_DTYPES, LARGEST_INT32
-from aiter_lite.ops.experts.declaration import MOE_SORTING, check_routes, count_blocks
+from aiter_lite.ops.experts.declaration import count_blocks
+from aiter_lite.ops.experts.declaration_sorting import MOE_SORTING, check_routes
 from aiter_lite.ops.experts.functions import align
 from aiter_lite.ops.routing import call
 from aiter_lite.ops.routing.declaration import check_k, count_experts

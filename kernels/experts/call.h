@@ -14,7 +14,7 @@ inline bool check_map(const Tensor& map, i64 experts, const Tensor& input) {
 
 inline int* integers(const Tensor& tensor) { return reinterpret_cast<int*>(tensor.data()); }
 
-// That any ids can fill.
+// How many blocks the worst ids would fill.
 inline i64 most_blocks(i64 positions, i64 experts, i64 block_size) {
   return (positions + (positions < experts ? positions : experts) * (block_size - 1)) / block_size;
 }
@@ -33,7 +33,7 @@ inline bool check_list(const Tensor& output, i64 length, bool or_longer, std::in
 }
 
 // Args has the arguments of the three lists, as route_and_align's does too. Its `weights`, such as those of a router
-// that has yet to run, may overlap no output.
+// that has yet to run, must overlap no output.
 template <class Args>
 class AlignCall {
  protected:

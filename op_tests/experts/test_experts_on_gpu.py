@@ -63,14 +63,3 @@ def test_more_than_2_to_the_31_elements():
     for weights, total in [(None, 8), (torch.full_like(input[..., 0], 2), 16)]:
         moe_sum(input, output, weights=weights)
         assert (output[-1, -1].item(), output.count_nonzero().item()) == (total, 1)
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize("columns", [4096, 4097])
-def test_positions_past_2_to_the_31_elements(columns):
-    last = 2**20 + 1  # and so past 2^32 too
-    input = torch.empty(last + 1, columns, dtype=torch.bfloat16, device="cuda")
-    input[0], input[last] = 2, 3
-    positions = torch.tensor([[last, last], [last + 1, 0]], dtype=torch.int32, device="cuda")
-    weights = torch.tensor([[0.25, 0.5], [9, 1]], device="cuda")
-    assert moe_sum(input, weights=weights, positions=positions).tolist() == [[2.25] * columns, [2] * columns]

@@ -18,7 +18,8 @@ from aiter_lite.core import capability, registry, settings
 from aiter_lite.core.target import AMD_ARCHS, target_named
 from aiter_lite.jit.cuda import Cuda
 from aiter_lite.jit.hip import Hip
-from aiter_lite.ops.experts.declaration import AlignKey, SortingKey, SumKey
+from aiter_lite.ops.experts.declaration import AlignKey, SumKey
+from aiter_lite.ops.experts.declaration_sorting import SortingKey
 from aiter_lite.ops.fused.declaration import GateKey, RouteAndAlignKey
 from aiter_lite.ops.routing.declaration import ROUTE, RouteKey
 

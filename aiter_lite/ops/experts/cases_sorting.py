@@ -16,7 +16,8 @@ from aiter_lite.harness.inputs import CPU, MAX_LOGITS, normal, poisoned, randint
 from aiter_lite.harness.timing import Call
 from aiter_lite.ops.experts import reference, rivals
 from aiter_lite.ops.experts.cases import MANY_EXPERTS, MAX_ELEMENTS, AlignCase, BlockSize
-from aiter_lite.ops.experts.declaration import MAX_PACKED_SLOTS, MAX_PACKED_TOKENS, AlignKey, SortingKey
+from aiter_lite.ops.experts.declaration import AlignKey
+from aiter_lite.ops.experts.declaration_sorting import MAX_PACKED_SLOTS, MAX_PACKED_TOKENS, SortingKey
 
 _RESULTS = ("sorted_ids", "sorted_weights", "sorted_expert_ids", "num_valid_ids")
 

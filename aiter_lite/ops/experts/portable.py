@@ -6,7 +6,8 @@ import torch
 from torch import Tensor
 
 from aiter_lite.backends.portable import flat, in_range, look_up, write
-from aiter_lite.ops.experts.declaration import AlignArgs, AlignKey, SortingArgs, SortingKey, SumArgs, SumKey
+from aiter_lite.ops.experts.declaration import AlignArgs, AlignKey, SumArgs, SumKey
+from aiter_lite.ops.experts.declaration_sorting import SortingArgs, SortingKey
 
 
 class _Runs(NamedTuple):
