@@ -117,6 +117,8 @@ def _own_steps(model, x, bias):
             wide, gated = torch.cat([x, x[:, :1]], 1), options | padding | {"num_shared_experts": 1}
             yield _check(wide, aiter.route(wide, k, **gated), **gated)
         if shared := model.fused_shared:
+            weighted = options | padding | {"num_shared_experts": shared, "shared_weight": 1.0}
+            yield _check(x, aiter.route(x, k, **weighted), **weighted)
             arguments = (k + shared, model.score, shared, model.renormalize, model.scale, True, 0.0, *groups)
             outputs = sglang.moe_fused_gate(x, bias, *arguments, num_token_non_padded=padding.get("num_valid"))
             yield _check(x, [output[:, :k] for output in outputs], **options, **padding)
@@ -136,6 +138,8 @@ def _gates(model, bias, device):
     weight = randn(model.num_experts, 64, device=device, seed=2) / 8
     yield from _gate(model, hidden, weight, bias)
     yield from _gate(model, hidden, weight.bfloat16(), bias)
+    aligned = aiter.gate(hidden, weight.bfloat16(), model.k, block_size=16, **_options(model, bias))
+    yield lambda: _equal(aligned[2:], reference_align.moe_align(aligned[1], model.num_experts, 16))()
     if model.bias:
         yield from _gate(model, hidden, weight.bfloat16(), bias.bfloat16())
     else:

@@ -27,6 +27,7 @@ class Model:
     fused_shared: int = 0
     gated_shared: bool = False
     hashed: bool = False
+    capped: bool = False
     activations: torch.dtype = torch.bfloat16
 
     @property

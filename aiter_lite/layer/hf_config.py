@@ -141,8 +141,6 @@ def _sparse_models(name: str, levels: list[Config]) -> list[Model]:
     if not (family := config_routing.family_of(levels)):
         return []
     own, engines = config_routing.readings(family, levels)
-    if own.softcap:
-        raise UnreadableRouterError("its router caps the logits, which takes --softcap")
     return [
         Model(
             name,
@@ -156,6 +154,7 @@ def _sparse_models(name: str, levels: list[Config]) -> list[Model]:
             fused_shared=routing.shared,
             gated_shared=family.gated_shared,
             hashed=family.hashed,
+            capped=bool(routing.softcap),
         )
         for routing in (engines, own)
     ]

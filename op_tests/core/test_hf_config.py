@@ -142,7 +142,6 @@ def test_both_routers_are_built_where_engines_and_transformers_differ(file, chan
         ({"model_type": "novel", "ffn_config": {"moe_num_experts": 16}}, 'the family "novel" is unknown'),
         (QWEN | {"model_type": "phimoe"}, 'route cannot express the family "phimoe"'),
         (QWEN | {"num_experts_per_tok": [8, 6]}, '"num_experts_per_tok" differs between the layers'),
-        ({"model_type": "laguna", "moe_router_logit_softcapping": 30}, "its router caps the logits"),
         (QWEN | {"text_config": "qwen"}, '"text_config" must be an object, got str'),
         (QWEN | {"num_experts_per_tok": None}, "it has none of the keys num_experts_per_tok"),
         (QWEN | {"num_experts": "128"}, '"num_experts" must be an integer, got str'),

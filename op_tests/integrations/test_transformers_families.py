@@ -214,8 +214,6 @@ def test_a_config_chooses_the_modules_that_both_routers_load(name, tmp_path, mon
     cases = []
     for config, dtype in zip(configs(name), (torch.bfloat16, torch.float16), strict=True):
         config.dtype = dtype
-        if name == "laguna":  # for which a cap is refused
-            config.moe_router_logit_softcapping = 0.0
         config.to_json_file(tmp_path / "config.json")
         built = [key.options() for model in hf_config.read(tmp_path) for key in registry.for_model(model)]
         cases += [(config, block, run(block, randn(4, HIDDEN))[1], built) for block in blocks(name, config)]

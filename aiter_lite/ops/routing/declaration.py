@@ -277,7 +277,7 @@ def key_of(model: Model) -> RouteKey:
     """Of the model's own router."""
     plain = (model.dtype, model.num_experts, model.k, model.score, model.renormalize)
     bias = torch.float32 if model.bias else None
-    return RouteKey(*plain, bias, 0, model.num_groups, model.topk_groups).without_idle_groups()
+    return RouteKey(*plain, bias, 0, model.num_groups, model.topk_groups, model.capped).without_idle_groups()
 
 
 def _own_keys(model: Model) -> list[RouteKey]:
@@ -296,6 +296,8 @@ def _for_model(model: Model) -> list[RouteKey]:
     if model.gated_shared:
         with_num_valid.append(own.replace(num_shared=1, dialect="route"))
         without.append(own.replace(num_shared=1, dialect="aiter"))
+    if model.fused_shared:
+        with_num_valid.append(own.replace(num_shared=model.fused_shared, dialect="route", weighted=True))
     # SGLang's gate would be another model's if it added a softmax's bias, or ranked groups without one.
     if model.fused_shared and (model.score != "softmax" if model.bias else model.num_groups == 1):
         with_num_valid.append(own.replace(num_shared=model.fused_shared, dialect="sglang"))
