@@ -182,6 +182,12 @@ INLINE Words round_to(Floats x) {
 
 INLINE float from_float16(u16 bits) { return decode<Dtype::float16>(Words{bits}, 0)[0]; }
 
+INLINE float load_float(const char* address, Dtype dtype) {
+  if (dtype == Dtype::float32) return float_from(load_bits<Dtype::float32>(address));
+  const u32 bits = load_bits<Dtype::float16>(address);
+  return dtype == Dtype::float16 ? from_float16(bits) : float_from(bits << 16);
+}
+
 // One half (0 or 1) of what results when a and b swap the off-diagonal blocks of BLOCK words.
 template <int BLOCK, int HALF, int... I>
 INLINE Words swap_blocks(Words a, Words b, std::integer_sequence<int, I...>) {

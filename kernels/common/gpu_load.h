@@ -24,6 +24,20 @@ INLINE u32 round_to(float x) { return DTYPE == Dtype::bfloat16 ? to_bfloat16(x) 
 template <Dtype DTYPE>
 INLINE float load_float(const char* address) { return decode<DTYPE>(load_bits<DTYPE>(address)); }
 
+// A float of a dtype that only the call knows. Loading it is apart from decoding it, so that other loads go between.
+struct AnyFloat {
+  u32 word = 0, half = 0;  // a load into the same register would wait for the first
+
+  INLINE void load_if(bool condition, Dtype dtype, const char* address) {
+    load_bits_if<Dtype::float32>(condition & (dtype == Dtype::float32), word, address);
+    load_bits_if<Dtype::float16>(condition & (dtype > Dtype::float32), half, address);
+  }
+
+  INLINE float value(Dtype dtype) const {
+    return dtype == Dtype::float16 ? from_float16(half) : float_from(word | half << 16);
+  }
+};
+
 // Maps a row of COLUMNS values to the lanes of a team: in runs of RUN values, lane after lane, so that loads coalesce.
 // Each of the row's equal GROUPS has lanes of its own. An item is an index among one lane's values.
 template <int COLUMNS_, int LANES_, Dtype DTYPE, int GROUPS = 1>

@@ -41,7 +41,6 @@ class AlignCall {
   const Tensor &ids = args.ids, &map = args.expert_map, &kept = args.kept;
   const Tensor &sorted = args.sorted_ids, &block_experts = args.block_experts, &padded_total = args.padded_total;
   const i64 experts = args.num_experts, block_size = args.block_size, positions = ids.elements();
-  const bool any_length = args.any_length;  // of the outputs, if it suffices: vLLM sizes them in several ways
 
  public:
   explicit AlignCall(const Args& args) : args(args) {}
@@ -50,10 +49,9 @@ class AlignCall {
 
   bool check(DLDeviceType device_type) const {
     if (ids.view->device.device_type != device_type) return fail("RuntimeError", "this module is for another device");
-    const i64 blocks = any_length ? most_blocks(positions, experts, block_size)
-                                  : (positions + experts * (block_size - 1) + block_size - 1) / block_size;
+    const i64 blocks = most_blocks(positions, experts, block_size);
     return ids.check_id_dtype() && ids.check_memory(ids) && (!map || check_map(map, experts, ids)) &&
-           check_output(sorted, blocks * block_size, any_length) && check_output(block_experts, blocks, any_length) &&
+           check_output(sorted, blocks * block_size, true) && check_output(block_experts, blocks, true) &&
            check_output(padded_total, 1, false) && (!kept || check_output(kept, positions, false));
   }
 

@@ -19,12 +19,6 @@ INLINE Floats rounded_product(Floats values, float weight) {
   return values;
 }
 
-INLINE float load_float(const char* address, Dtype dtype) {
-  if (dtype == Dtype::float32) return float_from(load_bits<Dtype::float32>(address));
-  const u32 bits = load_bits<Dtype::float16>(address);
-  return dtype == Dtype::float16 ? from_float16(bits) : float_from(bits << 16);
-}
-
 template <Dtype INPUT>
 class RowTile {
  public:
@@ -65,9 +59,7 @@ class RowTile {
   void add(const char* values, i64 step, float weight = 1.0f) {
     constexpr int SIZE = size_of(DTYPE);
     const auto add_vector = [&](int v, const char* address) {
-      Stored<DTYPE> stored;
-      __builtin_memcpy(&stored, address, sizeof stored);
-      const Floats decoded = decode<DTYPE>(widen(stored), 0);
+      const Floats decoded = load_floats<DTYPE>(address);
       sums[v] += WEIGHTED ? rounded_product(decoded, weight) : decoded;
     };
     const int whole = step == SIZE ? columns / WIDTH : 0;

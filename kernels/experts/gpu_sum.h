@@ -55,21 +55,7 @@ INLINE void sum_plainly(const Summation& job) {
   Run<DTYPE, VALUES>::store(output, sums);
 }
 
-// A float of a dtype that only the call knows. Loading it is apart from decoding it, so that other loads go between.
-struct AnyFloat {
-  u32 word = 0, half = 0;  // a load into the same register would wait for the first
-
-  INLINE void load_if(bool condition, Dtype dtype, const char* address) {
-    load_bits_if<Dtype::float32>(condition & (dtype == Dtype::float32), word, address);
-    load_bits_if<Dtype::float16>(condition & (dtype > Dtype::float32), half, address);
-  }
-
-  INLINE float value(Dtype dtype) const {
-    return dtype == Dtype::float16 ? from_float16(half) : float_from(word | half << 16);
-  }
-};
-
-// The same for an id or a position.
+// An id or a position, loaded as an AnyFloat is.
 struct AnyIndex {
   u32 low, high = 0;
 

@@ -17,14 +17,6 @@ Floats load_rest(const char* row, u32 first, u32 length) {
   return load_floats<DTYPE>(staged);
 }
 
-inline float linear_bias_of(const Projection& job, u32 column) {
-  const char* address = job.linear_bias[column];
-  if (job.linear_bias_dtype == Dtype::none) return 0.0f;
-  if (job.linear_bias_dtype == Dtype::float32) return float_from(load_bits<Dtype::float32>(address));
-  const u32 bits = load_bits<Dtype::float16>(address);
-  return job.linear_bias_dtype == Dtype::float16 ? from_float16(bits) : float_from(bits << 16);
-}
-
 template <Dtype WEIGHT, Dtype LOGITS>
 struct ColumnTile {
   // Sixteen registers hold their sums, the columns' values and one token's.
@@ -68,7 +60,9 @@ struct ColumnTile {
 
   NO_INLINE void store(u32 token, const float (&totals)[COLUMNS]) const {
     for (int c = 0; c < at_most(COLUMNS, all_columns - first_column); c++) {
-      const u32 column = first_column + c, bits = round_to<LOGITS>(splat(totals[c] + linear_bias_of(job, column)))[0];
+      const u32 column = first_column + c;
+      const float bias = job.linear_bias.data ? load_float(job.linear_bias[column], job.linear_bias_dtype) : 0.0f;
+      const u32 bits = round_to<LOGITS>(splat(totals[c] + bias))[0];
       store_bits<LOGITS>(logits + (u64(token) * all_columns + column) * size_of(LOGITS), bits);
     }
   }

@@ -56,9 +56,8 @@ class SliceOfTile {
                           bias_address, length);
     release_next_kernel_if(job.release_early);
 
-    u32 wide_bias = 0, narrow_bias = 0;
-    load_bits_if<Dtype::float32>(bias_dtype == Dtype::float32, wide_bias, bias_address);
-    load_bits_if<Dtype::float16>(bias_dtype > Dtype::float32, narrow_bias, bias_address);
+    AnyFloat bias;
+    bias.load_if(true, bias_dtype, bias_address);
     // Most slices take one pass, or half of one. A loop around the first would slow it.
     if (length <= HALF * STEP) {
       add_steps<HALF>(0);
@@ -69,12 +68,11 @@ class SliceOfTile {
     tile.store(of_waves[wave::index()]);
     __syncthreads();
 
-    const float bias = bias_dtype == Dtype::float16 ? from_float16(narrow_bias) : float_from(wide_bias | narrow_bias << 16);
     UNROLL for (int first = 0; first < Tile::TOKENS; first += TOKENS_AT_ONCE) {
       if (!writes || first + own_token >= tokens) return;
       Array<float, WAVES> parts;
       UNROLL for (int wave = 0; wave < WAVES; wave++) parts[wave] = of_waves[wave][first + own_token][own_column];
-      out[partial_index<COLUMNS>(first, 0, 0)] = routing::tree_sum(parts) + bias;
+      out[partial_index<COLUMNS>(first, 0, 0)] = routing::tree_sum(parts) + bias.value(bias_dtype);
     }
   }
 

@@ -69,7 +69,6 @@ class Aligned(Args):
     kept: Out | None  # each position, or -1 if it is skipped
     num_experts: int
     block_size: int
-    any_length: bool  # whether outputs need only be long enough for any ids
 
 
 class SortsIds(Args):
@@ -98,12 +97,11 @@ class AlignArgs(Aligned, SortsIds):  # the last base's fields come first
     def check(self, key: AlignKey) -> None:
         super().check(key)
         count, size = self.ids.numel(), self.block_size
-        runs = min(count, self.num_experts) if self.any_length else self.num_experts + 1
-        blocks = (count + runs * (size - 1)) // size
+        blocks = (count + min(count, self.num_experts) * (size - 1)) // size  # that any ids can fill
         self.check_dtype("ids", *INDEX_DTYPES)
         _check_map(self)
-        self._check_output("sorted_ids", blocks * size, self.any_length)
-        self._check_output("block_experts", blocks, self.any_length)
+        self._check_output("sorted_ids", blocks * size, or_longer=True)
+        self._check_output("block_experts", blocks, or_longer=True)
         self._check_output("padded_total", 1)
         lengths = {"kept": count, "places": count, "expert_starts": self.num_experts + 1}
         for role, length in (lengths | {"block_counts": self.block_experts.numel()}).items():

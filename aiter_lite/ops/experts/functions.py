@@ -151,7 +151,7 @@ def align(
     check_outputs(names, outputs)
     if expert_map is not None:
         arguments.tensor("expert_map", expert_map)
-    aligned = (expert_map, *outputs, kept, num_experts, block_size, True)
+    aligned = (expert_map, *outputs, kept, num_experts, block_size)
     MOE_ALIGN.run(names, (num_experts,), topk_ids, *aligned, None, places, expert_starts, block_counts)
 
 

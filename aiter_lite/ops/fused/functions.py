@@ -168,7 +168,7 @@ def _aligning(
         lists = experts.empty_outputs(ids, blocks, block_size)
     else:
         experts.check_outputs(_ALIGN_NAMES, lists := (given[2], given[3], given[4]))
-    return lists, (expert_map, *lists, None, count, block_size, True, given is not None)
+    return lists, (expert_map, *lists, None, count, block_size, given is not None)
 
 
 def _routing(
