@@ -75,7 +75,7 @@ struct Selection {
   }
 };
 
-// For a small k of 16-bit floats as they are stored. Two keys are made at once, and a winner's key gives its value back.
+// For a small k of 16-bit floats as they are stored. Two keys are made at once, and a key gives its value back.
 template <int E, int K, Dtype DTYPE>
 struct PairSelection {
   static constexpr int PADDED = ceil_div(E, run_length(K)) * run_length(K);

@@ -46,7 +46,8 @@ struct ColumnTile {
       Floats values[COLUMNS];
       UNROLL for (int c = 0; c < COLUMNS; c++) values[c] = load(weights[c]);
       UNROLL for (int t = 0; t < TOKENS; t++) {
-        UNROLL for (int c = 0; c < COLUMNS; c++) sums[t][c] = multiply_add(values[c], rows[t * vectors + v], sums[t][c]);
+        UNROLL for (int c = 0; c < COLUMNS; c++)
+          sums[t][c] = multiply_add(values[c], rows[t * vectors + v], sums[t][c]);
       }
     };
     if (whole < vectors) add(whole, [&](const char* row) { return load_rest<WEIGHT>(row, whole * WIDTH, job.depth); });
@@ -54,7 +55,9 @@ struct ColumnTile {
       add(v, [&](const char* row) { return load_floats<WEIGHT>(row + v * WIDTH * size_of(WEIGHT)); });
 
     float totals[TOKENS][COLUMNS];
-    UNROLL for (int i = 0; i < TOKENS * COLUMNS; i++) totals[i / COLUMNS][i % COLUMNS] = sum_of_lanes(sums[i / COLUMNS][i % COLUMNS]);
+    UNROLL for (int t = 0; t < TOKENS; t++) {
+      UNROLL for (int c = 0; c < COLUMNS; c++) totals[t][c] = sum_of_lanes(sums[t][c]);
+    }
     for (int t = 0; t < TOKENS; t++) store(first_token + t, totals[t]);
   }
 
@@ -82,12 +85,14 @@ int project_on_cpu(const Args& args, TVMFFIAny* result) {
   if (!hidden) return fail("MemoryError", "no memory for %u hidden rows of %u values", job.rows, job.depth), -1;
   for (u32 row = 0; row < job.rows; row++) {
     Floats* widened = hidden + row * vectors;
-    for (u64 v = 0; v + 1 < vectors; v++) widened[v] = load_floats<HIDDEN>(job.hidden[row] + v * WIDTH * size_of(HIDDEN));
+    for (u64 v = 0; v + 1 < vectors; v++)
+      widened[v] = load_floats<HIDDEN>(job.hidden[row] + v * WIDTH * size_of(HIDDEN));
     widened[vectors - 1] = load_rest<HIDDEN>(job.hidden[row], (vectors - 1) * WIDTH, job.depth);
   }
   const u32 columns = args.weight.size(0);
   const double worthwhile = 1 + double(job.rows) * columns * vectors / VALUES_PER_TASK;
-  parallel_for(worthwhile < args.threads ? worthwhile : args.threads, ceil_div(columns, Tile::COLUMNS), [&](int, u32 tile) {
+  const int workers = worthwhile < args.threads ? worthwhile : args.threads;
+  parallel_for(workers, ceil_div(columns, Tile::COLUMNS), [&](int, u32 tile) {
     Tile{job, hidden, args.logits.data(), columns, tile * Tile::COLUMNS}.multiply();
   });
   free(hidden);

@@ -74,22 +74,22 @@ class AlignLaunch {
     return all_outputs([&](const Tensor& output) { return output.check_apart_from(input); });
   }
 
-  // False for a call that one launch cannot take.
-  bool plan(const gpu::Variant* variants) {
+  // False for a call that one launch cannot take. A thread block writes about so many places of the sorted ids.
+  bool plan(const gpu::Variant* variants, u32 per_block) {
     if (!router.is_one_batch(job) || args.num_experts > MAX_ALIGNED<Op>) return false;
     job.packed = routing::is_packed<Op>(job);
     job.alignment = lists.alignment();
     job.divide_by(job.alignment.block_size);
     job.one_block_per_expert = !Op::HASHED && !Op::PLACED && !args.expert_map && job.rows <= job.alignment.block_size;
 
-    // More blocks write the padding sooner, and all of them must run at once.
-    constexpr u32 PER_BLOCK = 512, MAX_BLOCKS = 64;
+    constexpr u32 MAX_BLOCKS = 64;  // all must run at once
     variant = &gpu::variant_for(job.rows, variants);
-    const u32 wanted = at_most(MAX_BLOCKS, gpu::ceil_div_u32(job.alignment.sorted_length, PER_BLOCK));
+    const u32 wanted = at_most(MAX_BLOCKS, gpu::ceil_div_u32(job.alignment.sorted_length, per_block));
     blocks = gpu::ceil_div_u32(wanted, variant->cluster) * variant->cluster;
     job.sorted_per_cta = gpu::ceil_div_u32(job.alignment.sorted_length, blocks * 32) * 32;
     job.blocks_per_cta = gpu::ceil_div_u32(job.alignment.blocks, blocks);
-    return variant->fitted_to(router.device()).cluster == variant->cluster;  // or its teams would be too few for the rows
+    // A smaller cluster would have too few teams for the rows.
+    return variant->fitted_to(router.device()).cluster == variant->cluster;
   }
 
   bool launch() { return variant->launch(router.device(), blocks + variant->cluster, job); }
@@ -119,7 +119,8 @@ int route_and_align_on_gpu(const Args& args, const gpu::Variant* variants, TVMFF
   const routing::Call<Op, Args> router(args, args.logits);
   AlignLaunch<Op, Args> align(args, router);
   if (!router.check(gpu::DEVICE_TYPE) || !align.check()) return -1;
-  return align.plan(variants) ? served(result, align.launch()) : 0;
+  constexpr u32 PER_BLOCK = 512;  // more blocks write the padding sooner
+  return align.plan(variants, PER_BLOCK) ? served(result, align.launch()) : 0;
 }
 
 template <class Op, class Gate, class Args>
@@ -129,7 +130,8 @@ int gate_and_align_on_gpu(const Args& args, const gpu::Variant* variants, TVMFFI
   if (!gate.check() || !align.check() || !align.check_outputs_apart_from(args.weight) ||
       !align.check_outputs_apart_from(args.linear_bias))
     return -1;
-  if (!gate.plan() || !align.plan(variants + 1)) return 0;
+  constexpr u32 PER_BLOCK = 4096;  // each block adds up the slices anew, beside the GEMM's blocks
+  if (!gate.plan() || !align.plan(variants + 1, PER_BLOCK)) return 0;
   gate.feed(align.job);
   return served(result, gate.launch(variants[0]) && align.launch());
 }

@@ -33,9 +33,10 @@ class SliceOfTile {
   // `of_waves` has each wave's sums by token and column.
   template <int MAX_TOKENS, int PITCH>
   INLINE void multiply(float (&of_waves)[WAVES][MAX_TOKENS][PITCH]) {
-    // The previous kernel may still write the weight, so it is only brought to the L2.
-    UNROLL for (int first = 0; first < Tile::COLUMNS; first += WAVES) {
-      if (wave::lane() == 0 && first_token == 0)
+    // The previous kernel may still write the weight, so it is only brought to the L2. Two waves ask for it: all of
+    // them at once were slower on Hopper.
+    UNROLL for (int first = 0; first < Tile::COLUMNS; first += 2) {
+      if (wave::lane() == 0 && wave::index() < 2 && first_token == 0)
         prefetch_bytes(weight_row(first + wave::index()) + start * Weight::SIZE, length * Weight::SIZE);
     }
     UNROLL for (int i = 0; i < Tile::LANE_COLUMNS; i++) {
@@ -96,7 +97,8 @@ class SliceOfTile {
 };
 
 // Few tokens get a smaller tile, which adds in the same order.
-template <template <Dtype, Dtype, int, int> class Tile, class Tiling, Dtype HIDDEN, Dtype WEIGHT, int COLUMNS, int THREADS>
+template <template <Dtype, Dtype, int, int> class Tile, class Tiling, Dtype HIDDEN, Dtype WEIGHT, int COLUMNS,
+          int THREADS>
 INLINE void project(const SlicedProjection& job) {
   constexpr int TILE_COLUMNS = tile_columns<Tiling>(COLUMNS), FEW = Tiling::FEW_TOKENS, MANY = Tiling::TOKENS;
   __shared__ float of_waves[THREADS / wave::SIZE][MANY][TILE_COLUMNS + 4];  // padded against bank conflicts

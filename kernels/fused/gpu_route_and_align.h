@@ -29,7 +29,7 @@ class OutputSlice {
   }
 };
 
-// A block has a power of two of threads, and a cluster two teams for each row. Behind the gate's GEMM the rows are staged.
+// A block has a power of two of threads, and a cluster two teams for each row. A gate's rows are staged.
 template <class Picker, class Op, int LANES, int MAX_THREADS, int MAX_ROWS, routing::Layout LAYOUT>
 class RouteAndAlign {
   static constexpr int WIDTH = Op::K + Op::SHARED_IDS, EXPERTS = MAX_ALIGNED<Op>;
@@ -79,7 +79,7 @@ class RouteAndAlign {
   INLINE void route() const {
     const u32 row = cluster::rank() * teams + threadIdx.x / LANES;
     const bool routes = threadIdx.x < half && row - wave::lane() / LANES < job.rows;  // the same for a whole wave
-    Team team(job, row, own_staged_row());
+    Team team(job, row, own_staged_row(), STAGED ? u64(job.partial_sums) | job.slices : 0);
     team.writes_weights = blockIdx.x + cluster::size() >= gridDim.x;
     if constexpr (STAGED) {
       const int first_row = cluster::rank() * teams;

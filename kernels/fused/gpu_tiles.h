@@ -34,7 +34,7 @@ struct DepthRun {
 template <Dtype HIDDEN, Dtype WEIGHT, int COLUMNS_, int TOKENS_>
 struct ScalarTile {
   static constexpr int COLUMNS = COLUMNS_, TOKENS = TOKENS_, LANE_COLUMNS = COLUMNS / LANE_GROUPS, LANE_TOKENS = TOKENS;
-  static constexpr int STEPS_IN_FLIGHT = (size_of(HIDDEN) + size_of(WEIGHT) > 4 ? 1 : 2) * ScalarTiling::TOKENS / TOKENS;
+  static constexpr int STEPS_IN_FLIGHT = (size_of(HIDDEN) + size_of(WEIGHT) > 4 ? 8 : 16) / TOKENS;
   using Hidden = DepthRun<HIDDEN>;
   using Weight = DepthRun<WEIGHT>;
   float sums[TOKENS][LANE_COLUMNS] = {};
@@ -45,7 +45,8 @@ struct ScalarTile {
     UNROLL for (int t = 0; t < TOKENS; t++) {
       if (t > 0 && t >= tokens) break;
       UNROLL for (int i = 0; i < DEPTH_RUN; i++) {
-        UNROLL for (int c = 0; c < LANE_COLUMNS; c++) sums[t][c] = multiply_add(weights[c][i], hidden[t][i], sums[t][c]);
+        UNROLL for (int c = 0; c < LANE_COLUMNS; c++)
+          sums[t][c] = multiply_add(weights[c][i], hidden[t][i], sums[t][c]);
       }
     }
   }

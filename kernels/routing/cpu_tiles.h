@@ -173,7 +173,7 @@ struct Tile {
         for (int rank = 0; rank < K; rank++) {
           const int id = place<Op>(batch, first + row, experts.ids[rank][row]);
           out.store(rank, id, scores[rank][row], padded);
-          if (records_load<Op>(batch) && !padded) add_to_load(batch.placement, id);
+          add_to_load<Op>(batch, id, padded, load_record_flag<Op>(batch));
         }
       }
       for (int shared = 0; shared < Op::SHARED; shared++) {

@@ -150,7 +150,7 @@ INLINE void route_general(const Batch& batch) {
     own_sum += score;
     const int placed = place<Op>(batch, blockIdx.x, id);
     out.store(rank, placed, score, padded);
-    if (records_load<Op>(batch) && !padded) add_to_load(batch.placement, placed);
+    add_to_load<Op>(batch, placed, padded, load_record_flag<Op>(batch));
   };
   if constexpr (Op::HASHED) {
     for (int rank = thread; rank < K; rank += THREADS) take(rank, batch.hash.expert(blockIdx.x, rank, E));

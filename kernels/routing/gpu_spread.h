@@ -10,9 +10,9 @@ class StoredLogit {
   const char* address;
 
  public:
-  INLINE StoredLogit(const Batch& batch, u32 row, u32 column) : address(batch.logits[row] + column * batch.logit_step) {
-    keep_in_register(address);
-  }
+  INLINE StoredLogit(const Batch& batch, u32 row, u32 column)
+      : address(batch.logits[row] + column * batch.logit_step) {}
+  INLINE u64 ready() const { return u64(address); }
   INLINE float load() const { return load_float<Op::LOGITS>(address); }
 };
 
@@ -20,7 +20,7 @@ template <class Op>
 class SpreadRow {
   static constexpr int K = Op::K, WAVES = ceil_div(Op::EXPERTS, wave::SIZE), THREADS = WAVES * wave::SIZE;
   static constexpr bool GROUPED = Op::GROUPS > 1;
-  // A bound is a wave's best key, and where those would give a low cutoff also its second best. A group's is the latter.
+  // A wave's bound is its best key, and where those would give a low cutoff also its second. A group's is its second.
   static constexpr int BOUNDS_PER_WAVE = !GROUPED && 4 * WAVES < 5 * K ? 2 : 1, BOUNDS = WAVES * BOUNDS_PER_WAVE;
   static constexpr u64 NO_KEY = 1ull << 62;  // below any other, and in the range that is_below() takes
   static_assert(!Op::HASHED && K <= wave::SIZE && BOUNDS <= wave::SIZE && (!GROUPED || Op::GROUPS == WAVES));
@@ -50,8 +50,7 @@ class SpreadRow {
     const u32 expert = min(threadIdx.x, Op::EXPERTS - 1);
     const Logit own_logit(batch, blockIdx.x, expert);
     const char* own_bias = batch.bias + expert * batch.bias_step;
-    if constexpr (Scorer::HAS_BIAS) keep_in_register(own_bias);
-    Team team(batch, blockIdx.x);
+    Team team(batch, blockIdx.x, nullptr, own_logit.ready() | (Scorer::HAS_BIAS ? u64(own_bias) : 0));
 
     const float bias = Scorer::HAS_BIAS ? load_float<Op::BIAS>(own_bias) : 0.0f;
     const float logit = team.row.logit(own_logit.load(), bias);

@@ -72,7 +72,8 @@ class Team {
   bool writes_weights = true;  // false if only the ids are wanted
 
   // Teams past the last row repeat it and store nothing, which keeps their wave converged.
-  INLINE Team(const Batch& batch, u32 number, const char* staged = nullptr)
+  // It waits for the previous kernel, once the caller's `ready` is computed too.
+  INLINE Team(const Batch& batch, u32 number, const char* staged = nullptr, u64 ready = 0)
       : batch(batch), index(min(number, batch.rows - 1)),
         row(batch, STAGED ? staged : batch.logits[index], STAGED || LAYOUT == Layout::packed, LAYOUT == Layout::packed),
         is_spare(number != index) {
@@ -80,15 +81,17 @@ class Team {
       keep_in_register(out.weights), keep_in_register(out.ids), keep_in_register(out.sources);
       keep_in_register(is_spare);
     }
-    if (Op::PLACED && number == 0 && threadIdx.x < LANES) prefetch_placement();
+    if (Op::PLACED && number == 0) prefetch_placement();
+    const Placement& table = batch.placement;  // whose fields are then in the constant cache
+    const u64 tables = Op::PLACED ? u64(table.replicas.data) | u64(table.load.data) | table.num_physical : 0;
     const u64 lookup = Op::HASHED ? u64(batch.hash.token_ids[index]) | batch.hash.vocabulary : 0;
     await_previous_kernel(STAGED ? nullptr : own_logits, own_biases, batch.padding[index], out.weights, out.ids,
-                          out.sources, out.source, batch.release_early, lookup);
+                          out.sources, out.source, batch.release_early, lookup, tables, ready);
     release_next_kernel_if(batch.release_early);  // after the loads, the compiler may have it wait for their data
     if constexpr (READS_ROW && !STAGED) load_logits();
     if constexpr (READS_ROW && Scorer::HAS_BIAS) biases.load(own_biases, row.bias_step, lane, is_packed());
     padded = batch.is_padding<Op>(index);
-    records = records_load<Op>(batch);
+    record_flag = load_record_flag<Op>(batch);
   }
 
   template <class Picker>
@@ -126,8 +129,8 @@ class Team {
     if (is_spare) return;
     UNROLL for (int slot = 0; slot < SLOTS; slot++) {
       if (slot * LANES + lane >= Op::K) continue;
-      if (Op::PLACED && records && !padded) add_to_load(batch.placement, picks.ids[slot]);
       out.store(slot * LANES, picks.ids[slot], row.weight(picks.scores[slot], picks.sum), padded);
+      add_to_load<Op>(batch, picks.ids[slot], padded, record_flag);
     }
     row.store_shared_experts(out, lane, LANES, padded);
   }
@@ -139,12 +142,16 @@ class Team {
   const char* own_biases = Scorer::HAS_BIAS ? batch.bias + LaneMap::lane_part(lane) * row.bias_step : nullptr;
   Destination out = batch.destination(index, lane);
   int is_spare;
-  bool records;
+  u32 record_flag;
 
   // Between two calls of a layer, the experts' weights push its tables out of the cache.
   INLINE void prefetch_placement() const {
-    NO_UNROLL for (u32 expert = lane; expert < Op::EXPERTS; expert += LANES)
+    constexpr bool SPREAD = LAYOUT == Layout::spread;
+    constexpr int STEP = SPREAD ? Op::EXPERTS : LANES;
+    UNROLL for (int first = 0; first < Op::EXPERTS; first += STEP) {
+      const u32 expert = min(first + (SPREAD ? threadIdx.x : lane), Op::EXPERTS - 1);
       prefetch(batch.placement.counts[expert]), prefetch(batch.placement.replicas[expert]);
+    }
   }
 
   INLINE bool is_packed() const { return LAYOUT == Layout::packed || batch.packed; }

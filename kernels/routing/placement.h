@@ -23,13 +23,16 @@ INLINE int place(const Batch& batch, u32 row, int pick) {
   return (exists & (count > 0)) ? placed : -1;
 }
 
+// Apart from its use, so that a GPU need not wait for it.
 template <class Op>
-INLINE bool records_load(const Batch& batch) {
-  return Op::PLACED && batch.placement.load.data && (!batch.placement.record || *batch.placement.record);
+INLINE u32 load_record_flag(const Batch& batch) {
+  return Op::PLACED && batch.placement.record ? *reinterpret_cast<const unsigned char*>(batch.placement.record) : 1;
 }
 
-INLINE void add_to_load(const Placement& table, int placed) {
-  if (placed < 0) return;
+template <class Op>
+INLINE void add_to_load(const Batch& batch, int placed, bool padded, u32 record_flag) {
+  const Placement& table = batch.placement;
+  if (!Op::PLACED || (!table.load.data | (placed < 0) | padded | !record_flag)) return;
   if (table.wide_load) atomicAdd(reinterpret_cast<u64*>(table.load[placed]), 1);
   else atomicAdd(reinterpret_cast<u32*>(table.load[placed]), 1);
 }

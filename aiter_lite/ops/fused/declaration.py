@@ -105,8 +105,8 @@ class GateKey(ProjectingKey):
         own, first = capability.listed(self, target)[0], capability.listed(self.router, target)[0]
         if first.kernel == "spread" and not self.shared_logits:
             router = replace(own, kernel="spread", lanes=None, threads=first.threads, most_rows=None)
-        else:  # a thread adds up four logits
-            threads = -(-self.columns // (4 * target.wave_size)) * target.wave_size
+        else:
+            threads = min(-(-self.columns // target.wave_size) * target.wave_size, own.threads or 0)
             router = replace(own, kernel=self._team_picker(target), threads=threads, most_rows=None)
         return self._spec_with(target, [self.gemm(target), router], router.kernel)
 

@@ -3,6 +3,8 @@
 import torch
 from torch import Tensor
 
+from aiter_lite.ops.fused import mkl
+
 # As in kernels/fused/jobs.h.
 _MAX_SLICES, _DEPTH_RUN = 8, 8
 
@@ -39,6 +41,8 @@ def in_torch(hidden: Tensor, weight: Tensor, bias: Tensor | None, logits: Tensor
     sums = out if out.dtype == torch.float32 else torch.empty_like(out, dtype=torch.float32)
     if hidden.dtype == weight.dtype != sums.dtype and _has_widening_gemm(hidden):
         torch.mm(rows, columns, sums.dtype, out=sums)
+    elif hidden.dtype == weight.dtype == torch.bfloat16 and mkl.can_multiply(rows, weight):
+        mkl.multiply(rows.contiguous(), _detached(weight).contiguous(), sums)
     else:
         torch.mm(rows.float(), columns.float(), out=sums)
     if bias is not None:
