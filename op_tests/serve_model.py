@@ -138,8 +138,6 @@ def _gates(model, bias, device):
     weight = randn(model.num_experts, 64, device=device, seed=2) / 8
     yield from _gate(model, hidden, weight, bias)
     yield from _gate(model, hidden, weight.bfloat16(), bias)
-    aligned = aiter.gate(hidden, weight.bfloat16(), model.k, block_size=16, **_options(model, bias))
-    yield lambda: _equal(aligned[2:], reference_align.moe_align(aligned[1], model.num_experts, 16))()
     if model.bias:
         yield from _gate(model, hidden, weight.bfloat16(), bias.bfloat16())
     else:

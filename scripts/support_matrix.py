@@ -9,7 +9,7 @@ from aiter_lite.core.target import AMD_ARCHS, Target
 EVIDENCE = {"hardware": "**run on hardware**", "emulated": "emulated", "compiled": "only compiled"}
 COLUMNS = ["Archs", "Tested", "Routers (lanes to a row)", "Blocks to a row of logits", "Overlapped launch"]
 FUSED = ["gate", "route_and_align"]
-COLUMNS += [f"Most tokens in one launch of `{operator}`" for operator in FUSED]
+COLUMNS += [f"Most tokens in the fused `{operator}`" for operator in FUSED]
 
 
 def cells(arch: str) -> tuple[str, ...]:

@@ -154,7 +154,8 @@ def _sparse_models(name: str, levels: list[Config]) -> list[Model]:
             fused_shared=routing.shared,
             gated_shared=family.gated_shared,
             hashed=family.hashed,
-            capped=bool(routing.softcap),
+            capped=capped,
         )
         for routing in (engines, own)
+        for capped in (bool(routing.softcap), False)  # a patched router caps the logits itself, as it returns them
     ]

@@ -103,7 +103,7 @@ class Router:
             return cupy_arrays.call(Router.__call__, logits, locals())
         self._check_logits(logits)
         extras, table, shared, placement = None, self.hash_table, self.num_shared_experts, self.placement
-        if self.num_groups > 1 or self.softcap or shared or not (num_valid is table is token_ids is placement is None):
+        if self.num_groups > 1 or self.softcap or shared or placement or not (num_valid is table is token_ids is None):
             groups, best, cap, weight = self.num_groups, self.topk_groups, self.softcap, self.shared_weight
             extras = call.extras(NAMES, "route", groups, best, num_valid, table, token_ids, cap, weight, placement)
         k, score, bias, renormalize, scale = self.k, self.score, self.bias, self.renormalize, self.scale

@@ -114,7 +114,7 @@ def test_a_sweeps_dtype_takes_nothing_from_a_model():
     assert [options for options in chosen("--model qwen3") if options not in both] == []
 
 
-@pytest.mark.parametrize(("arch", "gates", "aligns"), [("sm_90", 3, 2), ("gfx942", 3, 2), (CPU.arch, 0, 0)])
+@pytest.mark.parametrize(("arch", "gates", "aligns"), [("sm_90", 3, 2), ("gfx942", 3, 2), (CPU.arch, 2, 0)])
 def test_a_model_has_fused_modules_where_they_have_kernels(arch, gates, aligns):
     operators = [options["op"] for options in chosen("--model qwen3 --arch", arch)]
     assert (operators.count("gate"), operators.count("route_and_align")) == (gates, aligns)

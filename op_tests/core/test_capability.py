@@ -22,13 +22,16 @@ def test_every_shape_gets_one_kind_of_kernel_that_can_hold_it(arch, monkeypatch)
     used = []
     sizes = [*range(1, 40), *(edge + more for edge in range(64, 1025, 32) for more in (0, 1)), 65536]
     steps = [{}, {"bias": torch.float32}, {"hashed": True}, *({"num_groups": n} for n in (2, 3, 8, 9, 32, 33))]
-    ks = [1, 2, 3, 4, 5, 10, 11, 16, 17, 24, 25, 32, 33, 64, 65]
+    ks = [1, 2, 3, 4, 5, 8, 10, 11, 16, 17, 24, 25, 32, 33, 64, 65]
     for dtype, size, k, step in itertools.product([torch.float32, torch.bfloat16], sizes, ks, steps):
         groups = step.get("num_groups", 1)
         routing = RouteKey(dtype, size * groups, k, "softmax", **step)
         rows = routing.variants(target)
         kernels = {row.kernel for row in rows}
-        assert len(kernels) == 1 or kernels == {"teams", "sieve"}
+        assert len(kernels) == 1 or kernels <= {"teams", "sieve", "spread"}
+        for row in filter(lambda row: row.kernel == "spread", rows):
+            assert size * groups <= row.threads
+            assert groups == 1 or size == target.wave_size
         assert "general" not in kernels or size * groups > (1024 if groups == 1 else 512) or k > 64 or groups > 32
         for row in filter(lambda row: row.lanes, rows):
             assert size <= 32 * (row.lanes >> (groups - 1).bit_length())

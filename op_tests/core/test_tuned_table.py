@@ -15,7 +15,7 @@ from aiter_lite.core import capability, models, registry, settings, tuned, tuned
 from aiter_lite.core.choices import Choice
 from aiter_lite.core.target import Target, target_named
 from aiter_lite.ops.experts.declaration import AlignKey, SumKey
-from aiter_lite.ops.fused.declaration import GateKey, RouteAndAlignKey
+from aiter_lite.ops.fused.declaration import GateAndAlignKey, GateKey, RouteAndAlignKey
 from aiter_lite.ops.routing.declaration import RouteKey
 from aiter_lite.ops.sampling.declaration import TopkKey
 
@@ -225,7 +225,7 @@ def test_every_query_of_a_call_is_taken_as_it_is(groups, size, shared, hashed, d
     router = RouteKey(torch.float16, groups * size, size, "softmax", False, dtype, shared, groups, hashed=hashed)
     router = router.without_idle_groups()
     shapes = [router, RouteAndAlignKey.around(router), GateKey.around(router, torch.float16, dtype or torch.float16)]
-    shapes += [AlignKey(size), SumKey(router.dtype), TopkKey(router.dtype)]
+    shapes += [GateAndAlignKey(**vars(shapes[-1])), AlignKey(size), SumKey(router.dtype), TopkKey(router.dtype)]
     assert {shape.operator.table for shape in shapes} == {operator.table for operator in registry.operators()}
     for shape in shapes:
         assert tuned_query.subject("sm_90", in_full(shape)) == ("sm_90", tuned_query.of_key(shape))

@@ -18,6 +18,11 @@ from harness.test_bench_vocab import chosen  # noqa: F401 (a fixture)
 CPU = torch.device("cpu")
 GATE = "--op gate --num-experts 128 --hidden-size 64 --num-tokens 3"
 ALIGNED = "--op route_and_align --num-experts 128 --num-tokens 3"
+PAIRS = [f"{router}+{align}" for router in ("vllm", "sglang") for align in ("vllm", "sglang", "sglang_small")]
+
+
+def behind_each_gemm(*peers):
+    return [gemm + peer for gemm in ("", "sglang_gemm+") for peer in peers]
 
 
 def test_default_shapes(cases):
@@ -38,15 +43,26 @@ def test_a_model_lends_its_router(cases):
 @pytest.mark.parametrize(
     ("flags", "others"),
     [
-        (GATE, {"gemm", "vllm", "sglang"}),
-        ("--op gate --model deepseek-v3 --hidden-size 64 --num-tokens 3", {"gemm", "vllm_grouped", "sglang"}),
-        (ALIGNED, {f"{r}+{a}" for r in ("vllm", "sglang") for a in ("vllm", "sglang", "sglang_small")}),
+        (GATE, {"gemm", *behind_each_gemm("vllm", "sglang")}),
+        (
+            "--op gate --model deepseek-v3 --hidden-size 64 --num-tokens 3",
+            {"gemm", *behind_each_gemm("vllm_grouped", "sglang")},
+        ),
+        (ALIGNED, set(PAIRS)),
+        (GATE.replace("gate", "gate_and_align"), {"gemm", *behind_each_gemm(*PAIRS)}),
     ],
 )
 def test_json(device, capsys, flags, others):
     (result,) = bench_json(capsys, *flags.split(), "--device", device)
     assert (result["mismatch"], result["behind_gemm_us"]) == (None, {})
     assert {*result["device_us"], *result["peers_not_run"]} == {"aiter_lite", "two_calls", "torch", *others}
+
+
+def test_a_placement_is_timed_beside_the_router_alone(device, capsys):
+    flags = "--op route --placement --num-experts 8 --topk 2 --num-tokens 3 --quick"
+    (result,) = bench_json(capsys, *flags.split(), "--device", device)
+    assert (result["placement"], result["mismatch"]) == (True, None)
+    assert {"aiter_lite", "unplaced", "torch"} <= set(result["device_us"])
 
 
 @pytest.mark.parametrize("op", ["gate", "route_and_align"])
@@ -118,8 +134,11 @@ def test_one_wrong_value_is_a_mismatch(monkeypatch, capsys, flags, part):
         ("--op route_and_align --logits any", "not to route_and_align"),
         ("--op route_and_align --num-experts 4 --topk 5", "--topk must be from 1 to 4"),
         ("--model qwen3 --op gate --topk 2", "--topk cannot go with --model"),
-        ("--model qwen3 --op gate,moe_sum", "--model applies to --op route, gate, route_and_align, not to moe_sum"),
-        ("--model qwen3 --hidden-size 64", "--hidden-size applies to --op moe_sum, gate, not to route"),
+        (
+            "--model qwen3 --op gate,moe_sum",
+            "--model applies to --op route, gate, route_and_align, gate_and_align, not to moe_sum",
+        ),
+        ("--model qwen3 --hidden-size 64", "--hidden-size applies to --op moe_sum, gate, gate_and_align, not to route"),
     ],
 )
 def test_bad_flags(flags, message):

@@ -401,7 +401,10 @@ def test_sglangs_own_functions_are_what_is_checked(monkeypatch, capsys, op, plac
     ("flags", "message"),
     [
         ("--model qwen3,gpt", f"expected {', '.join(models.table())}, or all, got 'gpt'"),
-        ("--model all --op moe_sum", "--model applies to --op route, gate, route_and_align, not to moe_sum"),
+        (
+            "--model all --op moe_sum",
+            "--model applies to --op route, gate, route_and_align, gate_and_align, not to moe_sum",
+        ),
         ("--model all --topk 2 --dtype fp16 --no-renormalize", "--dtype, --topk, --no-renormalize cannot go with"),
         ("--model all --logits any", "--logits cannot go with --model"),
         (

@@ -200,7 +200,7 @@ def cannot_launch(module, *arguments):
         ("topk_softmax", "layout=packed", gives_ties_to_the_higher_id, "ids differ in a tie"),
         ("topk_softmax", "layout=packed", rounds_its_results, "weights differ"),
         ("topk_softmax", "layout=packed", cannot_launch, "RuntimeError: no such kernel"),
-        ("gate", "num_tokens=3", writes_nothing, "ids are out of range"),
+        ("gate", "num_tokens=3", writes_nothing, "logits differ"),
         ("route_and_align", "num_tokens=3", writes_nothing, "ids are out of range"),
         ("moe_align", "ids=mapped", ignores_the_map, "sorted_token_ids differ"),
         ("moe_sum", "dtype=fp32", rounds_its_results, "sums differ"),
@@ -321,7 +321,7 @@ def reached(target):
 @pytest.mark.usefixtures("untuned")
 def test_the_cases_reach_every_row_of_the_table():
     every_row = {(each.table, row.number) for each in registry.operators() for row in capability.table(each)}
-    assert set().union(*map(reached, TARGETS)) == every_row
+    assert set().union(*map(reached, [*TARGETS, Target("cpu", "x86-64-v4")])) == every_row
 
 
 @pytest.mark.usefixtures("untuned")
@@ -355,6 +355,7 @@ def test_new_rows_are_reached_with_no_edit(monkeypatch):
     new = {
         "route": Row("hip", "sieve", wave=64, when={"dtype": [torch.float16], **sizes}),
         "gate": Row("hip", "scalar", when={"dtype": [torch.float32], "num_experts": [40, 50]}),
+        "gate_and_align": Row("hip", "shares", when={"k": [3, 5]}),
         "route_and_align": Row("hip", "shares", when={"k": [3, 5], "hashed": [True]}),
         "moe_align": Row("hip", "align", when={"num_experts": [40, 50]}),
         "moe_sum": Row("hip", "sum", when={"dtype": [torch.bfloat16]}),

@@ -96,7 +96,7 @@ def test_the_fastest_right_candidate_wins_and_calls_then_get_it(emulate, table, 
 
     monkeypatch.setattr(routing, "THREADS", (128,))  # for fewer builds
     monkeypatch.setattr(routing, "MIN_LANES", {"teams": 4, "sieve": 64})
-    emulate(HOPPER, lambda choice, size: choice.lanes + (choice.pdl == "late"), plant)
+    emulate(HOPPER, lambda choice, size: (choice.lanes or 99) + (choice.pdl == "late"), plant)
     shape = "--op topk_sigmoid --dtype fp16 --num-experts 24 --topk 3"
     done = command(f"tune {shape} --num-tokens 5 --device cpu --json")
     monkeypatch.setattr(routing, "THREADS", (128, 256))

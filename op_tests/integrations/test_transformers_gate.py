@@ -77,7 +77,7 @@ def check_both_sizes(router, device, dtype, launches):
 
 @pytest.mark.sweep
 @pytest.mark.parametrize("family", ONE_OF_EACH_FORM)
-def test_few_tokens_take_one_launch_and_no_cast(family, gpu, launches):
+def test_few_tokens_take_the_gates_module_and_no_cast(family, gpu, launches):
     check_both_sizes(patched(family, gpu), gpu, BF16, launches)
 
 
@@ -87,7 +87,7 @@ def test_a_float32_weight_beside_bfloat16_activations(gpu, launches):
 
 
 def test_a_target_with_no_kernel_for_it_keeps_two_steps(launches):
-    check(patched("mixtral", "cpu"), states(4, "cpu"))
+    check(patched("mixtral", "cpu", FP32), states(4, "cpu", FP32))
     assert operators(launches) == ["route"]
 
 

@@ -17,9 +17,10 @@ def assert_same_modules(now, released):
 
 def test_a_manifest_gives_the_same_modules():
     modules = json_of("explain --manifest", FORMATS / "manifest-1.jsonl")["modules"]
-    # A manifest names no kernels, and the samplers' shipped rows are no longer the release's.
+    # A manifest names no kernels, and these modules' shipped rows are no longer the release's.
+    retuned = ("module_sample", "module_gate-sigmoid")
     released = [
-        {name: value for name, value in module.items() if name != "kernels" or "module_sample" not in module["name"]}
+        {name: value for name, value in module.items() if name != "kernels" or not module["name"].startswith(retuned)}
         for module in EXPLAINED["manifest"]
     ]
     assert_same_modules(modules, released)

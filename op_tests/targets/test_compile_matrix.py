@@ -20,7 +20,7 @@ from aiter_lite.jit.cuda import Cuda
 from aiter_lite.jit.hip import Hip
 from aiter_lite.ops.experts.declaration import AlignKey, SumKey
 from aiter_lite.ops.experts.declaration_sorting import SortingKey
-from aiter_lite.ops.fused.declaration import GateKey, RouteAndAlignKey
+from aiter_lite.ops.fused.declaration import GateAndAlignKey, GateKey, RouteAndAlignKey
 from aiter_lite.ops.routing.declaration import ROUTE, RouteKey
 
 MATRIX = ["sm_75", "sm_80", "sm_89", "sm_90", "sm_100", "sm_120", "gfx90a", "gfx942", "gfx950", "gfx1100", "gfx1201"]
@@ -108,6 +108,8 @@ def hardest_routing(row):
     if "computed" not in row.when.get("dtype", ["computed"]):
         return RouteKey(row.when["dtype"][0], experts - 1, k, "softmax")
     routing = RouteKey(torch.float32, experts - groups, k, "softmax", True, torch.float32, capped=True)
+    if row.kernel == "spread" and groups > 1:  # whose groups are whole waves
+        routing = routing.replace(num_experts=experts)
     return routing.replace(hashed="hashed" in row.when, num_groups=groups, topk_groups=max(groups - 1, 1))
 
 
@@ -139,6 +141,7 @@ def hardest_fusings():
         GateKey.around(router, bf16, bf16),
         GateKey.around(grouped, fp32, fp32),
         RouteAndAlignKey.around(router.replace(k=23)),
+        GateAndAlignKey.around(router.replace(num_experts=511, k=23, placed=True), bf16, bf16),
         RouteAndAlignKey.around(router.replace(k=23, hashed=True)),
     ]
 

@@ -61,7 +61,7 @@ def test_the_row_count_picks_the_tables_kernel(launch, arch, pdl):
     assert len({row.lanes for _, row in sides}) > 1
     lines = launch(*({"device": 0, "tokens": tokens} for tokens, _ in sides), arch=arch)
     for (tokens, row), line in zip(sides, lines[::2], strict=True):
-        blocks = -(-tokens * row.lanes // row.threads)
+        blocks = -(-tokens * (row.lanes or row.threads) // row.threads)
         symbol = "teams_of_any_layout" if arch != "sm_90" and row.symbol == rows[0].symbol else row.symbol
         assert line.startswith(f"topk_{symbol} blocks={blocks} threads={row.threads} pdl={pdl} cluster=0 ")
 

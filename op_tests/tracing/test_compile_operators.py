@@ -25,6 +25,17 @@ from tracing.test_compile import (
 BLOCK, HIDDEN, VOCABULARY = 4, 24, 100
 ROUTER = aiter_lite.Router(EXPERTS, K, score="sigmoid", renormalize=True, scale=2.5, num_groups=4, topk_groups=2)
 
+
+def placed_calls(placement, logits, hidden, projection):
+    """Each adds to the load that the one before it left."""
+    options = {"num_shared_experts": 1, "shared_weight": 0.5, "placement": placement}
+    return (
+        aiter_lite.route(logits, K, **options),
+        aiter_lite.route_and_align(logits, K, BLOCK, **options),
+        aiter_lite.gate(hidden, projection, K, block_size=BLOCK, **options),
+    )
+
+
 # Cases share their options where they can, since each new set builds a module.
 CASES = {
     aiter_lite.route: lambda logits, padding: aiter_lite.route(
@@ -36,6 +47,9 @@ CASES = {
     ),
     aiter_lite.route_and_align: lambda logits, expert_map: aiter_lite.route_and_align(
         logits, K, BLOCK, expert_map=expert_map, renormalize=True
+    ),
+    aiter_lite.Placement: lambda logits, hidden, projection, replicas, replica_counts, load, padding: placed_calls(
+        aiter_lite.Placement(replicas, replica_counts, EXPERTS + 2, load, padding[0]), logits, hidden, projection
     ),
     aiter_lite.topk_softmax: lambda weights, ids, sources, logits: aiter_lite.topk_softmax(
         weights, ids, sources, logits, True
@@ -147,7 +161,7 @@ CASES = {
     vllm.apply_top_k_top_p: lambda masked, counts, shares: vllm.apply_top_k_top_p(masked, counts, shares),
 }
 ONE_FOR_EACH_OP = {vllm.topk_softmax, vllm.moe_align_block_size, aiter_lite.moe_sum, aiter_lite.sample}
-ONE_FOR_EACH_OP |= {aiter_lite.moe_sorting}
+ONE_FOR_EACH_OP |= {aiter_lite.moe_sorting, aiter_lite.Placement}
 ONE_FOR_EACH_OP |= {aiter_lite.gate, aiter_lite.route_and_align, aiter_lite.token_logprobs, aiter_lite.verify}
 
 
@@ -176,6 +190,8 @@ def read_tensors(rows):
         "table": table,
         "picks": randint(-1, EXPERTS, rows, K),
         "expert_map": torch.arange(EXPERTS).flip(0) - 1,
+        "replicas": randint(0, EXPERTS + 2, EXPERTS, 3),
+        "replica_counts": randint(1, 4, EXPERTS),
         "slots": randn(rows, K, HIDDEN),
         "vocab": randn(rows, VOCABULARY, seed=rows),
         "shares": randn(rows).sigmoid(),
@@ -210,7 +226,7 @@ def written_tensors(rows):
         "logprobs": ((rows,), F32),
     }
     outputs = {name: poisoned(*shape, dtype=dtype, device="cpu") for name, (shape, dtype) in shapes.items()}
-    return outputs | {"masked": randn(rows, VOCABULARY)}
+    return outputs | {"masked": randn(rows, VOCABULARY), "load": randint(0, 9, EXPERTS + 2)}
 
 
 def inputs_of(case, rows, device):

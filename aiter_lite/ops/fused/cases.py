@@ -93,9 +93,9 @@ class GateCase(FusedCase):
         return [*super().outputs(device), poisoned(self.tokens, self.key.columns, dtype=self.key.dtype, device=device)]
 
     def bind(self, inputs: Tensors, outputs: list[Tensor]) -> Callable[..., Any]:
-        options = {"k": self.key.k, "logits_dtype": self.key.dtype, "linear_bias": inputs.get("linear_bias")}
-        out = outputs[0], outputs[1]
-        return functools.partial(aiter_lite.gate, inputs["hidden"], out=out, **options, **self.keywords(inputs))
+        options = self.keywords(inputs)
+        options.update(logits_dtype=self.key.dtype, linear_bias=inputs.get("linear_bias"))
+        return functools.partial(aiter_lite.gate, inputs["hidden"], k=self.key.k, out=tuple(outputs[:2]), **options)
 
     def run(self, inputs: Tensors, outputs: list[Tensor]) -> None:
         if self.key.placed:

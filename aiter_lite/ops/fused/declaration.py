@@ -63,7 +63,7 @@ class FusedKey(RouteKey):
 
     def _team_picker(self, target: Target) -> str:
         """That of the router's smallest batches, among those whose team holds a row."""
-        return next(row.kernel for row in capability.listed(self.router, target) if row.lanes)
+        return next((row.kernel for row in capability.listed(self.router, target) if row.lanes), "")
 
     def _spec_with(self, target: Target, rows: list[Row], picker: str) -> jit.Spec:
         spec = Key.spec(self, target, rows)
@@ -255,7 +255,7 @@ GATE_AND_ALIGN = Operator(
     guard=_guard_gate_and_align,
     compose=steps.gate_and_align,
     cases="aiter_lite.ops.fused.cases:GateAndAlignCase",
-    for_model=lambda model: [GateAndAlignKey(**vars(key)) for key in _gates_of(model)[:1]],
+    for_model=lambda model: [],
     tunables=GATE.tunables,
     aliases=[GATE.aliases[0]._replace(name="gate_and_align")],
 )

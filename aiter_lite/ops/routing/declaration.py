@@ -296,11 +296,11 @@ def _for_model(model: Model) -> list[RouteKey]:
     if model.gated_shared:
         with_num_valid.append(own.replace(num_shared=1, dialect="route"))
         without.append(own.replace(num_shared=1, dialect="aiter"))
-    if model.fused_shared:
-        with_num_valid.append(own.replace(num_shared=model.fused_shared, dialect="route", weighted=True))
     # SGLang's gate would be another model's if it added a softmax's bias, or ranked groups without one.
     if model.fused_shared and (model.score != "softmax" if model.bias else model.num_groups == 1):
         with_num_valid.append(own.replace(num_shared=model.fused_shared, dialect="sglang"))
+    if model.fused_shared:  # mostly the same module
+        with_num_valid.append(own.replace(num_shared=model.fused_shared, dialect="route", weighted=True))
     kinds = [*with_num_valid, *(key.replace(counted=True) for key in with_num_valid), *without]
     keys = [key.replace(dtype=dtype) for key in kinds for dtype in model.dtypes]
     if model.bias and model.score != "sqrtsoftplus":

@@ -88,7 +88,9 @@ def route(
         and type(softcap) is float
         and num_groups == topk_groups == 1
         and shared == softcap == 0
-        and num_valid is hash_table is token_ids is shared_weight is placement is None
+        and num_valid is hash_table is token_ids is None
+        and shared_weight is None
+        and placement is None
     ):
         options = (num_groups, topk_groups, num_valid, hash_table, token_ids, softcap, shared_weight, placement)
         extras = call.extras(NAMES, "route", *options)
