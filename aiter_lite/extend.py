@@ -2,7 +2,7 @@
 
 from aiter_lite.backends.portable import in_range, write
 from aiter_lite.core import arguments, cupy_arrays
-from aiter_lite.core.args import Args, Contiguous, InOut, Out
+from aiter_lite.core.args import Args, Contiguous, Counters, Out
 from aiter_lite.core.choices import Choice, Tunables
 from aiter_lite.core.fields import Dtype, Names, Option
 from aiter_lite.core.key import Key
@@ -22,9 +22,9 @@ __all__ = [
     "Case",
     "Choice",
     "Contiguous",
+    "Counters",
     "Dtype",
     "Grid",
-    "InOut",
     "Key",
     "Model",
     "Names",

@@ -12,6 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from aiter_lite.core.arguments import signed
 from aiter_lite.core.key import Key
 
 BELOW_ANY_KEY = -(2**62)
@@ -47,7 +48,7 @@ def keys_of(values: Tensor) -> Tensor:
 
 def in_range(ids: Tensor, count: int) -> Tensor:
     """The ids in int64, with -1 for those outside [0, count)."""
-    ids = _signed(ids).long()
+    ids = signed(ids).long()
     return ids.masked_fill((ids < 0) | (ids >= count), -1)
 
 
@@ -56,11 +57,11 @@ def look_up(table: Tensor, ids: Tensor, count: int) -> Tensor:
     ids = in_range(ids, len(table))
     if not len(table):
         return ids[:, None].expand(-1, table.shape[1])
-    return in_range(_signed(table).index_select(0, ids.clamp(min=0)), count).masked_fill(ids[:, None] < 0, -1)
+    return in_range(signed(table).index_select(0, ids.clamp(min=0)), count).masked_fill(ids[:, None] < 0, -1)
 
 
 def flat(tensor: Tensor, *shape: int) -> Tensor:
-    return _signed(tensor).reshape(shape)
+    return signed(tensor).reshape(shape)
 
 
 def write(*pairs: tuple[Tensor | None, Tensor]) -> None:
@@ -68,9 +69,4 @@ def write(*pairs: tuple[Tensor | None, Tensor]) -> None:
     for output, result in pairs:
         if output is not None:
             with torch.inference_mode(output.is_inference()):
-                _signed(output.data).copy_(result.reshape(output.shape))
-
-
-def _signed(tensor: Tensor) -> Tensor:
-    """From 2^31 on, a uint32 becomes negative, and is out of range either way."""
-    return tensor.view(torch.int32) if tensor.dtype == torch.uint32 else tensor
+                signed(output.data).copy_(result.reshape(output.shape))

@@ -11,7 +11,7 @@ from aiter_lite.core.fields import Record
 from aiter_lite.core.overlap import overlaps_itself, share_memory
 
 Out = Annotated[Tensor, "written"]
-InOut = Annotated[Tensor, "written", "read"]  # an output whose values count
+Counters = Annotated[Tensor, "written", "added to"]  # integers to which a call only adds
 Contiguous = Annotated[Tensor, "contiguous"]  # an input that is copied first if it is not
 
 
@@ -20,7 +20,7 @@ class Arg(NamedTuple):
     kind: str  # "tensor", "int", "float", "bool", "int_or_tensor" or "float_or_tensor"
     optional: bool
     written: bool
-    updated: bool  # whether it is read, and then written
+    added_to: bool
 
     @property
     def absent(self) -> object:
@@ -29,9 +29,9 @@ class Arg(NamedTuple):
 
 
 class Args(Record):
-    """A subclass lists the arguments of a native call in order: `Tensor`, `Contiguous`, `Out` or `InOut`, any of them
-    `| None`; int, float or bool; and an int or a float `| Tensor`. The first is the input, which chooses the device.
-    A call may leave out the last numbers and optional tensors.
+    """A subclass lists the arguments of a native call in order: `Tensor`, `Contiguous`, `Out` or `Counters`, any of
+    them `| None`; int, float or bool; and an int or a float `| Tensor`. The first is the input, which chooses the
+    device. A call may leave out the last numbers and optional tensors.
 
     Its checks speak of each tensor by its field's name, its role, for which `arguments.reword` fills in the caller's.
     """
@@ -47,7 +47,7 @@ class Args(Record):
             return "_or_".join(each.__name__.lower() for each in (bool, int, float, Tensor) if each in types)
 
         return tuple(
-            Arg(n, kind(f.types), type(None) in f.types, "written" in f.types, "read" in f.types)
+            Arg(n, kind(f.types), type(None) in f.types, "written" in f.types, "added to" in f.types)
             for n, f in cls.fields().items()
         )
 

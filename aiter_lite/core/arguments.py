@@ -54,6 +54,11 @@ def id_tensor(name: str, value: object) -> Tensor:
     return checked
 
 
+def signed(integers: Tensor) -> Tensor:
+    """torch can do little with uint32. From 2^31 on, an id becomes negative, and is out of range either way."""
+    return integers.view(torch.int32) if integers.dtype == torch.uint32 else integers
+
+
 def columns(name: str, value: object) -> int:
     shape = tensor(name, value).shape
     if not shape:

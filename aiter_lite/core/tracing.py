@@ -15,6 +15,7 @@ from torch._subclasses.functional_tensor import FunctionalTensor
 
 from aiter_lite.core import writes
 from aiter_lite.core.args import Arg
+from aiter_lite.core.arguments import signed
 from aiter_lite.core.fields import Names, Record
 from aiter_lite.core.overlap import Layout
 
@@ -45,7 +46,7 @@ class Op:
         opaque = _declare_opaque(f"{name}_opaque", ", ".join(parameters), self._run)
         self._op = _declare(name, ", ".join(parameters))
         masked = 1 + len(self._defaults) if masks else None
-        decompose = functools.partial(_decompose, opaque, masked, {arg.name for arg in args if arg.updated})
+        decompose = functools.partial(_decompose, opaque, masked, {arg.name for arg in args if arg.added_to})
         _library.impl(self._op, decompose, "CompositeImplicitAutograd")
 
     def call(self, names: Names, signature: tuple[Any, ...], args: tuple[Any, ...]) -> None:
@@ -85,8 +86,8 @@ def _declare_opaque(name: str, parameters: str, run: Callable[..., None]) -> Any
     return op
 
 
-def _decompose(opaque: Any, masked: int | None, updated: set[str], *given: Any) -> None:
-    """Has the call write to stand-ins, which are then copied to its outputs. Autograd sees only that they change.
+def _decompose(opaque: Any, masked: int | None, counters: set[str], *given: Any) -> None:
+    """Has the call write to stand-ins, which are then copied or added to its outputs. Autograd sees only a change.
 
     Left to write in place, Inductor loses a view's symbolic offset, and drops a later clone of a graph's input. It
     removes the copy to an output that the graph allocates.
@@ -97,9 +98,8 @@ def _decompose(opaque: Any, masked: int | None, updated: set[str], *given: Any) 
     replaced = {place: passed[place] for place in written if isinstance(given[place], FunctionalTensor)}
     for place, output in replaced.items():
         _check_not_expanded(parameters[place].name, output)
-        passed[place] = output.new_empty(output.shape)
-        if parameters[place].name in updated:
-            passed[place].copy_(output)
+        is_counted = parameters[place].name in counters
+        passed[place] = output.new_zeros(output.shape) if is_counted else output.new_empty(output.shape)
     # The module will see only the stand-ins. An output may lie in an input, which is read before the copy.
     for first, second in itertools.combinations(replaced, 2):
         if replaced[first].untyped_storage() is replaced[second].untyped_storage():
@@ -107,7 +107,10 @@ def _decompose(opaque: Any, masked: int | None, updated: set[str], *given: Any) 
             _check_apart_op(passed[first], *names, _layout_of(replaced[first]), _layout_of(replaced[second]))
     opaque(*passed)
     for place, output in replaced.items():
-        output.copy_(passed[place])
+        if parameters[place].name in counters:
+            signed(output).add_(signed(passed[place]))
+        else:
+            output.copy_(passed[place])
     for place in written:
         if given[place].requires_grad:
             writes.replace_history(given[place], None if masked is None else given[masked])

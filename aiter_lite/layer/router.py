@@ -114,14 +114,14 @@ class Router:
         rows = cupy_arrays.as_tensor("weight", weight)
         if arguments.tensor("weight", rows).shape[:1] != (self._columns,):
             raise ValueError(f"weight must have shape [{self._columns}, H], got {list(rows.shape)}")
-        return fused.gate(hidden, weight, self.k, **self._options(), **per_call)
+        return fused.gate(hidden, weight, self.k, **self._options_with(per_call))
 
     def route_and_align(
         self, logits: Tensor, block_size: int, **per_call: Any
     ) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor]:
         """`route_and_align` with this layer's options. `per_call` has its others, such as `expert_map` and `out`."""
         self._check_logits(cupy_arrays.as_tensor("logits", logits))
-        return fused.route_and_align(logits, self.k, block_size, **self._options(), **per_call)
+        return fused.route_and_align(logits, self.k, block_size, **self._options_with(per_call))
 
     def __repr__(self) -> str:
         options = [f"{name}={_described(value)}" for name, value in self._options().items()]
@@ -138,6 +138,11 @@ class Router:
 
     def _options(self) -> dict[str, Any]:
         return {name: getattr(self, name) for name in _OPTIONS}
+
+    def _options_with(self, per_call: dict[str, Any]) -> dict[str, Any]:
+        if own := [name for name in per_call if name in _OPTIONS]:
+            raise TypeError(f"{own[0]} is an option of the Router, and not of one call")
+        return self._options() | per_call
 
 
 def _described(value: object) -> str:

@@ -1,4 +1,4 @@
-// Checks the factors of the gate's product, for every backend. Python has checked their shapes and dtypes.
+// Checks the inputs of the gate's product, for every backend. Python has checked their shapes and dtypes.
 #pragma once
 #include "common/leading_dims.h"
 #include "fused/projection.h"
@@ -13,22 +13,27 @@ inline int served(TVMFFIAny* result, bool succeeded) {
 
 template <Dtype HIDDEN, Dtype WEIGHT, class Args>
 class ProjectionCall {
-  const Tensor &hidden, &weight, &linear_bias;
+  const Args& args;
+  const Tensor &hidden = args.hidden, &weight = args.weight, &linear_bias = args.linear_bias;
 
  public:
-  explicit ProjectionCall(const Args& args) : hidden(args.hidden), weight(args.weight), linear_bias(args.linear_bias) {}
+  explicit ProjectionCall(const Args& args) : args(args) {}
 
   bool check(DLDeviceType device_type) const {
     if (hidden.view->device.device_type != device_type || !hidden.holds(HIDDEN) || !weight.holds(WEIGHT))
       return fail("RuntimeError", "this module was built for other hidden rows, or another weight");
-    return hidden.check_memory(hidden) && weight.check_memory(hidden) &&
-           (!linear_bias || linear_bias.check_memory(hidden));
+    for (const Tensor* input : {&hidden, &weight, &linear_bias}) {
+      if (*input && !input->check_memory(hidden)) return false;
+      for (const Tensor* output : {&args.weights, &args.ids, &args.load})
+        if (!output->check_apart_from(*input)) return false;
+    }
+    return true;
   }
 
   // Whether the tokens are evenly spaced, and all rows are contiguous. If so, this is the product.
   bool is_one_product(Projection& job) const {
     const LeadingDims leading(hidden);
-    job.weight = {weight.data(), weight.byte_stride(0)};
+    job.weight = {weight.data(), weight.size(0) > 1 ? weight.byte_stride(0) : 0};
     job.depth = weight.size(1);
     for (Dtype dtype : {Dtype::float32, Dtype::float16, Dtype::bfloat16}) {
       if (linear_bias && linear_bias.holds(dtype))

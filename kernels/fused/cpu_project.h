@@ -13,7 +13,7 @@ namespace fused {
 template <Dtype DTYPE>
 Floats load_rest(const char* row, u32 first, u32 length) {
   char staged[WIDTH * size_of(DTYPE)] = {};
-  __builtin_memcpy(staged, row + first * size_of(DTYPE), at_most(WIDTH, length - first) * size_of(DTYPE));
+  __builtin_memcpy(staged, row + u64(first) * size_of(DTYPE), at_most(WIDTH, length - first) * size_of(DTYPE));
   return load_floats<DTYPE>(staged);
 }
 
@@ -44,15 +44,17 @@ struct ColumnTile {
     Floats sums[TOKENS][COLUMNS] = {};
     const auto add = [&](u64 v, auto load) __attribute__((always_inline)) {
       Floats values[COLUMNS];
-      UNROLL for (int c = 0; c < COLUMNS; c++) values[c] = load(weights[c]);
+      UNROLL for (int c = 0; c < COLUMNS; c++) values[c] = load(c);
       UNROLL for (int t = 0; t < TOKENS; t++) {
         UNROLL for (int c = 0; c < COLUMNS; c++)
           sums[t][c] = multiply_add(values[c], rows[t * vectors + v], sums[t][c]);
       }
     };
-    if (whole < vectors) add(whole, [&](const char* row) { return load_rest<WEIGHT>(row, whole * WIDTH, job.depth); });
+    Floats rest[COLUMNS];  // loaded first, since a call would take the sums out of their registers
+    UNROLL for (int c = 0; c < COLUMNS; c++) rest[c] = load_rest<WEIGHT>(weights[c], whole * WIDTH, job.depth);
     for (u64 v = 0; v < whole; v++)
-      add(v, [&](const char* row) { return load_floats<WEIGHT>(row + v * WIDTH * size_of(WEIGHT)); });
+      add(v, [&](int c) { return load_floats<WEIGHT>(weights[c] + v * WIDTH * size_of(WEIGHT)); });
+    if (whole < vectors) add(whole, [&](int c) { return rest[c]; });
 
     float totals[TOKENS][COLUMNS];
     UNROLL for (int t = 0; t < TOKENS; t++) {

@@ -22,10 +22,10 @@ class GateLaunch {
 
   bool check() const {
     const i64 needed = partial_index<COLUMNS>(1, 0, 0) * sizeof(float) * LeadingDims(args.hidden).rows;
-    if (args.weight.size(0) != COLUMNS || args.scratch.elements() * args.scratch.item_size() < needed)
+    const Tensor& scratch = args.scratch;
+    if (args.weight.size(0) != COLUMNS || !scratch || scratch.elements() * scratch.item_size() < needed)
       return fail("RuntimeError", "this module was built for another weight, or needs more scratch memory");
-    return router.check(gpu::DEVICE_TYPE, HIDDEN, args.weight.size(1)) && factors.check(gpu::DEVICE_TYPE) &&
-           router.check_outputs_apart_from(args.weight) && router.check_outputs_apart_from(args.linear_bias);
+    return router.check(gpu::DEVICE_TYPE, HIDDEN, args.weight.size(1)) && factors.check(gpu::DEVICE_TYPE);
   }
 
   // False for a layout that the GEMM cannot take.

@@ -144,12 +144,18 @@ def test_few_tokens_get_the_same_bits_in_any_layout(device):
         (wide[0, 0, :, :328], weight[:, 4:332]),
         (wide[0, 0, :, :328], packed.T.contiguous().T),
         (wide[0, 0, :, :13], packed[:, :13]),
+        (wide[0, 0, :, :202:2], packed[:, :101]),
     ]:
         logits = checked(hidden, rows, 4, linear_bias)[2]
         if is_native:
             copies = (each.clone(memory_format=torch.contiguous_format) for each in (hidden, rows))
             assert torch.equal(logits, gated(*copies, 4, linear_bias)[2])
             assert takes_its_module(functools.partial(gated, hidden, rows, 4))
+
+
+def test_a_single_expert_whose_row_has_any_stride(device):
+    hidden, weight = layer(3, 1, 65, device)
+    checked(hidden[:, :64].contiguous(), weight[:, :64], 1)
 
 
 def test_outputs_that_are_not_evenly_spaced(device):

@@ -74,6 +74,12 @@ def test_a_router_passes_its_options_on_and_counts_each_pick_once(device, tokens
         (router.gate(hidden, weight, is_padding=is_padding, block_size=4), (weights, ids, *lists)),
     ]:
         assert all(torch.equal(*pair) for pair in zip(got, wanted, strict=True))
+    with refuses(ValueError, "expert_map must have shape [14]"):
+        router.gate(hidden, weight, block_size=4, expert_map=torch.arange(8, device=device))
+    with refuses(ValueError, "expert_map must have shape [14]"):
+        router.route_and_align(randn(tokens, 8, device=device), 4, expert_map=torch.arange(8, device=device))
+    with refuses(TypeError, "scale is an option of the Router, and not of one call"):
+        router.gate(hidden, weight, scale=2.0)
     assert torch.equal(load, 2 * ids[:, :2][ids[:, :2] >= 0].bincount(minlength=12))
     with refuses(ValueError, "weight must have shape [8, H], got [7, 72]"):
         router.gate(hidden, weight[:7])

@@ -51,7 +51,7 @@ def steps_of(rows, target=HOPPER):
 
 
 def running(spec, forced, size):
-    steps = steps_of(spec.constants["variants"], spec.target)
+    steps = steps_of([row for row in spec.constants["variants"] if not row.strided], spec.target)
     return steps[-forced][1] if forced else choice_at(steps, size)
 
 
@@ -130,9 +130,22 @@ def test_other_operators(emulate, table, monkeypatch, shape, best):
     assert tuned.read(table)[0]["rows"][0] == {"most_rows": 3} | best.fields()
 
 
+@pytest.mark.slow
+def test_a_thread_for_each_expert_can_win(emulate, monkeypatch, table):
+    monkeypatch.setattr(routing, "THREADS", ())  # for fewer builds
+    emulate(HOPPER, lambda choice, size: 1.0 if choice == choices.Choice("spread", None, 128, 1, "early") else 2.0)
+    done = command("tune --op topk_sigmoid --dtype fp16 --num-experts 24 --topk 3 --num-tokens 5 --device cpu")
+    assert done.code == 0, done.err
+    assert tuned.read(table)[0]["rows"][0] == {"most_rows": 5, "kernel": "spread", "threads": 128, "pdl": "early"}
+
+
 @pytest.mark.parametrize(
     ("op", "arch"),
-    [("route_and_align", "gfx1100"), pytest.param("gate --hidden-size 64", "sm_90", marks=pytest.mark.slow)],
+    [
+        ("route_and_align", "gfx1100"),
+        pytest.param("gate --hidden-size 64", "sm_90", marks=pytest.mark.slow),
+        pytest.param("gate_and_align --hidden-size 64", "gfx1100", marks=pytest.mark.slow),
+    ],
 )
 def test_a_crossover_moves_down_and_back_up(emulate, monkeypatch, table, op, arch):
     emulate(target_named(arch), None)
@@ -160,7 +173,7 @@ def test_a_crossover_moves_down_and_back_up(emulate, monkeypatch, table, op, arc
         (entry,) = tuned.read(table)
         assert entry["rows"] == [{"most_rows": best, "kernel": "fused"}] * bool(best) + [{"kernel": "apart"}]
         explained = command(f"explain --op {op.split()[0]} {shape} --arch {arch} --json").json["modules"]
-        fused = [each["kernels"][-1]["most_rows"] for each in explained if each["name"].startswith("module_fused")]
+        fused = [each["kernels"][-1]["most_rows"] for each in explained if each["options"]["op"] == op.split()[0]]
         assert fused == [best] * bool(best)
 
 

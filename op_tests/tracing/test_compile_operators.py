@@ -27,10 +27,11 @@ ROUTER = aiter_lite.Router(EXPERTS, K, score="sigmoid", renormalize=True, scale=
 
 
 def placed_calls(placement, logits, hidden, projection):
-    """Each adds to the load that the one before it left."""
+    """Each adds to the load that the one before it left, and a copy of that keeps its values."""
     options = {"num_shared_experts": 1, "shared_weight": 0.5, "placement": placement}
     return (
         aiter_lite.route(logits, K, **options),
+        placement.load.clone(),
         aiter_lite.route_and_align(logits, K, BLOCK, **options),
         aiter_lite.gate(hidden, projection, K, block_size=BLOCK, **options),
     )

@@ -8,9 +8,10 @@ from typing import cast
 import torch
 
 from aiter_lite import jit
-from aiter_lite.core import capability
+from aiter_lite.core import capability, dispatch
 from aiter_lite.core.choices import APART, FUSED
 from aiter_lite.core.errors import BuildError
+from aiter_lite.core.key import Key
 from aiter_lite.core.target import Target
 from aiter_lite.core.tuned import Steps
 from aiter_lite.harness.case import Case
@@ -38,13 +39,14 @@ class Crossover(Search):
         return self._spec(self._most() or self._limit)
 
     def candidate_specs(self) -> list[jit.Spec]:
-        return [self._spec(self._limit), *(step.spec(self.target) for step in self.key.steps())]
+        return [self._spec(self._limit), *(part.spec(self.target) for part in self._parts())]
 
     def choose(self, old: Module | BuildError, built: list[Module | BuildError]) -> bool:
         if error := next((each for each in (old, *built) if isinstance(each, BuildError)), None):
             return self._fail("the current rows", error)
-        old, whole, *steps = cast(list[Module], [old, *built])
-        self._steps = [step.run for step in steps]
+        old, whole, *parts = cast(list[Module], [old, *built])
+        natives = {key: part.run for key, part in zip(self._parts(), parts, strict=True)}
+        self._steps = [self._step(step, natives) for step in self.key.steps()]
         self._old = self._plan(old, self._most())
         ways = {FUSED: self._plan(whole, self._limit), APART: self._plan(whole, 0)}
         sizes = [self.spans[-1].most]
@@ -92,6 +94,16 @@ class Crossover(Search):
 
     def _spec(self, most: int) -> jit.Spec:
         return self.key.spec(self.target, capability.cut(self._listed, most))
+
+    def _parts(self) -> list[Key]:
+        return [part for step in self.key.steps() for part in step.modules(self.target)]
+
+    def _step(self, key: Key, natives: dict[Key, dispatch.Module]) -> dispatch.Module:
+        """A step may itself be fused."""
+        if not key.operator.compose:
+            return natives[key]
+        steps = [self._step(step, natives) for step in key.steps()]
+        return key.operator.compose(key, self.target, key.max_rows(self.target), natives.get(key), *steps)
 
     def _plan(self, module: Module, most: int) -> Module:
         assert self.key.operator.compose

@@ -23,6 +23,8 @@ from aiter_lite.ops.experts.declaration import Aligned, AlignKey, count_blocks
 from aiter_lite.ops.fused import steps
 from aiter_lite.ops.routing.declaration import RouteArgs, Routed, RouteKey, RouterQuery, guard, key_of
 
+TEAM_LANES = 32  # of the gate's router, which hold up to 1024 experts
+
 
 class GateQuery(RouterQuery):
     dtype: Annotated[torch.dtype | str, Option(choices=("mixed",))]  # of both factors
@@ -59,17 +61,14 @@ class FusedKey(RouteKey):
         return AlignKey(min(self.num_experts + self.num_shared + self.placed, MAX_EXPERTS))
 
     def spec(self, target: Target, rows: list[Row] | None = None) -> jit.Spec:
-        return self._spec_with(target, rows or self.variants(target), self._team_picker(target))
+        rows = rows or self.variants(target)
+        spec, (launches, picker) = Key.spec(self, target, rows), self.launches(target, rows)
+        own = {"launches": launches, "picker": picker, "kernel_name": self.operator.name + "_{symbol}"}
+        return replace(spec, constants={**spec.constants, **own})
 
-    def _team_picker(self, target: Target) -> str:
-        """That of the router's smallest batches, among those whose team holds a row."""
-        return next((row.kernel for row in capability.listed(self.router, target) if row.lanes), "")
-
-    def _spec_with(self, target: Target, rows: list[Row], picker: str) -> jit.Spec:
-        spec = Key.spec(self, target, rows)
-        return replace(
-            spec, constants={**spec.constants, "picker": picker, "kernel_name": self.operator.name + "_{symbol}"}
-        )
+    def launches(self, target: Target, rows: list[Row]) -> tuple[list[Row], str]:
+        """The kernels that serve those rows of the table, and how they pick: as the router's first team does."""
+        return rows, next((row.kernel for row in capability.listed(self.router, target) if row.lanes), "")
 
 
 class ProjectingKey(FusedKey):
@@ -96,19 +95,21 @@ class GateKey(ProjectingKey):
 
     def gemm(self, target: Target) -> Row:
         """The row of its first launch. The crossover is Python's, and so no part of a module."""
-        return replace(capability.listed(self, target)[0], lanes=None, most_rows=None)
+        return replace(capability.listed(self, target)[0], most_rows=None)
+
+    def launches(self, target: Target, rows: list[Row]) -> tuple[list[Row], str]:
+        gemm, first, wave = self.gemm(target), capability.listed(self.router, target)[0], target.wave_size
+        if target.backend == "cpu":
+            return [gemm], ""
+        if first.kernel == "spread" and not self.shared_logits:
+            return [gemm, replace(gemm, kernel="spread", threads=first.threads)], "spread"
+        picker, threads = super().launches(target, rows)[1], min(-(-self.columns // wave) * wave, gemm.threads or wave)
+        return [gemm, replace(gemm, kernel=picker, lanes=TEAM_LANES, threads=threads)], picker
 
     def spec(self, target: Target, rows: list[Row] | None = None) -> jit.Spec:
-        if target.backend == "cpu":
-            label = "-".join(["gate", *map(dtype_name, (self.hidden, self.weight, self.dtype))])
-            return replace(self._spec_with(target, [self.gemm(target)], ""), label=label)
-        own, first = capability.listed(self, target)[0], capability.listed(self.router, target)[0]
-        if first.kernel == "spread" and not self.shared_logits:
-            router = replace(own, kernel="spread", lanes=None, threads=first.threads, most_rows=None)
-        else:
-            threads = min(-(-self.columns // target.wave_size) * target.wave_size, own.threads or 0)
-            router = replace(own, kernel=self._team_picker(target), threads=threads, most_rows=None)
-        return self._spec_with(target, [self.gemm(target), router], router.kernel)
+        """On a CPU all routers share it."""
+        spec, dtypes = super().spec(target, rows), map(dtype_name, (self.hidden, self.weight, self.dtype))
+        return replace(spec, label="-".join(["gate", *dtypes])) if target.backend == "cpu" else spec
 
 
 class GateAndAlignKey(ProjectingKey):
@@ -123,8 +124,8 @@ class GateAndAlignKey(ProjectingKey):
         """Past the gate's own crossover, the logits are torch's with a block size too."""
         return capability.cut(super().variants(target), self.gate.max_rows(target))
 
-    def spec(self, target: Target, rows: list[Row] | None = None) -> jit.Spec:
-        return super().spec(target, [self.gate.gemm(target), *(rows or self.variants(target))])
+    def launches(self, target: Target, rows: list[Row]) -> tuple[list[Row], str]:
+        return super().launches(target, [self.gate.gemm(target), *rows])
 
 
 class RouteAndAlignKey(FusedKey):

@@ -81,7 +81,7 @@ def gate(
     options = (num_groups, topk_groups, num_valid, hash_table, token_ids, softcap, shared_weight, placement)
     extras = call.extras(NAMES, "route", *options)
     given = None if out is None or block_size is None else arguments.parts("out", out, _RESULTS)
-    weights, ids = outputs(hidden, k + shared, index_dtype, given[:2] if given else out)
+    weights, ids = _outputs(hidden, k + shared, index_dtype, given[:2] if given else out)
     fields, routed = _routing(weights, ids, is_padding, bias, score, renormalize, scale, shared, extras)
     logits = None
     if return_logits is not False and arguments.flag("return_logits", return_logits):
@@ -143,11 +143,16 @@ def route_and_align(
     options = (num_groups, topk_groups, num_valid, hash_table, token_ids, softcap, shared_weight, placement)
     extras = call.extras(NAMES, "route", *options)
     given = None if out is None else arguments.parts("out", out, _RESULTS)
-    weights, ids = outputs(logits, k + shared, index_dtype, given and given[:2])
+    weights, ids = _outputs(logits, k + shared, index_dtype, given and given[:2])
     fields, routed = _routing(weights, ids, is_padding, bias, score, renormalize, scale, shared, extras)
     lists, aligned = _aligning(ids, num_experts, shared, extras, block_size, expert_map, given)
     ROUTE_AND_ALIGN.run(_ALIGN_NAMES, (logits.dtype, num_experts, k, *fields), logits, *routed, *aligned)
     return weights, ids, *lists
+
+
+def _outputs(rows: Tensor, width: int, index_dtype: torch.dtype, out: Sequence[Any] | None) -> tuple[Tensor, Tensor]:
+    weights, ids = outputs(rows, width, index_dtype, out)
+    return (weights, ids) if out is None else (arguments.tensor("out[0]", weights), arguments.tensor("out[1]", ids))
 
 
 def _aligning(
@@ -161,6 +166,10 @@ def _aligning(
 ) -> tuple[tuple[Tensor, Tensor, Tensor], tuple[Any, ...]]:
     """The three lists, and the arguments from `Aligned` on."""
     count = shared + (extras.placement.num_physical if extras.placement else num_experts)
+    if count > MAX_EXPERTS:
+        raise ValueError(
+            f"at most {MAX_EXPERTS} experts can be aligned, physical and shared ones included, got {count}"
+        )
     _, block_size, blocks = count_blocks(ids, count, block_size, "the ids")
     if expert_map is not None:
         arguments.tensor("expert_map", expert_map)
@@ -185,8 +194,6 @@ def _routing(
     """The router's fields of the key from its score on, and its arguments. It checks types; modules check the rest."""
     if type(score) is not str or score not in SCORES:
         score = arguments.one_of("score", score, SCORES)
-    arguments.tensor("out[0]", weights)
-    arguments.tensor("out[1]", ids)
     if padding is not None:
         arguments.tensor("is_padding", padding)
     bias_dtype = None if bias is None else arguments.float_tensor("bias", bias).dtype

@@ -27,18 +27,20 @@ def gate(key: Any, target: Target | None, max_rows: int, module: Module | None, 
     def in_module(hidden: Tensor, routed: list[Any], weight: Tensor, *rest: Any) -> None:
         """Another layout is copied, since torch's GEMM would give a row other bits."""
         assert module
-        if not module(hidden, *routed, weight, *rest):
-            module(projection.packed(hidden), *routed, projection.packed(weight), *rest)
+        if module(hidden, *routed, weight, *rest):
+            return
+        if not module(projection.packed(hidden), *routed, projection.packed(weight), *rest):
+            raise RuntimeError("gate's module did not take its inputs, even packed")
 
     def run(*args: Any) -> None:
         hidden, *routed, weight, linear_bias, logits = args = args[:count]
         if not on_cpu and (rows := _few_rows(hidden, weight, max_rows)):
             return in_module(hidden, routed, weight, linear_bias, logits, projection.scratch(rows, weight))
-        _check_together(key, args)
-        logits = projection.empty_logits(hidden, len(weight), key.dtype) if logits is None else logits
+        logits = projection.empty_logits(hidden, weight.shape[0], key.dtype) if logits is None else logits
         if on_cpu and 0 < hidden.numel() <= max_rows * weight.shape[1]:
             in_module(hidden, routed, weight, linear_bias, logits)
         else:
+            _check_together(key, args)
             projection.in_torch(hidden, weight, linear_bias, logits)
         try:
             route(logits, *routed)
@@ -90,8 +92,8 @@ def _then_align(key: Any, split: int, first: Module, align: Module) -> Callable[
         (input, weights, ids), aligned, given = args[:3], args[split:-1], args[-1]
         if given or aligned[0] is not None:
             _check_together(key, args)
-        if given and ids.numel() == input.shape[:-1].numel() * (key.k + key.num_shared):  # or else routing refuses them
-            align(ids, *aligned, weights)  # only checks, so that a refusal comes before anything is written
+            if ids.numel() == input.shape[:-1].numel() * (key.k + key.num_shared):  # or else routing refuses them
+                align(ids, *aligned, weights)  # only checks, so that a refusal comes before anything is written
         first(*args[:split])
         align(ids.contiguous(), *aligned)
 

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from aiter_lite import jit
 from aiter_lite.core import arguments
-from aiter_lite.core.args import Args, InOut, Out
+from aiter_lite.core.args import Args, Counters, Out
 from aiter_lite.core.arguments import INDEX_DTYPES, MAX_EXPERTS
 from aiter_lite.core.capability import Row
 from aiter_lite.core.choices import THREADS, Choice, Tunables
@@ -174,7 +174,7 @@ class Routed(Args):
     replicas: Tensor | None  # these five are a Placement
     counts: Tensor | None
     num_physical: int
-    load: InOut | None
+    load: Counters | None
     record: Tensor | None
 
 
