@@ -10,7 +10,8 @@ from aiter_lite.jit import host
 
 _LAUNCHER_FLAGS = [*host.FLAGS, "-Os"]
 # RELRO pads each file to a page, to guard a few pointers beside a table of them that stays writable.
-_LINK_FLAGS = [*host.LINK_FLAGS, "-Wl,-z,norelro"]
+# A segment of its own for 10 KB of code would pad it to two more.
+_LINK_FLAGS = [*host.LINK_FLAGS, "-Wl,-z,norelro,-z,noseparate-code"]
 
 
 class Gpu(abc.ABC):
