@@ -132,7 +132,7 @@ def test_a_wrong_module_is_named_and_not_timed_and_the_rest_go_on(plant, capsys)
 
 
 def writes_nothing(module, *arguments):
-    pass
+    return True  # as a fused module says that it served the call
 
 
 def ignores_strides(module, input, *rest):

@@ -169,7 +169,7 @@ def test_a_frozen_folder_with_only_routes_module_still_serves(cache, device, mon
 
 def test_a_recording_on_a_cpu_holds_the_gate_that_a_gpu_will_call(cache, tmp_path, monkeypatch):
     monkeypatch.setattr(integration, "_GATED_DEVICES", ("cuda",))
-    monkeypatch.setattr(jit.cache, "_load", lambda spec: lambda *_: None)
+    monkeypatch.setattr(jit.cache, "_load", lambda spec: lambda *_: True)
     router = patched("mixtral", "cpu")
     monkeypatch.setenv("AITER_LITE_RECORD", str(file := tmp_path / "used.jsonl"))
     router(states(4, "cpu"))

@@ -185,7 +185,7 @@ def test_the_switch(cache, monkeypatch, value, is_frozen):
 def test_a_models_prebuild_is_just_what_serving_it_calls(cache, monkeypatch, name):
     hopper, called = Target("cuda", "sm_90"), set()
     monkeypatch.setattr(dispatch, "target_for", lambda *_: hopper)
-    monkeypatch.setattr(jit, "load", lambda spec: called.add(entry_name(spec)) or (lambda *_: None))
+    monkeypatch.setattr(jit, "load", lambda spec: called.add(entry_name(spec)) or (lambda *_: True))
     list(serve(models.table()[name], torch.device("cpu")))
     assert called == {module["name"] for module in command("explain --json --arch sm_90 --model", name).json["modules"]}
 
