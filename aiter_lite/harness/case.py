@@ -36,6 +36,7 @@ class Case(Record, abc.ABC):
     logits: Tensor | None = None  # real ones, from a file
 
     GRID: ClassVar[Grid] = {}
+    UPDATED: ClassVar[tuple[str, ...]] = ()  # the inputs that a call changes
     SHOWCASE: ClassVar[dict[str, Flags]] = {}  # by name, what `bench` runs without any flags
     SPOT_TIMINGS: ClassVar[list[tuple[str, Flags]]] = []  # what `check` times
     FOLLOWS_GEMM: ClassVar[bool] = False  # whether `bench` also times it behind the GEMM that makes its input

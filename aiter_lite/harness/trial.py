@@ -52,7 +52,8 @@ class Trial(NamedTuple):
                 repeat(lambda: case.run(placed, outputs), outputs)
                 torch.cuda.synchronize()
         results = [_moved(tensor, cpu) for tensor in outputs]
-        case.verify(inputs, results)
+        updated = {name: _moved(tensor, cpu) for name, tensor in placed.items() if name in case.UPDATED}
+        case.verify(inputs | updated, results)
         for number, result in enumerate(results):
             result.copy_(poisoned(1, dtype=result.dtype)[0])
             if (_bytes_around(result) != POISON_BYTE).any():

@@ -135,6 +135,10 @@ def writes_nothing(module, *arguments):
     return True  # as a fused module says that it served the call
 
 
+def doubles_its_input(module, input, *rest):
+    return module(2 * input, *rest)
+
+
 def ignores_strides(module, input, *rest):
     module(input.as_strided(input.shape, input.contiguous().stride()), *rest)
 
@@ -160,6 +164,10 @@ def rounds_its_results(module, input, output, *rest):
 
 def ignores_the_map(module, ids, expert_map, *rest):
     module(ids, None, *rest)
+
+
+def counts_no_load(module, *arguments):
+    module(*arguments[:-2], None, None)
 
 
 def ignores(**neutral):
@@ -200,7 +208,8 @@ def cannot_launch(module, *arguments):
         ("topk_softmax", "layout=packed", gives_ties_to_the_higher_id, "ids differ in a tie"),
         ("topk_softmax", "layout=packed", rounds_its_results, "weights differ"),
         ("topk_softmax", "layout=packed", cannot_launch, "RuntimeError: no such kernel"),
-        ("gate", "num_tokens=3", writes_nothing, "logits differ"),
+        ("route", "placement=True", counts_no_load, "loads differ"),
+        ("gate", "num_tokens=3", doubles_its_input, "logits differ"),
         ("route_and_align", "num_tokens=3", writes_nothing, "ids are out of range"),
         ("moe_align", "ids=mapped", ignores_the_map, "sorted_token_ids differ"),
         ("moe_sum", "dtype=fp32", rounds_its_results, "sums differ"),

@@ -48,9 +48,15 @@ def test_both_sides_of_every_threshold(device, dtype, experts, k):
     assert_right_at_every_batch_size(hard_logits(experts, dtype, device), k, renormalize=k % 2 == 0)
 
 
+def groups_of(row):
+    """Four where the row takes so many."""
+    fewest, most = row.when.get("groups", [1, 1])
+    return min(max(fewest, 4), most)
+
+
 def distinct_kernels():
     """A table row for each kernel with the largest shape it takes; the general ones need two pages of ranks."""
-    rows = {(row.backend, row.wave, row.symbol, "groups" in row.when): row for row in capability.table(ROUTE)}
+    rows = {(row.backend, row.wave, row.symbol, groups_of(row)): row for row in capability.table(ROUTE)}
     return [(row, row.when.get("num_experts", [0, 4200])[1], row.when.get("k", [0, 4100])[1]) for row in rows.values()]
 
 
@@ -63,11 +69,12 @@ def test_each_kernel_on_a_few_rows(monkeypatch, device, dtype, row, experts, k):
     monkeypatch.setattr(capability, "rows", lambda *shape: [replace(row, most_rows=None)])
     monkeypatch.setattr(dispatch, "loaded", {})
     logits = hard_logits(experts, dtype, device)[:: 40 if row.kernel == "general" else 1]
-    options = {"num_groups": 4, "topk_groups": 2} if "groups" in row.when else {}
+    groups = groups_of(row)
+    options = {"num_groups": groups, "topk_groups": groups // 2} if groups > 1 else {}
     if "hashed" in row.when:
         tokens = torch.arange(len(logits), device=device)
         options = {"hash_table": tokens[:, None] + torch.arange(k, device=device), "token_ids": tokens}
-    checked(logits, k // 2 if "groups" in row.when else k, renormalize=dtype == torch.float32, **options)
+    checked(logits, k // 2 if groups > 1 else k, renormalize=dtype == torch.float32, **options)
 
 
 @pytest.mark.sweep

@@ -198,6 +198,6 @@ def _routing(
         arguments.tensor("is_padding", padding)
     bias_dtype = None if bias is None else arguments.float_tensor("bias", bias).dtype
     renormalize = renormalize if type(renormalize) is bool else arguments.flag("renormalize", renormalize)
-    routed: tuple[Any, ...] = (weights, ids, None, padding, bias, arguments.finite("scale", scale), True, *extras.args)
-    routed += extras.placement or _NO_PLACEMENT
+    placement = extras.placement or _NO_PLACEMENT
+    routed = (weights, ids, None, padding, bias, arguments.finite("scale", scale), True, *extras.args, *placement)
     return (score, renormalize, bias_dtype, shared, *extras.fields), routed

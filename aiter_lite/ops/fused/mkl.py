@@ -16,15 +16,16 @@ _ROW_MAJOR, _AS_IT_IS, _TRANSPOSED = 101, 111, 112
 
 def can_multiply(rows: Tensor, weight: Tensor) -> bool:
     """Its sizes are 32 bits wide."""
-    return rows.is_cpu and _gemm() is not None and all(0 < size < 2**31 for size in (*rows.shape, len(weight)))
+    sizes = (*rows.shape, *weight.shape)
+    return rows.is_cpu and _gemm() is not None and min(sizes) > 0 and max(sizes) < 2**31
 
 
 def multiply(rows: Tensor, weight: Tensor, out: Tensor) -> None:
     """out = rows @ weight.T, for contiguous matrices."""
-    gemm, (columns, depth) = _gemm(), weight.shape
+    gemm, count, (columns, depth) = _gemm(), rows.shape[0], weight.shape
     assert gemm
     factors = rows.data_ptr(), depth, weight.data_ptr(), depth
-    gemm(_ROW_MAJOR, _AS_IT_IS, _TRANSPOSED, len(rows), columns, depth, 1.0, *factors, 0.0, out.data_ptr(), columns)
+    gemm(_ROW_MAJOR, _AS_IT_IS, _TRANSPOSED, count, columns, depth, 1.0, *factors, 0.0, out.data_ptr(), columns)
 
 
 @functools.cache

@@ -116,7 +116,7 @@ def run(
     signature: Any = (logits.dtype, experts, width, score, renormalize, bias_dtype, num_shared)
     args: Any = (logits, weights, ids, sources, padding, bias, scale, zero_padded_weights)
     if extras:
-        signature, args = signature + extras.fields, args + extras.args + (extras.placement or ())
+        signature, args = signature + extras.fields, (*args, *extras.args, *(extras.placement or ()))
     if traced:
         return ROUTE.trace(names, signature, args)
     try:

@@ -85,6 +85,7 @@ class RouteCase(Case):
         ("biased_grouped_topk", {"num_tokens": [1, 1024]}),
     ]
     FOLLOWS_GEMM: ClassVar[bool] = True
+    UPDATED: ClassVar[tuple[str, ...]] = ("load",)
 
     def inputs(self, device: torch.device = CPU, seed: int = 0) -> Tensors:
         if self.hard:
