@@ -50,8 +50,8 @@ def options_of(name, experts, k, tokens, device):
 
 def thresholds(call, device):
     """The row counts at which the call changes kernel there. Above the last it takes two steps."""
-    key = next(key for key in keys_loaded_by(call) if key.steps())
-    return [row.most_rows for row in key.variants(dispatch.target_for(device))]
+    key, target = next(key for key in keys_loaded_by(call) if key.steps()), dispatch.target_for(device)
+    return [row.most_rows for row in key.variants(target)] if key.max_rows(target) else []
 
 
 def keys_loaded_by(call):

@@ -5,6 +5,7 @@ import pytest
 
 from aiter_lite.backends import native
 from aiter_lite.core import dispatch
+from aiter_lite.core.key import Key
 from aiter_lite.core.target import Target
 
 
@@ -26,5 +27,7 @@ class Platform:
             pytest.skip(f"needs {missing}")
         if self.target:
             monkeypatch.setattr(dispatch, "target_for", lambda *_: self.target)
+        else:  # with no kernels, a fused operator has only its steps
+            monkeypatch.setattr(Key, "max_rows", lambda *_: 0)
         monkeypatch.setattr(native, "load", lambda key, _: self.load(key))
         monkeypatch.setattr(dispatch, "loaded", self.loaded)

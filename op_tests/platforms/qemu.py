@@ -52,6 +52,8 @@ def runner():
 
 def call(library, *arguments):
     tensors = [each for each in arguments if isinstance(each, torch.Tensor)]
+    if any(each.is_meta for each in tensors):
+        raise BufferError("a meta tensor has no memory")  # as tvm-ffi refuses one
     sizes = {(storage := each.untyped_storage()).data_ptr(): storage.nbytes() for each in tensors}
     if sum(sizes.values()) > MAX_BYTES:
         pytest.skip("too large to copy into qemu")
@@ -61,10 +63,11 @@ def call(library, *arguments):
         request += [words(address, len(storage)), storage]
     request += [encoded(each, list(sizes)) for each in arguments]
     with _one_call:
-        error = exchange(request, storages)
+        error, served = exchange(request, storages)
     if error:
         kind, _, message = error.partition(" ")
         raise getattr(builtins, kind)(message)
+    return bool(served)
 
 
 def exchange(request, storages):
@@ -72,10 +75,10 @@ def exchange(request, storages):
     try:
         process.stdin.writelines(request)
         process.stdin.flush()
-        (length,) = struct.unpack("q", process.stdout.read(8))
+        length, result = struct.unpack("2q", process.stdout.read(16))
         for storage in storages:
             process.stdout.readinto(storage)
-        return process.stdout.read(length).decode()
+        return process.stdout.read(length).decode(), result
     except BaseException as error:  # it has died, or is in the middle of a message
         runner.cache_clear()
         process.kill()

@@ -3,7 +3,7 @@
 //   request   path length, path, number of storages, number of arguments, the storages, the arguments
 //   storage   its address in the caller, size, bytes
 //   argument  type index, then a value, or a tensor's storage, byte offset, dtype code, bits, dims, shape, strides
-//   reply     error length, each storage's bytes, error
+//   reply     error length, the result, each storage's bytes, error
 #include <dlfcn.h>
 #include <err.h>
 #include <stdio.h>
@@ -74,6 +74,7 @@ static void serve(void) {
   else if (run(NULL, arguments, count, &result) == 0) error_length = 0;
 
   fwrite(&error_length, sizeof error_length, 1, stdout);
+  fwrite(&result.v_int64, sizeof result.v_int64, 1, stdout);
   for (int i = 0; i < storage_count; i++) {
     fwrite(storages[i].data, 1, storages[i].size, stdout);
     free(storages[i].allocation);

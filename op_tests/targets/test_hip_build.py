@@ -210,8 +210,10 @@ def test_a_fused_module_builds_and_loads(rocm, operator, dtype):
         dispatch.target_for(GPU),
     )
     assert key.max_rows(target)
-    with refuses(RuntimeError, "this module was built for other logits"):
-        native.load(key, target)(torch.ones(1, 8), *[None] * 5, 1.0, True, *[None] * 5, *[torch.ones(8, 8)] * 9)
+    plain = {"tensor": torch.ones(8, 8), "float": 1.0, "int": 1, "bool": True}
+    arguments = [None if each.optional else plain[each.kind] for each in key.operator.args.declared()]
+    with refuses(RuntimeError, "this module was built for "):
+        native.load(key, target)(*arguments)
 
 
 def test_without_an_arch_gpus_with_no_kernels_are_skipped_unless_all_are_such(rocm, cache):
