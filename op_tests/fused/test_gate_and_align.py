@@ -51,6 +51,13 @@ def test_each_kind_of_router_on_both_sides_of_every_threshold(device, kind, expe
         assert takes_its_module(lambda: call(tokens)) == (tokens <= max(bounds, default=0))  # noqa: B023
 
 
+@pytest.mark.parametrize("tokens", [3, 8, 33])
+def test_on_a_few_rows(device, tokens):
+    """Below a GPU's crossover, for compute-sanitizer's racecheck."""
+    for block_size in (3, 128):
+        checked(*layer(tokens, 8, 520, device), 2, block_size, renormalize=True)
+
+
 @settings(max_examples=20)
 @given(
     tokens=st.integers(0, 9) | st.integers(0, 70),
