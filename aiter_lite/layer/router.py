@@ -7,7 +7,6 @@ from torch import Tensor
 
 from aiter_lite.core import arguments, cupy_arrays
 from aiter_lite.core.arguments import MAX_EXPERTS
-from aiter_lite.layer import hf_config
 from aiter_lite.ops.fused import functions as fused
 from aiter_lite.ops.routing import call
 from aiter_lite.ops.routing.declaration import SCORES, check_groups, check_k
@@ -88,6 +87,8 @@ class Router:
                 `bias`, and a hash layer of DeepSeek-V4 needs `hash_table` instead. With `shared_weight`, the config
                 gives `num_shared_experts`.
         """
+        from aiter_lite.layer import hf_config  # here, so that `import aiter_lite` does not pay for it
+
         return cls(**hf_config.router_arguments(config, options))
 
     def __call__(

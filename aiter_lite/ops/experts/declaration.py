@@ -74,6 +74,11 @@ class Aligned(Args):
 class SortsIds(Args):
     ids: Contiguous
 
+    def _most_blocks(self, num_experts: int, block_size: int) -> int:
+        """That any ids can fill."""
+        count = self.ids.numel()
+        return (count + min(count, num_experts) * (block_size - 1)) // block_size
+
     def _check_output(
         self, role: str, length: int, or_longer: bool = False, dtypes: Collection[torch.dtype] = (torch.int32,)
     ) -> None:
@@ -97,7 +102,7 @@ class AlignArgs(Aligned, SortsIds):  # the last base's fields come first
     def check(self, key: AlignKey) -> None:
         super().check(key)
         count, size = self.ids.numel(), self.block_size
-        blocks = (count + min(count, self.num_experts) * (size - 1)) // size  # that any ids can fill
+        blocks = self._most_blocks(self.num_experts, size)
         self.check_dtype("ids", *INDEX_DTYPES)
         _check_map(self)
         self._check_output("sorted_ids", blocks * size, or_longer=True)

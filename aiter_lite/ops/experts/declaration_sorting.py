@@ -40,11 +40,10 @@ class SortingArgs(SortsIds):
 
     def check(self, key: SortingKey) -> None:
         super().check(key)
-        count, size = self.ids.numel(), self.block_size
-        blocks = (count + min(count, self.num_experts) * (size - 1)) // size
-        self._check_output("sorted_ids", blocks * size, True)
+        blocks = self._most_blocks(self.num_experts, self.block_size)
+        self._check_output("sorted_ids", blocks * self.block_size, or_longer=True)
         self._check_output("sorted_weights", self.sorted_ids.numel(), dtypes=[torch.float32])
-        self._check_output("block_experts", blocks, True)
+        self._check_output("block_experts", blocks, or_longer=True)
         self._check_output("totals", 2)
         self._check_output("zeroed", self.zeroed.numel(), dtypes=FLOAT_DTYPES)
 

@@ -10,24 +10,10 @@ from aiter_lite.ops.routing import call, placement
 from aiter_lite.ops.routing.declaration import check_k, count_experts, shared_have_logits
 from aiter_lite.ops.routing.placement import Placement
 
-NAMES = (
-    {"weights": "out[0]", "ids": "out[1]", "padding": "is_padding"}
-    | {
-        name: name
-        for name in (
-            "logits",
-            "k",
-            "bias",
-            "num_groups",
-            "topk_groups",
-            "num_valid",
-            "softcap",
-            "hash_table",
-            "token_ids",
-        )
-    }
-    | placement.NAMES
-)
+NAMES = {"weights": "out[0]", "ids": "out[1]", "padding": "is_padding", **placement.NAMES} | {
+    name: name
+    for name in ("logits", "k", "bias", "num_groups", "topk_groups", "num_valid", "softcap", "hash_table", "token_ids")
+}
 
 
 def route(
