@@ -35,6 +35,7 @@ from aiter_lite.ops.sampling.edits import LogitBias, Penalties, pack_tokens
 from aiter_lite.ops.sampling.functions import mask_logits, sample, sampling_probs, top_k_sampling
 from aiter_lite.ops.sampling.ranking import token_logprobs, topk
 from aiter_lite.ops.sampling.speculative import verify
+from aiter_lite.ops.sparse.functions import ragged_topk
 
 if typing.TYPE_CHECKING:
     __version__: str
@@ -72,6 +73,7 @@ __all__ = [
     "moe_sorting_fwd",
     "moe_sum",
     "pack_tokens",
+    "ragged_topk",
     "random_sample",
     "route",
     "route_and_align",

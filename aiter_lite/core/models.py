@@ -28,6 +28,7 @@ class Model:
     gated_shared: bool = False
     hashed: bool = False
     capped: bool = False
+    index_topk: int = 0
     activations: torch.dtype = torch.bfloat16
 
     @property

@@ -2,6 +2,17 @@
 #pragma once
 #include "common/base.h"
 
+// The blocks that cooperate on a step: a whole cluster, or one block.
+struct BlockGroup {
+  int blocks, rank;
+
+  static INLINE BlockGroup whole_cluster() { return {cluster::size(), cluster::rank()}; }
+  static INLINE BlockGroup single_block() { return {1, 0}; }
+  // Waves alternate between the blocks, so that a short job is spread over all, and leaves the last waves idle.
+  INLINE int wave() const { return wave::uniform_index() * blocks + rank; }
+  INLINE void sync_own_writes() const { blocks > 1 ? cluster::sync_own_writes() : __syncthreads(); }
+};
+
 namespace cluster {
 
 // The first block's copy of a shared word becomes `value`, once its mailbox is delivered and it has synchronised.

@@ -77,13 +77,18 @@ struct Drafts {
   bool has_own_offsets;  // one for each flat row
 };
 
+// Where a launch stands in a GPU's sort of many tokens. Stage s leaves each 2^s places in order, a bit at a time.
+struct SortStep {
+  int stages, stage, bit;
+};
+
 struct Batch {
   Rows logits;
   i64 logit_step;           // from one column to the next
   i64 first_row, row_step;  // where the rows, or verify's requests, lie among all the call's
   u32 rows;
   int columns;
-  int part_shift;  // on a GPU, 2^part_shift clusters share the ranks of a row's topk
+  SortStep sort;
   Order order;
   Report report;
   bool negate;         // rank the smallest first
@@ -101,5 +106,8 @@ struct Batch {
 // Of a GPU's blocks: their threads, those of verify's last step, and the further shared memory that edits take.
 constexpr int MAX_BLOCKS_PER_ROW = 16, VECTOR_BYTES = 16;
 constexpr int THREADS = 512, ENDING_THREADS = 128, EDIT_BYTES = 15 << 10;
+
+// A GPU ranks up to MAX_FEW tokens in the launch that scans the row. Of more, a block sorts a run of 2^RUN_BITS.
+constexpr int MAX_FEW = 256, KEYS_PER_THREAD = 8, RUN_BITS = ceil_log2(THREADS * KEYS_PER_THREAD);
 
 }  // namespace sampling

@@ -69,11 +69,11 @@ struct RowCdf {
     Key* keys = scratch.keys;
     for (int first = 0; first < row.columns; first += WIDTH) {
       for (u32 lanes = lane_bits(vector_at(scratch.bins + first) == bin); lanes; lanes &= lanes - 1)
-        if (const int index = first + __builtin_ctz(lanes); mass_at(index)) keys[count++] = row.key_at(index);
+        if (const int index = first + __builtin_ctz(lanes); mass_at(index)) keys[count++] = key_at(row, index);
     }
     while (count > 1) {
       const int half = count / 2;
-      partition_top_k(keys, count, half);
+      std::nth_element(keys, keys + half - 1, keys + count, std::greater<>());
       u64 front = 0;
       for (int i = 0; i < half; i++) front += mass_at(index_in(keys[i]));
       if (above + front >= mass) count = half;

@@ -38,7 +38,7 @@ struct RowFilter {
     Filters filters = {LOWEST_FINITE_KEY, min_p_cutoff(scale, params), segments.row_mass};
     if (const int count = shortlist(segments, filters.min_p)) return of_list(count, scale, filters);
     if (params.top_k < row.columns) {
-      const int count = select_top_k(row, params.top_k, LOWEST_FINITE_KEY, scratch.keys, scratch.chunks);
+      const int count = select_top_k(row, params.top_k, LOWEST_FINITE_KEY, scratch);
       filters.top_k = *std::min_element(scratch.keys, scratch.keys + count);
     }
     RowCdf cdf(row, scale, scratch);
@@ -47,7 +47,7 @@ struct RowFilter {
 
  private:
   Distribution of_top_k() const {
-    const int count = select_top_k(row, params.top_k, LOWEST_FINITE_KEY, scratch.keys, scratch.chunks);
+    const int count = select_top_k(row, params.top_k, LOWEST_FINITE_KEY, scratch);
     if (count == 0) return {};
     const auto [worst, best] = std::minmax_element(scratch.keys, scratch.keys + count);
     const Scale scale(value_key_in(*best), params.inverse_temperature);

@@ -1,8 +1,6 @@
 // The CPU kernels of the vocabulary's operators. A thread takes a row at a time, or a request of verify.
 #pragma once
-#include <stdlib.h>
-
-#include "common/cpu_threads.h"
+#include "common/cpu_batch.h"
 #include "sampling/call.h"
 #include "sampling/cpu_edits.h"
 #include "sampling/cpu_outputs.h"
@@ -88,7 +86,7 @@ class Job {
     if (draft < 0 || p.is_empty()) return {p.token, false};
 
     const FloatRow q = {draft_probs(batch, place), batch.drafts.probs.step, batch.columns};
-    const float prob = row.key_at(draft) >= p.kept.cutoff ? probs_of(splat(row.value_at(draft)), p)[0] : 0;
+    const float prob = key_at(row, draft) >= p.kept.cutoff ? probs_of(splat(row.value_at(draft)), p)[0] : 0;
     if (accepts(prob, draft_prob(q.value_at(draft)), options.random_bits(place, Purpose::acceptance)))
       return {draft, true};
     const int recovered = draw_from_residual(row, p, q, options.random_bits(place, Purpose::after_drafts), scratch);
@@ -98,7 +96,7 @@ class Job {
  private:
   int sorted_best() const {
     const int k = options.integer(TOP_K);
-    if (k) sort_keys(scratch.keys, select_top_k(logits, k, LOWEST_KEY, scratch.keys, scratch.chunks));
+    if (k) sort_keys(scratch.keys, select_top_k(logits, k, LOWEST_KEY, scratch));
     return k;
   }
 
@@ -149,18 +147,10 @@ template <Operator OPERATOR, Dtype DTYPE, bool EDITS, class Args>
 int select_on_cpu(const Args& args) {
   const auto run = [&](const Batch& batch) {
     const int rows = batch.rows / (batch.drafts.count + 1);  // for verify, the requests
-    const int task_rows = ceil_div(VALUES_PER_TASK, batch.columns), tasks = ceil_div(rows, task_rows);
-    const int workers = at_most(args.threads, tasks);
     const i64 bytes = Scratch(nullptr, batch.columns, EDITS).bytes;
-    char* memory = static_cast<char*>(aligned_alloc(sizeof(Floats), workers * bytes));
-    if (!memory) return fail("MemoryError", "no memory for %d threads' %lld bytes", workers, bytes);
-    parallel_for(workers, tasks, [&](int worker, int task) {
-      const Scratch scratch(memory + worker * bytes, batch.columns, EDITS);
-      for (int row = task * task_rows; row < at_most(rows, (task + 1) * task_rows); row++)
-        run_row<OPERATOR, DTYPE, EDITS>(batch, row, scratch);
+    return for_each_row(args.threads, rows, batch.columns, bytes, [&](int row, char* memory) {
+      run_row<OPERATOR, DTYPE, EDITS>(batch, row, Scratch(memory, batch.columns, EDITS));
     });
-    free(memory);
-    return true;
   };
   Call<OPERATOR, DTYPE, EDITS, Args> call(args);
   return call.check(kDLCPU) && call.for_each_batch(run) ? 0 : -1;

@@ -1,6 +1,6 @@
 // One thread's working memory, for one row at a time. Most calls touch little of it.
 #pragma once
-#include "common/cpu_simd.h"
+#include "common/selection/cpu_select.h"
 #include "sampling/key.h"
 
 namespace sampling {
@@ -9,9 +9,9 @@ constexpr int SEGMENT_VECTORS = 16, SEGMENT = SEGMENT_VECTORS * WIDTH;  // see c
 
 // Each array is aligned for vectors, and has room for whole segments.
 struct Scratch {
-  Key *keys, *chunks;
+  Key* keys;
   float *masses, *edited, *segment_maxima, *segment_sums;
-  int* bins;
+  int *bins, *selection;
   u64* segment_masses;
   i64 bytes = 0;
 
@@ -23,8 +23,8 @@ struct Scratch {
       bytes += ceil_div(count, WIDTH) * WIDTH * sizeof *array;
     };
     take(segment_maxima, segments), take(segment_sums, segments), take(segment_masses, segments);
-    take(chunks, places / WIDTH), take(keys, places), take(masses, places), take(bins, places);
-    take(edited, has_edits ? places : 0);
+    take(keys, places), take(masses, places), take(bins, places), take(edited, has_edits ? places : 0);
+    take(selection, selection::Scratch::words(columns));
   }
 };
 

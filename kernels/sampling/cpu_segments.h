@@ -54,7 +54,7 @@ class Segments {
   NO_INLINE int list(float least, int most) const {
     int listed = 0;
     for_each_vector_reaching(least, [&](int first, u32 lanes) {
-      for (; lanes; lanes &= lanes - 1) scratch.keys[listed++] = row.key_at(first + __builtin_ctz(lanes));
+      for (; lanes; lanes &= lanes - 1) scratch.keys[listed++] = key_at(row, first + __builtin_ctz(lanes));
       return listed <= most;
     });
     return listed;

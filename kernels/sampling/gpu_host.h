@@ -1,23 +1,41 @@
 // The host side of the sampling operators on a GPU: check the call, choose how many blocks share a row, launch.
 #pragma once
+#include "common/selection/gpu_host.h"
 #include "sampling/call.h"
 
 namespace sampling {
 
 constexpr int MULTIPROCESSORS = 132;  // of the GPUs that clusters were measured on
 
-// topk sorts a long list a page at a time. While the GPU has blocks to spare, more clusters share a row's pages.
-inline void split_pages(Batch& batch, gpu::Variant& variant) {
-  constexpr int BLOCKS = 128, MIN_PART = 512, LONG_PART = 4096;
-  const u64 k = batch.options[TOP_K].number;
-  if (k <= 4 * MIN_PART) return;
-  variant.cluster = at_most(8, variant.cluster);
-  for (; k >> batch.part_shift > MIN_PART; batch.part_shift++) {
-    // Only 15 clusters of 8 run at once, and 30 of 4.
-    if ((u64(batch.rows) * variant.cluster << batch.part_shift) * 2 <= BLOCKS - (variant.cluster > 2)) continue;
-    if (variant.cluster == 1 || k >> batch.part_shift <= LONG_PART) break;
-    variant.cluster /= 2;
+// A module's kernels beside those of the table. It has only the ones that its operator launches.
+struct OtherKernels {
+  gpu::Kernel greedy = {"vocab_greedy"}, end_requests = {"vocab_end_requests"};
+  gpu::Kernel select = {"vocab_select"}, sort = {"vocab_sort"}, merge = {"vocab_merge"};
+};
+
+// The launches of gpu_many.h.
+inline bool rank_many(int device, Batch batch, gpu::Variant variant, OtherKernels& kernels) {
+  const int k = batch.options[TOP_K].number, stages = ceil_log2(k);
+  if (k < batch.columns) {
+    variant.kernel = &kernels.select;
+    if (!selection::launch(variant, device, batch.rows, batch.columns, batch)) return false;
   }
+  const u32 threads = stages < ceil_log2(64 * KEYS_PER_THREAD) ? 64 : at_most(THREADS, (1 << stages) / KEYS_PER_THREAD);
+  const u32 runs = ceil_div(1 << stages, 1 << RUN_BITS), at_once = gpu::MAX_THREADS / THREADS / runs;
+  for (u32 left = batch.rows, rows; left; left -= rows) {
+    rows = left < at_once ? left : at_once;
+    const auto launch = [&](gpu::Kernel& kernel, int stage, int bit) {
+      batch.sort = {stages, stage, bit};
+      return gpu::Variant{&kernel, 0, threads, 0, 1, variant.pdl}.launch(device, rows * runs, batch);
+    };
+    for (int stage = at_most(RUN_BITS, stages); stage <= stages; stage++) {
+      for (int bit = stage - 1; bit >= RUN_BITS; bit -= 3)
+        if (!launch(kernels.merge, stage, bit)) return false;
+      if (!launch(kernels.sort, stage, 0)) return false;
+    }
+    batch.logits.data = batch.logits[rows], batch.ids.data = batch.ids.at(rows), batch.values.data = batch.values.at(rows);
+  }
+  return true;
 }
 
 // Whether gpu_greedy.h serves the batch.
@@ -32,26 +50,32 @@ bool is_plain_greedy(const Batch& batch) {
          bytes % VECTOR_BYTES == 0;
 }
 
-// `second` is the module's other kernel: verify's ending, or sample's greedy one.
 template <Operator OPERATOR, Dtype DTYPE, bool EDITS, class Args>
-int select_on_gpu(const Args& args, const gpu::Variant* variants, gpu::Kernel* second, u32 wave_size) {
+int select_on_gpu(const Args& args, const gpu::Variant* variants, u32 wave_size) {
   constexpr int MIN_COLUMNS_PER_BLOCK = 4096;  // fewer are not worth a cluster's barriers
+  static OtherKernels others;
   Call<OPERATOR, DTYPE, EDITS, Args> call(args);
   const auto launch = [&](Batch& batch) {
     gpu::Variant variant = gpu::variant_for(batch.rows, variants);
+    const bool has_many = batch.options[TOP_K].number > MAX_FEW;
+    if (OPERATOR == Operator::topk && has_many) return rank_many(call.device(), batch, variant, others);
+    if (OPERATOR == Operator::token_logprobs && has_many) {
+      Batch best = batch;
+      best.ids.data = batch.ids.at(0, 1), best.values = {};
+      if (!rank_many(call.device(), best, variant, others)) return false;
+    }
     if (OPERATOR == Operator::sample && !EDITS && is_plain_greedy<DTYPE>(batch)) {
-      variant.kernel = second;
+      variant.kernel = &others.greedy;
       // A multiprocessor needs two of its blocks to reach the memory's speed.
       if (variant.cluster == 1 && variants->cluster > 1 && batch.rows <= MULTIPROCESSORS) variant.cluster = 2;
     }
     variant.threads = THREADS, variant.extra_shared = EDITS ? EDIT_BYTES : 0;
     while (variant.cluster > 1 && batch.columns < int(variant.cluster) * MIN_COLUMNS_PER_BLOCK) variant.cluster /= 2;
     variant = variant.fitted_to(call.device());
-    if (OPERATOR == Operator::topk) split_pages(batch, variant);
-    if (!variant.launch(call.device(), batch.rows * variant.cluster << batch.part_shift, batch)) return false;
+    if (!variant.launch(call.device(), batch.rows * variant.cluster, batch)) return false;
     if (OPERATOR != Operator::verify) return true;
 
-    const gpu::Variant last = {second, 0, ENDING_THREADS, 0, 1, variant.pdl};
+    const gpu::Variant last = {&others.end_requests, 0, ENDING_THREADS, 0, 1, variant.pdl};
     const u32 requests = batch.rows / (batch.drafts.count + 1);
     return last.launch(call.device(), gpu::ceil_div_u32(requests, ENDING_THREADS / wave_size), batch);
   };

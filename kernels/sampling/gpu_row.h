@@ -1,21 +1,10 @@
 // Reading a row of logits on the GPU.
 #pragma once
+#include "common/gpu_cluster.h"
 #include "sampling/gpu_edits.h"
 #include "sampling/gpu_shared.h"
 
 namespace sampling {
-
-// The blocks that cooperate on a step: a whole cluster, or one block.
-struct BlockGroup {
-  int blocks, rank;
-
-  static INLINE BlockGroup whole_cluster() { return {cluster::size(), cluster::rank()}; }
-  static INLINE BlockGroup single_block() { return {1, 0}; }
-  INLINE int waves() const { return blocks * WAVES; }
-  // Waves alternate between the blocks, so that a short job is spread over all, and leaves the last waves idle.
-  INLINE int wave() const { return wave::uniform_index() * blocks + rank; }
-  INLINE void sync_own_writes() const { blocks > 1 ? cluster::sync_own_writes() : __syncthreads(); }
-};
 
 // A thread's N quads, with NaN as -inf. A place that holds no token is -inf with an index outside the row, so that its
 // key is below every token's.
@@ -149,7 +138,7 @@ struct Tokens {
   INLINE void for_each(bool backward, Visit visit) const {
     constexpr int SPAN = Fragment::SIZE * wave::SIZE;
     const int end = chunks < 0 ? row.columns : chunks << chunk_shift();
-    int start = group.wave() * SPAN, step = group.waves() * SPAN;
+    int start = group.wave() * SPAN, step = group.blocks * WAVES * SPAN;
     if (backward) start = (end - 1 & -SPAN) - start, step = -step;
     if (u32(start) >= end) return;
     const auto firsts_at = [&](int start) {

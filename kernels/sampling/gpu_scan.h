@@ -110,7 +110,7 @@ struct Scan {
     bool is_planned = Row::EDITS || raw;
     NO_UNROLL for (int start = first_start;;) {
       const bool ends_segment = (start + TILE & length - 1) == 0 || start + TILE >= row.columns;
-      const int next = start + TILE + (ends_segment ? (group.waves() - 1) * length : 0);
+      const int next = start + TILE + (ends_segment ? (group.blocks * WAVES - 1) * length : 0);
       Tile tile = {};
       if (Row::EDITS || start < row.columns) {
         tile.x = reader.finish(start, !raw);

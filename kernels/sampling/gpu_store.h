@@ -12,7 +12,7 @@ INLINE void store_row(const Row& row, char* out, i64 step, Key cutoff, bool has_
   constexpr int SPAN = Fragment::SIZE * wave::SIZE;
   const BlockGroup group = BlockGroup::whole_cluster();
   const int shift = row.shift() + ceil_log2(MIN_CHUNK);
-  NO_UNROLL for (int start = group.wave() * SPAN; start < row.columns; start += group.waves() * SPAN) {
+  NO_UNROLL for (int start = group.wave() * SPAN; start < row.columns; start += group.blocks * WAVES * SPAN) {
     const Firsts firsts = Firsts::from(start);
     bool may_keep = cutoff != NO_KEYS.low;
     if (has_chunk_maxima) {

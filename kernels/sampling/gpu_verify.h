@@ -44,7 +44,7 @@ INLINE Key draw_from_residual(const Batch& batch, const Row& row, Key otherwise)
   const BlockGroup group = BlockGroup::whole_cluster();
   const int length = TILE << row.shift();
   int* sums = shared.chunk_maxima;  // which no block uses any more
-  NO_UNROLL for (int segment = group.wave(); segment < row.segments(); segment += group.waves()) {
+  NO_UNROLL for (int segment = group.wave(); segment < row.segments(); segment += group.blocks * WAVES) {
     float sum = 0;
     prefetch_tile(probs, segment * length);
     NO_UNROLL for (int start = segment * length; start < (segment + 1) * length; start += SPAN) {

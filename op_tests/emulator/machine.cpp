@@ -19,7 +19,7 @@ asm(R"(.text; .hidden switch_stacks; switch_stacks:
 
 namespace {
 
-constexpr unsigned MAX_LANES = 64, MAX_THREADS = 1024, MAX_WAVES = 32, MAX_BLOCKS = 16, MAX_SHARED = 64 << 10;
+constexpr unsigned MAX_LANES = 64, MAX_THREADS = 1024, MAX_WAVES = 32, MAX_BLOCKS = 16, MAX_SHARED = 3 * (48 << 10);
 constexpr size_t STACK_BYTES = (128 << 10) + 320;  // an even step would put all stacks in one set of the cache
 constexpr char GARBAGE = 0xa5;
 
@@ -151,7 +151,7 @@ const char* emulator_run(const Grid* launched) {
   waves = grid.threads / grid.wave_size;
   if (grid.threads % grid.wave_size || grid.threads > MAX_THREADS) return "a block is whole waves, up to 1024 threads";
   if (grid.blocks % grid.cluster || grid.cluster > MAX_BLOCKS) return "a grid is whole clusters, of up to 16 blocks";
-  if (grid.shared_end - grid.shared > MAX_SHARED) return "a block has 64 KB of shared memory";
+  if (grid.shared_end - grid.shared > MAX_SHARED) return "a module has shared memory for three kernels";
   emulator_place = {0, 0, grid.threads, grid.blocks, grid.cluster};
   fault = nullptr, released = unacquired = -1;
   for (unsigned number = 0; number < grid.blocks / grid.cluster && !fault; number++) run_cluster(number);

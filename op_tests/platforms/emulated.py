@@ -22,7 +22,7 @@ from aiter_lite.ops.routing.declaration import ROUTE
 from platforms.base import Platform
 
 FOLDER = ROOT / "op_tests" / "emulator"
-KERNEL = re.compile(r"__launch_bounds__\((\w+)[^)]*\)\s+(\w+)\(")
+KERNEL = re.compile(r"__launch_bounds__\(([\w:]+)[^)]*\)\s+(\w+)\(")
 # The emulator tells divergent lanes by their return addresses, so no call may be duplicated or lose its frame.
 COMMON_FLAGS = [*host.FLAGS, "-fno-omit-frame-pointer", "-fno-optimize-sibling-calls", "-fcf-protection=none"]
 KERNEL_FLAGS = [

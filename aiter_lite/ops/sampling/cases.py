@@ -152,8 +152,8 @@ class TopkCase(VocabCase):
     topk: Annotated[int, Option(least=0)] = 20
 
     SPOT_TIMINGS: ClassVar[list[tuple[str, Flags]]] = [("topk", {"batch": [1], "topk": [20]})]
-    # A few candidates, a full list of them, and more than it holds.
-    PATHS: ClassVar[list[dict[str, Any]]] = [{"k": 40}, {"k": 700, "largest": False}, {"k": 2000}]
+    # A few candidates, a selection that one block sorts, and one that several do.
+    PATHS: ClassVar[list[dict[str, Any]]] = [{"k": 40}, {"k": 700, "largest": False}, {"k": 4500}]
 
     def numbers(self) -> dict[str, Any]:
         return {"k": self.topk}

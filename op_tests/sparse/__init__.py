@@ -1,0 +1,1 @@
+"""`ragged_topk`, on every device."""
