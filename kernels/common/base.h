@@ -28,7 +28,7 @@ enum class Dtype { none, float32, float16, bfloat16 };
 constexpr float LARGEST_FLOAT = 0x1.fffffep127f;
 constexpr float SMALLEST_NORMAL_FLOAT = 0x1p-126f;
 constexpr float LOG2_E = 1.44269504f;
-constexpr int LOWEST_INT = -0x7fffffff - 1;
+constexpr int LARGEST_INT = 0x7fffffff, LOWEST_INT = -LARGEST_INT - 1;
 constexpr int NEGATIVE_INFINITY_BITS = -0x800000;
 
 INLINE constexpr int size_of(Dtype dtype) { return dtype == Dtype::float32 ? 4 : 2; }

@@ -37,6 +37,7 @@ INLINE Doubles widen(HalfInts x) { return __builtin_convertvector(x, Doubles); }
 #endif
 INLINE Words widen(Words x) { return x; }
 
+INLINE int peek_if(bool condition, const int* address, int otherwise) { return condition ? *address : otherwise; }
 INLINE int bits_of(float x) { return __builtin_bit_cast(int, x); }
 INLINE float float_from(int bits) { return __builtin_bit_cast(float, bits); }
 INLINE double double_from(u64 bits) { return __builtin_bit_cast(double, bits); }

@@ -37,16 +37,6 @@ using Mailbox = u64;
 
 INLINE u32 shared_address(const void* own) { return __cvta_generic_to_shared(own); }
 
-// *in_block(rank, own) in two instructions, where a generic address takes ten.
-INLINE u32 load_from(int rank, const u32* own) {
-  u32 word;
-  asm volatile("{ .reg .u32 at; mapa.shared::cluster.u32 at, %1, %2; ld.shared::cluster.u32 %0, [at]; }"
-               : "=r"(word)
-               : "r"(shared_address(own)), "r"(rank)
-               : "memory");
-  return word;
-}
-
 INLINE void open(Mailbox& mailbox) {
   asm volatile("mbarrier.init.shared::cta.b64 [%0], 1; fence.mbarrier_init.release.cluster;"
                :

@@ -133,6 +133,17 @@ INLINE void load_vector(u32 (&words)[4], const char* address) {
 #endif
 }
 
+// Data that is read once, and so is not kept in L1.
+INLINE void load_streaming(u32 (&words)[4], const char* address) {
+  asm volatile("ld.global.L1::no_allocate.v4.u32 {%0, %1, %2, %3}, [%4];"
+               : "=r"(words[0]), "=r"(words[1]), "=r"(words[2]), "=r"(words[3])
+               : "l"(address));
+}
+
+INLINE void load_streaming(u32 (&words)[2], const char* address) {
+  asm volatile("ld.global.L1::no_allocate.v2.u32 {%0, %1}, [%2];" : "=r"(words[0]), "=r"(words[1]) : "l"(address));
+}
+
 // As one predicated instruction, where the compiler would branch around each load. STREAMING data is not kept in L1.
 template <bool STREAMING = true>
 INLINE void load_vector_if(bool condition, u32 (&words)[4], const char* address) {
@@ -160,6 +171,14 @@ INLINE void load_bits_if(bool condition, u32& bits, const char* address) {
   if constexpr (DTYPE == Dtype::float32) LOAD(".u32");
   else LOAD(".u16");
 #undef LOAD
+}
+
+// A load that bypasses L1, and so may come before the wait for the previous kernel. It may then be out of date.
+INLINE int peek_if(bool condition, const int* address, int otherwise) {
+  asm volatile("{ .reg .pred p; setp.ne.s32 p, %2, 0; @p ld.relaxed.gpu.global.L1::no_allocate.s32 %0, [%1]; }"
+               : "+r"(otherwise)
+               : "l"(address), "r"(int(condition)));
+  return otherwise;
 }
 
 // Brings memory into L2. That cache is never stale, so this may come before the wait for the previous kernel.
@@ -225,6 +244,7 @@ INLINE void release_next_kernel_if(bool condition) {
 
 // Stops the compiler from recomputing a value at each use, which it would do however long that takes.
 INLINE void keep_in_register(int& value) { asm volatile("" : "+r"(value)); }
+INLINE void keep_in_register(u32& value) { asm volatile("" : "+r"(value)); }
 template <class T>
 INLINE void keep_in_register(T*& global) {
   asm volatile("" : "+l"(global));

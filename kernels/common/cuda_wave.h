@@ -39,6 +39,17 @@ INLINE int team_max(int value) {
   return value;
 }
 
+// The sum over the team's lanes up to this one.
+template <int LANES>
+INLINE u32 inclusive_sum(u32 value) {
+  UNROLL for (int distance = 1; distance < LANES; distance *= 2) {
+    asm volatile("{ .reg .u32 other; .reg .pred p; shfl.sync.up.b32 other|p, %0, %1, %2, -1; @p add.u32 %0, %0, other; }"
+                 : "+r"(value)
+                 : "r"(distance), "n"((SIZE - LANES) << 8));
+  }
+  return value;
+}
+
 // Whether reduce_sum serves such teams, more quickly than shuffles.
 INLINE constexpr bool reduces(int lanes) { return __CUDA_ARCH__ >= 800 && lanes == SIZE; }
 template <int LANES>

@@ -16,7 +16,6 @@ INLINE void sync_own_writes() { __syncthreads(); }
 
 template <class T>
 INLINE T* in_block(int, T* own) { return own; }
-INLINE u32 load_from(int, const u32* own) { return *own; }
 
 using Mailbox = u64;
 INLINE void open(Mailbox&) {}

@@ -63,6 +63,9 @@ INLINE void load_vector(u32 (&words)[N], const char* address) {
   UNROLL for (int i = 0; i < N; i++) words[i] = vector.words[i];
 }
 
+template <int N>
+INLINE void load_streaming(u32 (&words)[N], const char* address) { load_vector(words, address); }
+
 template <bool STREAMING = true, int N>
 INLINE void load_vector_if(bool condition, u32 (&words)[N], const char* address) {
   if (condition) load_vector(words, address);
@@ -72,6 +75,8 @@ template <Dtype DTYPE>
 INLINE void load_bits_if(bool condition, u32& bits, const char* address) {
   if (condition) bits = load_bits<DTYPE>(address);
 }
+
+INLINE int peek_if(bool condition, const int* address, int otherwise) { return condition ? *address : otherwise; }
 
 // Moves wave-uniform values to vector registers, where the scalar ones would not hold all that is derived from them.
 // It is volatile, so that what is derived is not hoisted out of a loop either.

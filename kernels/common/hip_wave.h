@@ -90,6 +90,16 @@ INLINE int reduce(int value, Combine combine) {
 template <int LANES>
 INLINE int team_max(int value) { return reduce<LANES>(value, [](int a, int b) { return larger(a, b); }); }
 
+template <int LANES>
+INLINE u32 inclusive_sum(u32 value) {
+  u32 through = value;
+  UNROLL for (int distance = 1; distance < LANES; distance *= 2) {
+    const u32 other = shuffle_xor(value, distance);
+    through += lane() & distance ? other : 0, value += other;
+  }
+  return through;
+}
+
 INLINE constexpr bool reduces(int) { return true; }
 template <int LANES>
 INLINE u32 reduce_sum(u32 value) { return reduce<LANES>(value, [](u32 a, u32 b) { return a + b; }); }

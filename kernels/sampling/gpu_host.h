@@ -17,10 +17,10 @@ struct OtherKernels {
 inline bool rank_many(int device, Batch batch, gpu::Variant variant, OtherKernels& kernels) {
   const int k = batch.options[TOP_K].number, stages = ceil_log2(k);
   if (k < batch.columns) {
-    variant.kernel = &kernels.select;
+    variant.kernel = &kernels.select, variant.threads = THREADS;
     if (!selection::launch(variant, device, batch.rows, batch.columns, batch)) return false;
   }
-  const u32 threads = stages < ceil_log2(64 * KEYS_PER_THREAD) ? 64 : at_most(THREADS, (1 << stages) / KEYS_PER_THREAD);
+  const u32 threads = at_most(THREADS, (1 << stages) / KEYS_PER_THREAD);
   const u32 runs = ceil_div(1 << stages, 1 << RUN_BITS), at_once = gpu::MAX_THREADS / THREADS / runs;
   for (u32 left = batch.rows, rows; left; left -= rows) {
     rows = left < at_once ? left : at_once;

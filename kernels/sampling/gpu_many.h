@@ -7,21 +7,28 @@
 namespace sampling {
 
 struct SelectedIds {
-  Matrix ids;
-  u32 row;
+  char* data;
+  i64 step;
 
+  INLINE bool is_plain() const { return true; }
+  INLINE u32 origin() const { return 0; }
   template <int N>
   INLINE void translate(Array<int, N>&) const {}
-  INLINE void store(int rank, int index) const { *reinterpret_cast<i64*>(ids.at(row, rank)) = index; }
+  INLINE SelectedIds from(int rank) const { return {data + rank * step, step}; }
+  INLINE void store(int rank, int index) const { *reinterpret_cast<i64*>(data + rank * step) = index; }
 };
 
 template <Dtype DTYPE>
 INLINE void select_many(const Batch& batch) {
-  const u32 number = cluster::index();
-  const auto row = selection::Row<DTYPE, true>::of(batch.logits[number], batch.logit_step, batch.columns, batch.negate);
-  await_previous_kernel(row.origin, row.end);
+  using Row = selection::Row<DTYPE, true>;
+  __shared__ selection::Plan<Row> plan;
+  const u32 row = cluster::index();
+  if (threadIdx.x == 0)
+    plan = plan.of(Row::of(batch.logits[row], batch.logit_step, batch.columns, batch.negate), batch.options[TOP_K].number);
+  __syncthreads();
+  await_previous_kernel(true);
   release_next_kernel_if(batch.release_early);
-  selection::select(row, batch.options[TOP_K].number, SelectedIds{batch.ids, number});
+  selection::select(plan, SelectedIds{batch.ids.at(row), batch.ids.step});
 }
 
 // A thread's keys in one round: three steps of the network, between places that differ in `bit` and the two below.

@@ -38,10 +38,10 @@ int for_each_job(const Args& args, DLDeviceType device_type, Run run) {
   job.step = scores.step(), job.columns = scores.size(1), job.k = args.k;
   job.bounds_are_ends = !args.lengths, job.is_paged = bool(table);
   if (table && table.elements()) {
-    const u32 columns = table.size(1) < 1ll << 31 ? table.size(1) : 1u << 31;
-    const Integers pages = {{table.data(), table.byte_stride(0)}, table.is_wide()};
-    job.table = {pages, table.step(), table.size(0), columns, u32(0x7fffffff / args.page_size + 1),
-                 Divisor::of(args.page_size)};
+    const auto up_to = [](i64 limit, i64 size) { return u32(size < limit ? size : limit); };
+    const u32 pages = LARGEST_INT / args.page_size + 1;
+    job.table = {{{table.data(), table.byte_stride(0)}, table.is_wide()}, table.step(), up_to(LARGEST_INT, table.size(0)),
+                 up_to(pages, table.size(1)), pages, Divisor::of(args.page_size)};
   }
   const Operand operands[] = {{&scores, 1}, {&args.out, 1},     {&args.starts, 0},
                               {&bounds, 0}, {&args.offsets, 0}, {&args.table_rows, 0}};

@@ -9,14 +9,18 @@ namespace sparse {
 
 template <Dtype DTYPE>
 void select_row(const Job& job, u32 row, const selection::Scratch& scratch) {
-  const Window window(job, row, [&](int which) { return NumberLoad(job, row, which).number(); });
-  selection::select(CpuRow<DTYPE>{window.scores(), job.step, window.length}, job.k, scratch);
+  const Window window = Window::of(job, row, [&](int which) {
+    const NumberLoad load(job, row, which);
+    return load.number(load.words());
+  });
+  selection::select(CpuRow<DTYPE>{window.scores, job.step, window.length}, job.k, scratch);
   const int winners = at_most(job.k, window.length);
   for (int rank = 0; rank < winners; rank++) {
     Array<int, 1> result = {scratch.positions[rank]};
-    window.translate(result), window.store(rank, result[0]);
+    Results{job.table, window}.translate(result);
+    window.out[rank] = result[0];
   }
-  for (int rank = winners; rank < job.k; rank++) window.store(rank, -1);
+  for (int rank = winners; rank < job.k; rank++) window.out[rank] = -1;
 }
 
 template <Dtype DTYPE, class Args>

@@ -1,20 +1,63 @@
 // ragged_topk on a GPU. A cluster takes a row, and how many of its blocks work follows from the row's length.
 #pragma once
+#include "common/selection/gpu_direct.h"
 #include "common/selection/gpu_select.h"
 #include "sparse/window.h"
 
 namespace sparse {
 
+// A row's numbers are seldom the previous kernel's work. So a block that may start early reads them before that has
+// ended, and again beside the first scores. If they have changed, it starts anew.
 template <Dtype DTYPE>
 INLINE void ragged_topk(const Job& job) {
+  constexpr int EARLY_BLOCKS = 264;
+  using Row = selection::Row<DTYPE>;
+  __shared__ int numbers[NUMBERS];
+  __shared__ Window window;
+  __shared__ selection::Plan<Row> plan;
+  const Results results = {job.table, window};
   const u32 row = cluster::index();
-  const NumberLoad load(job, row, wave::lane() % NUMBERS);  // a lane for each, so that they overlap
-  await_previous_kernel(job.out[row], load.address, load.otherwise);
-  const Window window(job, row, [own = load.number()](int which) { return wave::team_shuffle<wave::SIZE>(own, which); });
-  release_next_kernel_if(job.release_early);
-  const u32 threads = cluster::size() * selection::THREADS, own = cluster::rank() * selection::THREADS + threadIdx.x;
-  NO_UNROLL for (u32 rank = window.length + own; rank < job.k; rank += threads) window.store(rank, -1);
-  selection::select(selection::Row<DTYPE>::of(window.scores(), job.step, window.length), job.k, window);
+  const int which = wave::lane() % NUMBERS;  // a lane for each, so that their loads overlap
+
+  NO_UNROLL for (bool is_guess = blockIdx.x < EARLY_BLOCKS;; is_guess = false) {
+    if (wave::uniform_index() == 0) {
+      const NumberLoad load(job, row, which);
+      if (!is_guess) await_previous_kernel(true);
+      const int own = load.number(load.words());
+      const Window found = Window::of(job, row, [&](int lane) { return wave::team_shuffle<wave::SIZE>(own, lane); });
+      const auto planned = selection::Plan<Row>::of(Row::of(found.scores, job.step, found.length), job.k);
+      if (wave::lane() < NUMBERS) numbers[which] = own;
+      if (wave::lane() == 0) window = found, plan = planned;
+    }
+    const NumberLoad load = is_guess ? NumberLoad(job, row, which) : NumberLoad();
+    __syncthreads();
+    const int guess = numbers[which];
+    const auto has_changed = [&](NumberLoad::Words words) { return is_guess && wave::any(load.number(words) != guess); };
+    if (plan.way == selection::Way::direct) {
+      selection::Direct<Row> direct(plan);
+      direct.await_previous_kernel();
+      const NumberLoad::Words words = load.words();
+      direct.start();
+      release_next_kernel_if(job.release_early);
+      direct.take_sample();
+      if (!has_changed(words)) {
+        if (direct.finish(results)) return;
+        break;
+      }
+    } else {
+      await_previous_kernel(true);
+      const NumberLoad::Words words = load.words();
+      if (threadIdx.x == 0) plan.prefetch();
+      release_next_kernel_if(job.release_early);
+      if (!has_changed(words)) break;
+    }
+    __syncthreads();
+  }
+  if (window.length < job.k) {
+    const u32 threads = cluster::size() * blockDim.x, thread = cluster::rank() * blockDim.x + threadIdx.x;
+    NO_UNROLL for (u32 rank = window.length + thread; rank < job.k; rank += threads) window.out[rank] = -1;
+  }
+  selection::select(plan, results);
 }
 
 }  // namespace sparse

@@ -11,8 +11,8 @@ struct Integers : Rows {
 };
 
 struct PageTable : Integers {
-  i64 step, rows;
-  u32 columns, pages;  // the second bounds those whose first slot an int32 can hold
+  i64 step;
+  u32 rows, columns, pages;  // no more than an int32 can reach
   Divisor page_size;
 };
 

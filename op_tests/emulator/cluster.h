@@ -15,7 +15,6 @@ inline void sync_own_writes() { emulator_barrier(CLUSTER); }
 
 template <class T>
 inline T* in_block(int rank, T* own) { return static_cast<T*>(emulator_in_block(rank, own)); }
-inline u32 load_from(int rank, const u32* own) { return *in_block(rank, own); }
 
 using Mailbox = u64;  // the words that it has got
 inline void open(Mailbox& mailbox) { mailbox = 0; }

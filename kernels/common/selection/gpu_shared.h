@@ -5,12 +5,22 @@
 
 namespace selection {
 
-constexpr int WAVES = THREADS / wave::SIZE, QUAD = 4;
-constexpr int MAX_PARENTS = TILE / QUAD;            // the largest k for which chunks are selected first
-constexpr int RADIX = 32, BINS = RADIX * RADIX;     // of a histogram
-constexpr int SAMPLES = 64, MAX_CANDIDATES = 256;  // that are ranked by comparing all pairs
+constexpr int QUAD = 4;
+constexpr int MAX_PARENTS = MIN_TILE / QUAD;       // the largest k for which chunks are selected first
+constexpr int RADIX = 32, BINS = RADIX * RADIX;    // of a histogram
+constexpr int SAMPLES = 64, MAX_CANDIDATES = 256;  // both are ranked by comparing all pairs
 
-// The keys from `low` to `high`, of which about `count` items have one. The k-th best is thought to be among them.
+// The blocks that select k of a row.
+struct Group : BlockGroup {
+  int k;
+  int own_wave;  // in a form that tells the compiler that branches on it do not split the wave
+
+  INLINE int waves() const { return blockDim.x / wave::SIZE; }
+  // Steps that do not grow with the tile take this many, or fewer.
+  INLINE bool among_first(int threads) const { return own_wave < threads / wave::SIZE; }
+};
+
+// The keys from `low` to `high`, which about `count` items have. The k-th best is thought to be among them.
 struct alignas(16) Bracket {
   int low, high, count;
   INLINE bool is_tie() const { return low >= high; }
@@ -21,24 +31,36 @@ struct alignas(8) Counts {
   u32 above, inside;
 };
 
+// Those of all the group's blocks, and of the blocks before this one.
+struct alignas(16) Totals {
+  Counts all, before;
+};
+
+struct Counters {
+  Totals totals;
+  Counts own;
+  int listed;      // candidates of this block
+  u32 won_before;  // candidates of the earlier blocks that have won
+};
+
 struct alignas(16) Shared {
   union {
-    float maxima[TILE];  // of the chunks, until the threads hold them
+    float maxima[MIN_TILE];  // of the chunks, until the threads hold them
     struct {
-      u16 winners[TILE];  // their items' numbers, ascending
+      u16 winners[MIN_TILE];                                           // their items' numbers, ascending
       u64 own_candidates[MAX_CANDIDATES], candidates[MAX_CANDIDATES];  // the items in the bracket
-      u32 won[THREADS];                                                // a bit for each of a thread's items
+      u32 won[MAX_THREADS];                                            // a bit for each of a thread's items
+      int next_parents[MAX_PARENTS];
+      Counts long_wave_counts[wave::SIZE];  // of gpu_passes.h
     };
   };
-  int parents[MAX_PARENTS];  // where this block's winning chunks of the level above start
-  u32 bins[BINS], bin_sums[RADIX];
+  int parents[MAX_PARENTS];         // where this block's winning chunks of the level above start
+  alignas(16) u32 bins[BINS], bin_sums[RADIX];  // the best values' come first
   u64 samples[SAMPLES];
   float sorted_samples[SAMPLES];
   Bracket bracket;
-  Counts counts;
-  u32 wave_counts[WAVES];  // the same, in the two halves of a word
-  int listed;              // candidates of this block
-  u32 won_before;          // candidates of the earlier blocks that have won
+  Counters counters;
+  u32 wave_counts[wave::SIZE];  // Counts, in the two halves of a word
 };
 
 __shared__ Shared shared;

@@ -5,168 +5,177 @@
 
 namespace selection {
 
+INLINE Counts unpack(u32 counts) { return {counts & 0xffff, counts >> 16}; }
+
 // A bit for each of a thread's items that is above the bracket, or in it.
 struct Marks {
   u32 above = 0, inside = 0;
 
-  template <Dtype DTYPE>
-  static INLINE Marks of(const Tile& tile, Bracket bracket) {
+  template <Dtype DTYPE, int N>
+  static INLINE Marks of(const Tile<N>& tile, Bracket bracket) {
     Marks marks;
-    if (!tile.wave_has_items()) return marks;
     const float high = Keys<DTYPE>::value(bracket.high), below = Keys<DTYPE>::value(bracket.low - 1);
-    UNROLL for (int i = PER_THREAD - 1; i >= 0; i--) {
+    UNROLL for (int i = N - 1; i >= 0; i--) {
       marks.above = 2 * marks.above + is_above(tile.x[i], high);
       marks.inside = 2 * marks.inside + is_above(tile.x[i], below);
     }
+    keep_in_register(marks.above), keep_in_register(marks.inside);  // so that the two chains overlap
     if (bracket.low == Keys<DTYPE>::LOWEST) marks.inside = tile.existing();  // NaN is above nothing
     marks.inside &= ~marks.above;
     return marks;
   }
 
-  INLINE Marks in_order() const {
-    if constexpr (PER_THREAD > 16) return {Tile::transposed(above), Tile::transposed(inside)};
-    const u32 both = Tile::transposed(above | inside << 16);
-    return {both & 0xffff, both >> 16};
-  }
-
-  // Both counts in one word, so that they are added up together.
-  INLINE u32 counts() const { return bit_count(above) | bit_count(inside) << 16; }
-  static INLINE Counts unpack(u32 counts) { return {counts & 0xffff, counts >> 16}; }
-
-  // For list_winners.
-  INLINE Counts count_in_wave() const {
-    const u32 sum = wave::team_sum<wave::SIZE>(counts());
-    if (wave::lane() == 0) shared.wave_counts[wave::index()] = sum;
+  // Also leaves them in shared.wave_counts.
+  INLINE Counts count_in_wave(const Group& group) const {
+    const u32 sum = wave::team_sum<wave::SIZE>(u32(bit_count(above) | bit_count(inside) << 16));
+    if (wave::lane() == 0) shared.wave_counts[group.own_wave] = sum;
     return unpack(sum);
   }
 };
 
-// The counts of all the group's items, and of those in the blocks before this one.
-struct Totals {
-  Counts all, before;
-  u32 inside_by_rank;  // each lane has a block's
+INLINE int reserve_candidates(u32 inside) { return inside ? reserve_slots(&shared.counters.listed, bit_count(inside)) : 0; }
 
-  // The blocks may not write their counts or candidates again until the next barrier of the group.
-  static INLINE Totals of(Counts in_wave, BlockGroup group) {
-    const int lane = wave::lane();
-    if (lane < 2) atomicAdd(lane ? &shared.counts.inside : &shared.counts.above, lane ? in_wave.inside : in_wave.above);
-    group.sync_own_writes();
-    if (group.blocks == 1) return {shared.counts};
-    const Counts own = lane < group.blocks ? *cluster::in_block(lane, &shared.counts) : Counts{};
-    const auto sum_if = [&](bool counts) -> Counts {
-      return {wave::team_sum<wave::SIZE>(counts ? own.above : 0), wave::team_sum<wave::SIZE>(counts ? own.inside : 0)};
-    };
-    return {sum_if(true), sum_if(lane < group.rank), own.inside};
-  }
-
-  INLINE bool hold(u32 k) const { return all.above < k && k <= all.above + all.inside; }
-
-  // If the bracket is one tie, how many of this block's items in it win.
-  INLINE int ties_wanted(int k) const { return larger(0, int(k - all.above - before.inside)); }
-  INLINE int first_rank_in_tie(int k) const { return before.above + min(before.inside, k - all.above); }
-};
-
-// Each is tagged with its item's number in the group.
-INLINE void list_candidates(const Tile& tile, u32 inside, BlockGroup group) {
-  Array<int, PER_THREAD> bits;
-  UNROLL for (int i = 0; i < PER_THREAD; i++) bits[i] = bits_of(tile.x[i]);
-  int slot = inside ? reserve_slots(&shared.listed, bit_count(inside)) : MAX_CANDIDATES;
-  NO_UNROLL while (inside && slot < MAX_CANDIDATES) {
+// The items in the bracket, each tagged with its number in the group.
+template <int N>
+INLINE void list_candidates(const Tile<N>& tile, u32 inside, int slot, const Group& group) {
+  Array<int, N> bits;
+  UNROLL for (int i = 0; i < N; i++) bits[i] = bits_of(tile.x[i]);
+  NO_UNROLL while (inside) {
     const int i = bit_length(inside) - 1;
-    shared.own_candidates[slot++] = tagged(float_from(pick<0, PER_THREAD>(bits, i)), group.rank * TILE + Tile::item(i));
-    inside ^= 1u << i;
+    u64 candidate = tagged(float_from(pick<0, N>(bits, i)), group.rank * Tile<N>::size() + Tile<N>::item(i));
+    keep_in_registers(candidate);
+    if (slot < MAX_CANDIDATES) shared.own_candidates[slot] = candidate;
+    inside = ++slot < MAX_CANDIDATES ? inside ^ 1u << i : 0;
   }
 }
 
-// Copies all blocks' candidates to shared.candidates.
-INLINE void fetch_candidates(BlockGroup group, const Totals& totals) {
-  NO_UNROLL for (int rank = wave::uniform_index(); rank < group.blocks; rank += WAVES) {
-    const int start = wave::team_sum<wave::SIZE>(wave::lane() < rank ? totals.inside_by_rank : 0);
-    const int count = wave::team_shuffle<wave::SIZE>(totals.inside_by_rank, rank);
-    NO_UNROLL for (int i = wave::lane(); i < count; i += wave::SIZE)
-      shared.candidates[start + i] = *cluster::in_block(rank, shared.own_candidates + i);
+// Adds up the group's counts, and joins its candidates if they fit. A team of lanes fetches those of each block.
+INLINE Totals exchange(Counts in_wave, const Group& group, bool has_candidates) {
+  constexpr int TEAM = 16;
+  Counters& counters = shared.counters;
+  u32* own = &(group.blocks > 1 ? counters.own : counters.totals.all).above;
+  if (wave::lane() < 2) atomicAdd(own + wave::lane(), wave::lane() ? in_wave.inside : in_wave.above);
+  group.sync_own_writes();
+  if (group.blocks == 1) return {counters.totals.all};
+
+  if (group.own_wave * wave::SIZE < group.blocks * TEAM) {
+    const int rank = threadIdx.x / TEAM, lane = threadIdx.x % TEAM;
+    const u64* theirs = cluster::in_block(rank, shared.own_candidates);
+    const u32 count = *cluster::in_block(rank, &counters.own.above + lane % 2);
+    u64 candidate = theirs[lane];
+    u32 before = 0;
+    if (lane < (rank < group.rank ? 4 : 2)) before = atomicAdd(&counters.totals.all.above + lane, count);
+    const int start = wave::team_shuffle<TEAM>(before, 1), length = wave::team_shuffle<TEAM>(count, 1);
+    if (has_candidates && start + length <= MAX_CANDIDATES) {
+      if (lane < length) shared.candidates[start + lane] = candidate;
+      NO_UNROLL for (int i = lane + TEAM; i < length; i += TEAM) shared.candidates[start + i] = theirs[i];
+    }
   }
   __syncthreads();
+  return counters.totals;
 }
 
 // Counts the best `wanted` candidates as above the bracket, in shared.won and the counts of their waves.
-INLINE void promote_best(const u64* candidates, int count, int wanted, BlockGroup group) {
+template <int N>
+INLINE void promote_best(int count, int wanted, const Group& group) {
   constexpr int TEAM = 4, ROUND = 4 * TEAM;
-  NO_UNROLL for (int first = wave::uniform_index() * (wave::SIZE / TEAM); first < count; first += THREADS / TEAM) {
+  const u64* candidates = group.blocks > 1 ? shared.candidates : shared.own_candidates;
+  NO_UNROLL for (int first = group.own_wave * (wave::SIZE / TEAM); first < count; first += blockDim.x / TEAM) {
     const int slot = first + wave::lane() / TEAM, helper = wave::lane() % TEAM;
     const u64 own = candidates[slot];
     int better = 0;
-    NO_UNROLL for (int start = helper; start < count; start += ROUND)
-      UNROLL for (int i = 0; i < ROUND; i += TEAM) better += start + i < count ? is_below(own, candidates[start + i]) : 0;
+    NO_UNROLL for (int start = 0; start < count; start += ROUND) {
+      UNROLL for (int i = 0; i < ROUND; i += TEAM)
+        better += (helper + i < count - start) & is_below(own, candidates[start + helper + i]);
+    }
     better = wave::team_sum<TEAM>(better);
-    const int item = number_in(own) - group.rank * TILE;
+    const int item = number_in(own) - group.rank * Tile<N>::size();
     const bool wins = (helper == 0) & (slot < count) & (better < wanted);
-    if (wins & (item < 0)) atomicAdd(&shared.won_before, 1);
-    if (wins & (u32(item) < TILE)) {
-      atomicAdd(&shared.wave_counts[u32(item) / (PER_THREAD * wave::SIZE)], 1);
-      atomicOr(&shared.won[u32(item) / PER_THREAD], 1u << u32(item) % PER_THREAD);
+    if (wins & (u32(item) < Tile<N>::size())) {
+      atomicAdd(&shared.wave_counts[u32(item) / (N * wave::SIZE)], 1);
+      atomicOr(&shared.won[u32(item) / N], 1u << u32(item) % N);
+    }
+    if (group.rank > 0) {
+      const int earlier = bit_count(wave::ballot(wins & (item < 0)));
+      if (wave::lane() == 0) atomicAdd(&shared.counters.won_before, earlier);
     }
   }
   __syncthreads();
 }
 
-// Fills shared.winners with the items above the bracket and the first few in it, and returns their number. The marks
-// are in order, and the block has synchronised since it counted them. `ties` is left with how many more are wanted.
-INLINE int list_winners(Marks marks, int& ties) {
-  const u32 of_wave = wave::lane() < WAVES ? shared.wave_counts[wave::lane()] : 0;
-  const Counts all = Marks::unpack(wave::team_sum<wave::SIZE>(of_wave));
-  const u32 earlier_waves = wave::team_sum<wave::SIZE>(wave::lane() < wave::index() ? of_wave : 0);
-  const Counts before = Marks::unpack(earlier_waves + wave::exclusive_sum(marks.counts()));
-  u32 won = marks.above;
-  if (int own_ties = ties - int(before.inside); own_ties > 0)
-    NO_UNROLL for (u32 rest = marks.inside; rest && own_ties--; rest &= rest - 1) won |= rest & -rest;
+// What a block is to list.
+struct Share {
+  int first;  // its first winner's rank
+  int ties;   // how many of its items in the bracket win, which are the first ones. It may have fewer
 
-  u16* last = shared.winners + before.above + min(before.inside, u32(ties)) + bit_count(won);
-  NO_UNROLL while (won) {
-    const int i = bit_length(won) - 1;
-    *--last = threadIdx.x * PER_THREAD + i, won ^= 1u << i;
+  static INLINE Share of_tie(Totals totals, int k) {
+    const int ties = k - totals.all.above, before = totals.before.inside;
+    return {int(totals.before.above) + at_most(ties, before), larger(0, ties - before)};
   }
-  __syncthreads();
-  const int taken = at_most(ties, all.inside);
-  ties -= taken;
-  return all.above + taken;
-}
+  INLINE int winners_among(Counts counts) const { return counts.above + at_most(ties, counts.inside); }
+};
 
-// This block's winners: how many shared.winners has, and how many the blocks before it have.
+// A block's: the first one's rank, and their number.
 struct Winners {
   int first, count;
 };
 
-// The best k of the group's tiles. The bins are clear. A group of several blocks must then wait at its barrier.
-template <Dtype DTYPE>
-NO_INLINE Winners select_in_tile(Tile tile, BlockGroup group, int k, Span span) {
-  Bracket bracket = guess_bracket<DTYPE>(tile, group, k, span);
-  Marks marks;
+// Fills shared.winners, once the block has synchronised since it counted. The marks above are transposed.
+template <int N>
+INLINE Winners list_marked(Marks marks, Share share, const Group& group) {
+  const u32 of_wave = wave::lane() < group.waves() ? shared.wave_counts[wave::lane()] : 0;
+  const Counts before = unpack(wave::team_sum<wave::SIZE>(wave::lane() < group.own_wave ? of_wave : 0));
+  u32 won = marks.above;
+  if (share.ties > 0) {
+    const u32 tied = Tile<N>::transposed(marks.inside);
+    int spare = before.inside + wave::inclusive_sum<wave::SIZE>(bit_count(tied)) - share.ties;
+    u32 kept = spare < bit_count(tied) ? tied : 0;
+    NO_UNROLL for (; kept && spare > 0; spare--) kept ^= 1u << bit_length(kept) - 1;
+    won |= kept;
+  }
+  u16* next = shared.winners + share.winners_among(before) + wave::inclusive_sum<wave::SIZE>(bit_count(won)) - bit_count(won);
+  NO_UNROLL for (; won; next += QUAD) {
+    UNROLL for (int i = 0; i < QUAD; i++, won &= won - 1) {
+      int item = threadIdx.x * N + bit_length(won & -won) - 1;
+      keep_in_register(item);  // or each store would get a branch
+      if (won) next[i] = item;
+    }
+  }
+  const int count = share.winners_among(unpack(wave::team_sum<wave::SIZE>(of_wave)));
+  __syncthreads();
+  return {share.first, count};
+}
+
+// What the group's tiles say of a bracket.
+template <int N>
+struct Verdict {
+  bool is_tie;
+  u32 inside;  // the thread's marks. Those above the bracket are in shared.won
   Totals totals;
-  for (;;) {
-    NO_UNROLL while (!bracket.is_tie() && bracket.count > MAX_CANDIDATES)
-      bracket = narrow<DTYPE>(bracket, group, k, [&](auto visit) { visit(tile); });
-    marks = Marks::of<DTYPE>(tile, bracket);
-    const Counts in_wave = marks.count_in_wave();
-    const Marks ordered = marks.in_order();
-    if (!bracket.is_tie()) list_candidates(tile, marks.inside, group);
-    marks = ordered, shared.won[threadIdx.x] = ordered.above;
-    totals = Totals::of(in_wave, group);
-    if (!totals.hold(k)) bracket = Keys<DTYPE>::all();  // the guess was wrong
-    else if (bracket.is_tie() || totals.all.inside <= MAX_CANDIDATES) break;
-    else bracket.count = totals.all.inside;
+
+  template <Dtype DTYPE>
+  static INLINE Verdict of(const Tile<N>& tile, Bracket bracket, const Group& group) {
+    const Marks marks = Tile<N>::reaches_wave(group, tile.end) ? Marks::of<DTYPE>(tile, bracket) : Marks{};
+    const int slot = reserve_candidates(bracket.is_tie() ? 0 : marks.inside);
+    const Counts in_wave = marks.count_in_wave(group);
+    shared.won[threadIdx.x] = Tile<N>::transposed(marks.above);
+    list_candidates(tile, bracket.is_tie() ? 0 : marks.inside, slot, group);
+    return {bracket.is_tie(), marks.inside, exchange(in_wave, group, !bracket.is_tie())};
   }
 
-  int first = totals.first_rank_in_tie(k), ties = totals.ties_wanted(k);
-  if (group.blocks > 1) {
-    if (!bracket.is_tie()) fetch_candidates(group, totals);
-    cluster::arrive_relaxed();
+  INLINE bool holds(int k) const { return k - 1 - totals.all.above < totals.all.inside; }
+  INLINE bool is_final(int k) const { return holds(k) & (is_tie | (totals.all.inside <= MAX_CANDIDATES)); }
+
+  // After a final one. A group of several blocks must then wait at its barrier.
+  INLINE Winners list_winners(const Group& group) const {
+    if (group.blocks > 1) cluster::arrive_relaxed();
+    Share share = Share::of_tie(totals, group.k);
+    if (!is_tie) {
+      promote_best<N>(totals.all.inside, group.k - totals.all.above, group);
+      share = {group.rank > 0 ? int(totals.before.above + shared.counters.won_before) : 0, 0};
+    }
+    return list_marked<N>({shared.won[threadIdx.x], inside}, share, group);
   }
-  if (!bracket.is_tie()) {
-    promote_best(group.blocks > 1 ? shared.candidates : shared.own_candidates, totals.all.inside, k - totals.all.above, group);
-    marks = {shared.won[threadIdx.x]}, first = totals.before.above + shared.won_before, ties = 0;
-  }
-  return {first, list_winners(marks, ties)};
-}
+};
 
 }  // namespace selection

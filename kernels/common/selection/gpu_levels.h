@@ -1,0 +1,95 @@
+// The selection for up to MAX_PARENTS winners, or from a row that fits the cluster's registers.
+//
+// A longer row is first cut into chunks. Its winners lie in the k chunks with the best maxima, so the same selection
+// picks those, and then among their parts. Each block keeps its own winners throughout, which is why they stay in order.
+#pragma once
+#include "common/selection/gpu_plan.h"
+#include "common/selection/gpu_write.h"
+
+namespace selection {
+
+using FullTile = Tile<PER_THREAD>;
+
+// The best k of the group's tiles, after as many histograms as that takes. The counters are clear.
+template <Dtype DTYPE>
+INLINE Winners select_in_tile(const FullTile& tile, const Group& group, Span span) {
+  const bool has_items = FullTile::reaches_wave(group, tile.end);
+  const ValueBins<DTYPE> by_value = {span};
+  if (has_items) UNROLL for (const float x : tile.x.items) by_value.count(x);
+  Bracket bracket = {};
+  NO_UNROLL for (bool is_first = true;; is_first = false) {
+    bracket = find_bracket(group, [&](int bin, int count) {
+      return is_first ? by_value.bracket(bin, count) : KeyBins(bracket).bracket(bin, count);
+    });
+    if (bracket.is_tie() || bracket.count <= MAX_CANDIDATES) {
+      const auto verdict = Verdict<PER_THREAD>::of<DTYPE>(tile, bracket, group);
+      if (verdict.is_final(group.k)) return verdict.list_winners(group);
+      if (!verdict.holds(group.k)) bracket = Keys<DTYPE>::all();
+    }
+    restart_count(group);
+    const KeyBins by_key(bracket);
+    if (has_items) UNROLL for (const float x : tile.x.items) by_key.count(Keys<DTYPE>::of(x));
+  }
+}
+
+// An output in shared memory.
+struct PlaceList {
+  int* places;
+
+  INLINE bool is_plain() const { return true; }
+  INLINE u32 origin() const { return 0; }
+  INLINE void translate(Array<int, AT_ONCE>&) const {}
+  INLINE PlaceList from(int slot) const { return {places + slot}; }
+  INLINE void store(int slot, int place) const { places[slot] = place; }
+};
+
+// Keeps the winning chunks as parents, and cuts each into as many items as there is room for.
+INLINE Level descend(const Level& level, int count, const Group& group) {
+  write_listed(PlaceList{level.parent_shift ? shared.next_parents : shared.parents}, {0, count}, level, 0);
+  __syncthreads();
+  if (level.parent_shift) {
+    NO_UNROLL for (int i = threadIdx.x; i < count; i += blockDim.x) shared.parents[i] = shared.next_parents[i];
+    __syncthreads();
+  }
+  const int shift = larger(ceil_log2(QUAD), level.shift + bit_length(u32(group.k - 1)) - ceil_log2(MIN_TILE));
+  return {group.k << level.shift <= FullTile::size() ? 0 : shift, count << level.shift, 0, level.shift};
+}
+
+template <class Row>
+INLINE float sampled_maximum(const Plan<Row>& plan) {
+  const int rank = threadIdx.x & plan.blocks.blocks - 1;
+  return *cluster::in_block(rank, shared.maxima + sampled_among(plan.top_of(rank).items()));
+}
+
+// Goes down through any levels of chunks to that of the values.
+template <class Row, class Output>
+INLINE void select_by_levels(const Plan<Row>& plan, const Output& output) {
+  const Row& row = plan.row;
+  const Group group = plan.group();
+  Span span = {};
+  NO_UNROLL for (Level level = plan.top;;) {
+    const bool is_top = !level.parent_shift, samples = is_top && group.among_first(SAMPLES);
+    FullTile tile;
+    clear_counters();
+    if (level.shift) {
+      find_maxima(row, level, group);
+      is_top ? group.sync_own_writes() : __syncthreads();
+      if (is_top) span = plan.sampling.span(samples ? sampled_maximum(plan) : 0, group);
+      tile = FullTile::of_maxima(level);
+    } else {
+      const u32 sample = samples ? row.bits_at(row.head + sampled_among(row.length())) : 0;
+      FullTile::Loads<Row> loads;
+      FullTile::reaches_wave(group, level.length) ? loads.start(row, level, FullTile::item(0)) : loads.pad();
+      if (is_top) span = plan.sampling.span(row.value(sample), group);
+      else __syncthreads();
+      tile = FullTile::of_values(loads, row, level);
+    }
+    const Winners winners = select_in_tile<Row::DTYPE>(tile, group, span);
+    if (!level.shift) write_listed(output, winners, level, row.head);
+    if (group.blocks > 1) cluster::wait();
+    if (!level.shift) return;
+    level = descend(level, winners.count, group);
+  }
+}
+
+}  // namespace selection

@@ -1,0 +1,55 @@
+// How a block selects from its row. One wave works it out into shared memory: each instruction that all the waves
+// ran would cost the block up to 16 cycles.
+#pragma once
+#include "common/selection/gpu_bracket.h"
+
+namespace selection {
+
+enum class Way {
+  idle,    // the row is short, and the first block's
+  all,     // it has k values or fewer, and is not read
+  direct,  // gpu_direct.h, or else by levels
+  levels,  // gpu_levels.h
+  passes,  // gpu_passes.h
+};
+
+template <class Row>
+struct alignas(16) Plan {
+  Way way;
+  BlockGroup blocks;
+  int k;
+  Level top;
+  Sampling sampling;
+  int slice;  // the places of each block but the last
+  Row row;
+
+  static INLINE Plan of(const Row& row, int k) {
+    const BlockGroup blocks = row.end > MIN_TILE ? BlockGroup::whole_cluster() : BlockGroup::single_block();
+    const int share = (row.end - 1 >> lowest_set_bit(u32(blocks.blocks))) + 1;
+    const auto fits = [&](int per_thread) { return share <= blockDim.x * per_thread && at_most(share, k) <= MIN_TILE; };
+    Way way = fits(PER_THREAD) || k <= MAX_PARENTS ? Way::levels : Way::passes;
+    if (fits(DIRECT_PER_THREAD) && row.step == Row::SIZE) way = Way::direct;
+    if (row.length() <= k) way = Way::all;
+    if (cluster::rank() >= blocks.blocks) way = Way::idle;
+
+    const bool is_chunked = way == Way::levels && !fits(PER_THREAD);
+    const int shift = is_chunked ? larger(ceil_log2(QUAD), bit_length(u32(share - 1) / MIN_TILE)) : 0;
+    const int unit = larger(QUAD << shift, wave::SIZE * QUAD);
+    Plan plan = {way, blocks, k, {shift}, Sampling::of(k, row.end >> shift, row.end), share + unit - 1 & -unit, row};
+    plan.top = plan.top_of(blocks.rank);
+    return plan;
+  }
+
+  INLINE Level top_of(int rank) const { return {top.shift, larger(0, at_most(slice, row.end - rank * slice)), rank * slice}; }
+  INLINE Group group() const { return {blocks, k, wave::uniform_index()}; }
+
+  // So that memory is busy while the waves get ready.
+  INLINE void prefetch() const {
+    constexpr int MAX_BYTES = 128 << 10, VECTOR = 16;
+    const u64 start = reinterpret_cast<u64>(row.origin) + u32(top.start * Row::SIZE) + VECTOR & -u64(VECTOR);
+    const int bytes = at_most(MAX_BYTES, top.length * Row::SIZE - VECTOR & -VECTOR);
+    if (way >= Way::levels && row.step == Row::SIZE && bytes > 0) prefetch_bytes(reinterpret_cast<const char*>(start), bytes);
+  }
+};
+
+}  // namespace selection

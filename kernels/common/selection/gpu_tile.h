@@ -1,0 +1,93 @@
+// A tile: the items among which a block selects. An item is one value, or the maximum of a chunk of values.
+#pragma once
+#include "common/selection/gpu_row.h"
+
+namespace selection {
+
+// A thread's part. So that loads coalesce, a team of lanes takes the quads of TEAM * N items in turn.
+template <int N>
+struct Tile {
+  static constexpr int TEAM = N / QUAD;
+  template <class Row>
+  using Loads = QuadLoads<Row, TEAM, N>;
+  Array<float, N> x;
+  int first, end;  // of the block's items that exist
+
+  static INLINE int size() { return blockDim.x * N; }
+  static INLINE int item(u32 i) {
+    return threadIdx.x / TEAM * TEAM * N + threadIdx.x % TEAM * QUAD + i / QUAD * N + i % QUAD;
+  }
+  static INLINE bool reaches_wave(const Group& group, int items) {
+    return group.own_wave * wave::SIZE * N < items;
+  }
+
+  // Turns a bit for each of x into a bit for each item from threadIdx.x * N on, and back.
+  static INLINE u32 transposed(u32 bits) {
+    UNROLL for (int distance = 1; distance < TEAM; distance *= 2) {
+      const u32 lower = ~0u / ((1u << QUAD * distance) + 1), other = wave::shuffle_xor(bits, distance);
+      const bool is_upper = wave::lane() & distance;
+      bits = blend_bits(is_upper ? ~lower : lower, bits, is_upper ? other >> QUAD * distance : other << QUAD * distance);
+    }
+    return bits;
+  }
+
+  // A bit for each of x that is an item, and no padding.
+  INLINE u32 existing() const {
+    const auto below = [](int item) -> u32 {
+      return (1ull << at_most(N, larger(0, item - int(threadIdx.x) * N))) - 1;
+    };
+    return transposed(below(end) & ~below(first));
+  }
+
+  // After find_maxima.
+  static INLINE Tile of_maxima(const Level& level) {
+    struct alignas(16) Quad { float x[QUAD]; };
+    Tile tile = {{}, 0, level.items()};
+    UNROLL for (int i = 0; i < N; i += QUAD) {
+      const float padding = float_from(PADDING);
+      Quad quad = {padding, padding, padding, padding};
+      if (item(0) + i * TEAM < tile.end) quad = *reinterpret_cast<const Quad*>(&shared.maxima[item(0) + i * TEAM]);
+      UNROLL for (int j = 0; j < QUAD; j++) tile.x[i + j] = quad.x[j];
+    }
+    return tile;
+  }
+
+  template <class Row>
+  static INLINE Tile of_values(const Loads<Row>& loads, const Row& row, const Level& level) {
+    Array<int, 1> first = {0};
+    level.locate(first);
+    return {loads.finish(row), first[0] == 0 ? row.head : 0, level.length};
+  }
+};
+
+// Fills shared.maxima with the level's items, up to a whole quad of them. Each wave takes a run of whole chunks.
+template <class Row>
+INLINE void find_maxima(const Row& row, const Level& level, const Group& group) {
+  constexpr int QUADS = PER_THREAD / QUAD, STRIDE = wave::SIZE * QUAD, SPAN = QUADS * STRIDE;
+  const int size = 1 << level.shift, lanes = at_most(wave::SIZE, size / QUAD), unit = larger(size, SPAN);
+  const int padded = (level.items() + QUAD - 1 & -QUAD) << level.shift;
+  const int run = (padded - 1 >> lowest_set_bit(u32(group.waves()))) + unit & -unit;
+  const bool is_first_lane = (wave::lane() & lanes - 1) == 0;
+  NO_UNROLL for (int start = group.own_wave * run, end = at_most(padded, start + run); start < end; start += SPAN) {
+    const int offset = start + wave::lane() * QUAD;
+    QuadLoads<Row, QUADS, STRIDE> loads;
+    loads.start(row, level, offset);
+    const Array<float, PER_THREAD> x = loads.finish(row);
+    Array<float, QUADS> maxima;
+    UNROLL for (int q = 0, i = 0; q < QUADS; q++, i += QUAD)
+      maxima[q] = larger(larger(x[i], x[i + 1]), larger(x[i + 2], x[i + 3]));
+    NO_UNROLL for (int distance = 1; distance < lanes; distance *= 2)
+      UNROLL for (float& maximum : maxima.items) maximum = larger(maximum, wave::shuffle_xor(maximum, distance));
+    if (size <= STRIDE) {
+      float* items = shared.maxima + (offset >> level.shift);
+      if (is_first_lane) UNROLL for (int q = 0; q < QUADS; q++) items[q * (STRIDE >> level.shift)] = maxima[q];
+    } else if (is_first_lane) {
+      UNROLL for (int q = 0; q < QUADS; q++) {
+        float& item = shared.maxima[offset + q * STRIDE >> level.shift];
+        item = offset + q * STRIDE & size - 1 ? larger(item, maxima[q]) : maxima[q];
+      }
+    }
+  }
+}
+
+}  // namespace selection
