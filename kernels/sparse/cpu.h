@@ -17,7 +17,7 @@ void select_row(const Job& job, u32 row, const selection::Scratch& scratch) {
   const int winners = at_most(job.k, window.length);
   for (int rank = 0; rank < winners; rank++) {
     Array<int, 1> result = {scratch.positions[rank]};
-    Results{job.table, window}.translate(result);
+    Results<const Window&>{job.table, window}.translate(result);
     window.out[rank] = result[0];
   }
   for (int rank = winners; rank < job.k; rank++) window.out[rank] = -1;

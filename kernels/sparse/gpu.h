@@ -6,18 +6,17 @@
 
 namespace sparse {
 
-// A row's numbers are seldom the previous kernel's work. So a block that may start early reads them before that has
-// ended, and again beside the first scores. If they have changed, it starts anew.
+// A row's numbers are seldom the previous kernel's work. So a block that may start early plans on what it reads before
+// that has ended, and reads them again beside the first scores. If they have changed, it starts anew.
 template <Dtype DTYPE>
 INLINE void ragged_topk(const Job& job) {
-  constexpr int EARLY_BLOCKS = 264;
+  constexpr int EARLY_BLOCKS = 264;  // later ones seldom start before the previous kernel ends
   using Row = selection::Row<DTYPE>;
   __shared__ int numbers[NUMBERS];
   __shared__ Window window;
   __shared__ selection::Plan<Row> plan;
-  const Results results = {job.table, window};
-  const u32 row = cluster::index();
-  const int which = wave::lane() % NUMBERS;  // a lane for each, so that their loads overlap
+  const Results<const Window&> results = {job.table, window};
+  const u32 row = cluster::index(), which = wave::lane() % NUMBERS;  // a lane for each, so that their loads overlap
 
   NO_UNROLL for (bool is_guess = blockIdx.x < EARLY_BLOCKS;; is_guess = false) {
     if (wave::uniform_index() == 0) {
@@ -32,31 +31,26 @@ INLINE void ragged_topk(const Job& job) {
     const NumberLoad load = is_guess ? NumberLoad(job, row, which) : NumberLoad();
     __syncthreads();
     const int guess = numbers[which];
-    const auto has_changed = [&](NumberLoad::Words words) { return is_guess && wave::any(load.number(words) != guess); };
+    const auto holds = [&](NumberLoad::Words words) { return !is_guess || !wave::any(load.number(words) != guess); };
     if (plan.way == selection::Way::direct) {
       selection::Direct<Row> direct(plan);
       direct.await_previous_kernel();
       const NumberLoad::Words words = load.words();
       direct.start();
       release_next_kernel_if(job.release_early);
-      direct.take_sample();
-      if (!has_changed(words)) {
+      if (holds(words)) {
         if (direct.finish(results)) return;
         break;
       }
     } else {
       await_previous_kernel(true);
-      const NumberLoad::Words words = load.words();
-      if (threadIdx.x == 0) plan.prefetch();
       release_next_kernel_if(job.release_early);
-      if (!has_changed(words)) break;
+      if (holds(load.words())) break;
     }
     __syncthreads();
   }
-  if (window.length < job.k) {
-    const u32 threads = cluster::size() * blockDim.x, thread = cluster::rank() * blockDim.x + threadIdx.x;
-    NO_UNROLL for (u32 rank = window.length + thread; rank < job.k; rank += threads) window.out[rank] = -1;
-  }
+  const u32 threads = cluster::size() * blockDim.x, thread = cluster::rank() * blockDim.x + threadIdx.x;
+  NO_UNROLL for (u32 rank = window.length + thread; rank < job.k; rank += threads) window.out[rank] = -1;
   selection::select(plan, results);
 }
 

@@ -59,10 +59,12 @@ struct RowOutput {
 };
 
 // What is written for a row's winners. See common/selection/gpu_write.h.
+template <class Holder>
 struct Results {
   const PageTable& table;
-  const Window& window;
+  Holder window;
 
+  INLINE Results<Window> loaded() const { return {table, window}; }
   INLINE RowOutput from(int rank) const { return {window.out + rank}; }
   INLINE bool is_plain() const { return window.is_plain; }
   INLINE u32 origin() const { return window.origin; }

@@ -9,56 +9,67 @@ namespace selection {
 // others may be taken on trial.
 template <class Row>
 class Direct {
-  static constexpr int N = DIRECT_PER_THREAD, QUADS = N / QUAD;
-  using Loads = typename Tile<N>::template Loads<Row>;
+  using Few = Tile<DIRECT_PER_THREAD>;
+  using Many = Tile<PER_THREAD>;
+  static constexpr int STRIDE = Many::STRIDE;
   const Plan<Row>& plan;
-  const Row row = plan.row;
-  const Group group = plan.group();
-  const Level slice = {0, plan.top.length, plan.top.start};
-  const int first = slice.start + Tile<N>::item(0), last = row.end & -QUAD;
-  const int reach = at_most(last, slice.start + slice.length) - first;  // of its whole quads
-  const char* const first_quad = Loads::address(row, first);
-  const char* const sampled = Loads::address(row, row.head + sampled_among(row.length()));
-  Loads loads;
-  u32 sample = 0;
-  Span span;
+  Group group;
+  bool takes_many;
+  int reach;  // from the thread's first quad to the end of the block's whole ones
+  const char *first_quad, *sampled;
+  Many::Loads<Row> loads;
+  u32 sample;
 
  public:
-  INLINE explicit Direct(const Plan<Row>& plan) : plan(plan) {
-    const bool has_tail = last < slice.start + slice.length && reach % N == 0 && u32(reach) < QUADS * N;
-    loads.cut = (has_tail ? 1 << u32(reach) / N : 0) | (first < row.head ? Loads::HEAD_IS_CUT : 0);
-    loads.meets_an_end = wave::any(loads.cut), loads.pad();
-    clear_counters();
-  }
+  INLINE explicit Direct(const Plan<Row>& plan) : plan(plan) {}
 
-  INLINE void await_previous_kernel() const { ::await_previous_kernel(first_quad, sampled, reach, loads.meets_an_end); }
+  // It does first all that it can.
+  INLINE void await_previous_kernel() {
+    const Row& row = plan.row;
+    group = plan.group(), takes_many = plan.slice > Few::size();
+    const int first = plan.top.start + (takes_many ? Many::item(0) : Few::item(0));
+    const int last = row.end & -QUAD, end = plan.top.start + plan.top.length;
+    reach = at_most(last, end) - first;
+    first_quad = loads.address(row, first), sampled = loads.address(row, row.head + sampled_among(row.length()));
+    const bool has_tail = last < end && reach % STRIDE == 0 && u32(reach) < Many::QUADS * STRIDE;
+    loads.cut = (has_tail ? 1 << u32(reach) / STRIDE : 0) | (first < row.head ? loads.HEAD_IS_CUT : 0);
+    loads.meets_an_end = wave::any(loads.cut);
+    clear_counters();
+    ::await_previous_kernel(first_quad, sampled, reach, loads.meets_an_end);
+  }
 
   INLINE void start() {
-    load_bits_if<Row::DTYPE>(group.among_first(SAMPLES), sample, sampled);
-    UNROLL for (int q = 0; q < QUADS; q++)
-      load_vector_if(q * N < reach && (q > 0 || first >= row.head), loads.words[q], first_quad + q * N * Row::SIZE);
-    loads.start_edges(row);
+    sample = 0, loads.edge = 0, loads.pad();
+    load_bits_if<Row::DTYPE>(group.own_wave == 0, sample, sampled);
+    const int own_reach = takes_many ? reach : at_most(Few::QUADS * STRIDE, reach);
+    UNROLL for (int q = 0; q < Many::QUADS; q++) {
+      const bool is_whole = q * STRIDE < own_reach && (q > 0 || !(loads.cut & loads.HEAD_IS_CUT));
+      load_vector_if(is_whole, loads.words[q], first_quad + q * STRIDE * Row::SIZE);
+    }
+    loads.start_edges(plan.row);
+    if (group.own_wave == 0) plan.sampling.choose_span(plan.row.value(sample));
   }
-
-  INLINE void take_sample() { span = plan.sampling.span(row.value(sample), group); }
 
   // If it returns false, it does so in the whole group, and has written nothing.
   template <class Output>
   INLINE bool finish(const Output& output) const {
-    const Group alone = {BlockGroup::single_block(), group.k, group.own_wave};
-    return group.blocks == 1 ? finish_in(alone, output) : finish_in(group, output);
+    const Group alone = {BlockGroup::single_block(), group.k, group.own_wave};  // spares the shortest rows some branches
+    if (takes_many) return finish_in<PER_THREAD>(group, output);
+    return group.blocks == 1 ? finish_in<DIRECT_PER_THREAD>(alone, output) : finish_in<DIRECT_PER_THREAD>(group, output);
   }
 
  private:
-  template <class Output>
+  template <int N, class Output>
   INLINE bool finish_in(const Group& group, const Output& output) const {
-    const ValueBins<Row::DTYPE> bins = {span};
-    const auto tile = Tile<N>::of_values(loads, row, slice);
-    if (Tile<N>::reaches_wave(group, tile.end)) UNROLL for (const float x : tile.x.items) bins.count(x);
-    const Bracket bracket = find_bracket(group, [&](int bin, int count) { return bins.bracket(bin, count); });
+    __syncthreads();
+    const auto tile = Tile<N>::of_values(loads, plan.row, {0, plan.top.length, plan.top.start});
+    if (tile.reaches_wave(group, tile.end)) count_by_value(tile.x);
+    const Bracket bracket = find_bracket(group, [](int bin, int count) { return bracket_by_value<Row::DTYPE>(bin, count); });
     const auto verdict = Verdict<N>::template of<Row::DTYPE>(tile, bracket, group);
     if (!verdict.is_final(group.k)) return group.sync_own_writes(), false;
-    write_listed(output, verdict.list_winners(group), slice, row.head);
+    const auto own_output = output.loaded();
+    const int start = plan.top.start - plan.row.head;
+    write_listed(own_output, verdict.list_winners(group), {0, 0, start}, 0);
     if (group.blocks > 1) cluster::wait();
     return true;
   }

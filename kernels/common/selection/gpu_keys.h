@@ -30,7 +30,6 @@ constexpr int TAG_BITS = 28;
 INLINE u64 tagged(float x, u32 number) {
   return 1ull << 62 | u64(u32(key_of(without_nan(x)) ^ LOWEST_INT)) << TAG_BITS | (number ^ (1u << TAG_BITS) - 1);
 }
-INLINE float value_in(u64 tagged) { return value_of(int(tagged >> TAG_BITS) ^ LOWEST_INT); }
 INLINE int number_in(u64 tagged) { return ~tagged & (1u << TAG_BITS) - 1; }
 
 }  // namespace selection

@@ -12,14 +12,13 @@ using FullTile = Tile<PER_THREAD>;
 
 // The best k of the group's tiles, after as many histograms as that takes. The counters are clear.
 template <Dtype DTYPE>
-INLINE Winners select_in_tile(const FullTile& tile, const Group& group, Span span) {
+INLINE Winners select_in_tile(const FullTile& tile, const Group& group) {
   const bool has_items = FullTile::reaches_wave(group, tile.end);
-  const ValueBins<DTYPE> by_value = {span};
-  if (has_items) UNROLL for (const float x : tile.x.items) by_value.count(x);
+  if (has_items) count_by_value(tile.x);
   Bracket bracket = {};
   NO_UNROLL for (bool is_first = true;; is_first = false) {
     bracket = find_bracket(group, [&](int bin, int count) {
-      return is_first ? by_value.bracket(bin, count) : KeyBins(bracket).bracket(bin, count);
+      return is_first ? bracket_by_value<DTYPE>(bin, count) : KeyBins(bracket).bracket(bin, count);
     });
     if (bracket.is_tie() || bracket.count <= MAX_CANDIDATES) {
       const auto verdict = Verdict<PER_THREAD>::of<DTYPE>(tile, bracket, group);
@@ -56,7 +55,8 @@ INLINE Level descend(const Level& level, int count, const Group& group) {
 }
 
 template <class Row>
-INLINE float sampled_maximum(const Plan<Row>& plan) {
+INLINE float sample_of(const Plan<Row>& plan) {
+  if (!plan.top.shift) return plan.row.value(plan.row.bits_at(plan.row.head + sampled_among(plan.row.length())));
   const int rank = threadIdx.x & plan.blocks.blocks - 1;
   return *cluster::in_block(rank, shared.maxima + sampled_among(plan.top_of(rank).items()));
 }
@@ -66,25 +66,25 @@ template <class Row, class Output>
 INLINE void select_by_levels(const Plan<Row>& plan, const Output& output) {
   const Row& row = plan.row;
   const Group group = plan.group();
-  Span span = {};
   NO_UNROLL for (Level level = plan.top;;) {
-    const bool is_top = !level.parent_shift, samples = is_top && group.among_first(SAMPLES);
+    const bool is_top = !level.parent_shift;
+    if (level.shift) find_maxima(row, level, group);
+    if (is_top) {
+      group.sync_own_writes();
+      if (group.own_wave == 0) plan.sampling.choose_span(sample_of(plan));
+    }
     FullTile tile;
     clear_counters();
     if (level.shift) {
-      find_maxima(row, level, group);
-      is_top ? group.sync_own_writes() : __syncthreads();
-      if (is_top) span = plan.sampling.span(samples ? sampled_maximum(plan) : 0, group);
-      tile = FullTile::of_maxima(level);
+      __syncthreads();
+      tile = FullTile::of_maxima(level, group);
     } else {
-      const u32 sample = samples ? row.bits_at(row.head + sampled_among(row.length())) : 0;
       FullTile::Loads<Row> loads;
-      FullTile::reaches_wave(group, level.length) ? loads.start(row, level, FullTile::item(0)) : loads.pad();
-      if (is_top) span = plan.sampling.span(row.value(sample), group);
-      else __syncthreads();
+      FullTile::reaches_wave(group, level.length) ? loads.start_carefully(row, level, FullTile::item(0)) : loads.pad();
+      __syncthreads();
       tile = FullTile::of_values(loads, row, level);
     }
-    const Winners winners = select_in_tile<Row::DTYPE>(tile, group, span);
+    const Winners winners = select_in_tile<Row::DTYPE>(tile, group);
     if (!level.shift) write_listed(output, winners, level, row.head);
     if (group.blocks > 1) cluster::wait();
     if (!level.shift) return;

@@ -33,7 +33,8 @@ INLINE void select_by_passes(const Row& row, const Level& slice, const Group& gr
   for_each_key(row, first, end, [&](int, int key) { own.above += key > bracket.low, own.inside += key == bracket.low; });
   own = {wave::team_sum<wave::SIZE>(own.above), wave::team_sum<wave::SIZE>(own.inside)};
   if (wave::lane() == 0) shared.long_wave_counts[group.own_wave] = own;
-  const Share share = Share::of_tie(exchange(own, group, false), group.k);
+  count_in_block(own, group);
+  const Share share = Share::of_tie(exchange(group, false), group.k);
   const Counts other = wave::lane() < group.own_wave ? shared.long_wave_counts[wave::lane()] : Counts{};
   const Counts before = {wave::team_sum<wave::SIZE>(other.above), wave::team_sum<wave::SIZE>(other.inside)};
   group.sync_own_writes();  // no block exits while another reads its counts

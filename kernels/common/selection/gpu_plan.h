@@ -1,7 +1,8 @@
 // How a block selects from its row. One wave works it out into shared memory: each instruction that all the waves
 // ran would cost the block up to 16 cycles.
 #pragma once
-#include "common/selection/gpu_bracket.h"
+#include "common/selection/gpu_bins.h"
+#include "common/selection/gpu_row.h"
 
 namespace selection {
 
@@ -28,7 +29,7 @@ struct alignas(16) Plan {
     const int share = (row.end - 1 >> lowest_set_bit(u32(blocks.blocks))) + 1;
     const auto fits = [&](int per_thread) { return share <= blockDim.x * per_thread && at_most(share, k) <= MIN_TILE; };
     Way way = fits(PER_THREAD) || k <= MAX_PARENTS ? Way::levels : Way::passes;
-    if (fits(DIRECT_PER_THREAD) && row.step == Row::SIZE) way = Way::direct;
+    if (fits(PER_THREAD) && row.step == Row::SIZE) way = Way::direct;
     if (row.length() <= k) way = Way::all;
     if (cluster::rank() >= blocks.blocks) way = Way::idle;
 
@@ -42,14 +43,6 @@ struct alignas(16) Plan {
 
   INLINE Level top_of(int rank) const { return {top.shift, larger(0, at_most(slice, row.end - rank * slice)), rank * slice}; }
   INLINE Group group() const { return {blocks, k, wave::uniform_index()}; }
-
-  // So that memory is busy while the waves get ready.
-  INLINE void prefetch() const {
-    constexpr int MAX_BYTES = 128 << 10, VECTOR = 16;
-    const u64 start = reinterpret_cast<u64>(row.origin) + u32(top.start * Row::SIZE) + VECTOR & -u64(VECTOR);
-    const int bytes = at_most(MAX_BYTES, top.length * Row::SIZE - VECTOR & -VECTOR);
-    if (way >= Way::levels && row.step == Row::SIZE && bytes > 0) prefetch_bytes(reinterpret_cast<const char*>(start), bytes);
-  }
 };
 
 }  // namespace selection

@@ -123,15 +123,16 @@ struct QuadLoads {
     else start_carefully(row, level, offset);
   }
 
-  INLINE Array<float, QUADS * QUAD> finish(const Row& row) const {
-    Array<float, QUADS * QUAD> x;
-    UNROLL for (int i = 0; i < QUADS * QUAD; i++) x[i] = row.value(words[i / QUAD][i % QUAD / PER_WORD], i % PER_WORD);
+  template <int COUNT>
+  INLINE Array<float, COUNT * QUAD> finish(const Row& row) const {
+    Array<float, COUNT * QUAD> x;
+    UNROLL for (int i = 0; i < COUNT * QUAD; i++) x[i] = row.value(words[i / QUAD][i % QUAD / PER_WORD], i % PER_WORD);
     if (!meets_an_end) return x;
     UNROLL for (int i = 0; i < QUAD - 1; i++) {
       const float head = wave::team_shuffle<wave::SIZE>(row.value(edge), 1 + i);
       const float tail = wave::team_shuffle<wave::SIZE>(row.value(edge), QUAD + i);
       if (cut & HEAD_IS_CUT) x[1 + i] = head;
-      UNROLL for (int q = 0; q < QUADS; q++)
+      UNROLL for (int q = 0; q < COUNT; q++)
         if (cut >> q & 1) x[q * QUAD + i] = tail;
     }
     return x;

@@ -8,7 +8,7 @@ namespace selection {
 constexpr int QUAD = 4;
 constexpr int MAX_PARENTS = MIN_TILE / QUAD;       // the largest k for which chunks are selected first
 constexpr int RADIX = 32, BINS = RADIX * RADIX;    // of a histogram
-constexpr int SAMPLES = 64, MAX_CANDIDATES = 256;  // both are ranked by comparing all pairs
+constexpr int SAMPLES = 32, MAX_CANDIDATES = 256;  // both are ranked by comparing all pairs
 
 // The blocks that select k of a row.
 struct Group : BlockGroup {
@@ -18,6 +18,11 @@ struct Group : BlockGroup {
   INLINE int waves() const { return blockDim.x / wave::SIZE; }
   // Steps that do not grow with the tile take this many, or fewer.
   INLINE bool among_first(int threads) const { return own_wave < threads / wave::SIZE; }
+};
+
+// The values that the first histogram covers. scale * x + offset goes from 0 to 1 over them.
+struct alignas(16) Span {
+  float scale, offset, start, width;
 };
 
 // The keys from `low` to `high`, which about `count` items have. The k-th best is thought to be among them.
@@ -56,8 +61,7 @@ struct alignas(16) Shared {
   };
   int parents[MAX_PARENTS];         // where this block's winning chunks of the level above start
   alignas(16) u32 bins[BINS], bin_sums[RADIX];  // the best values' come first
-  u64 samples[SAMPLES];
-  float sorted_samples[SAMPLES];
+  Span span;
   Bracket bracket;
   Counters counters;
   u32 wave_counts[wave::SIZE];  // Counts, in the two halves of a word

@@ -4,45 +4,49 @@
 
 namespace selection {
 
-// A thread's part. So that loads coalesce, a team of lanes takes the quads of TEAM * N items in turn.
+// A thread's part. So that each load takes whole cache lines, a team of lanes takes the quads of its items in turn.
 template <int N>
 struct Tile {
-  static constexpr int TEAM = N / QUAD;
+  static constexpr int TEAM = 8, QUADS = N / QUAD, STRIDE = TEAM * QUAD;
   template <class Row>
-  using Loads = QuadLoads<Row, TEAM, N>;
+  using Loads = QuadLoads<Row, QUADS, STRIDE>;
   Array<float, N> x;
   int first, end;  // of the block's items that exist
 
   static INLINE int size() { return blockDim.x * N; }
-  static INLINE int item(u32 i) {
-    return threadIdx.x / TEAM * TEAM * N + threadIdx.x % TEAM * QUAD + i / QUAD * N + i % QUAD;
-  }
-  static INLINE bool reaches_wave(const Group& group, int items) {
-    return group.own_wave * wave::SIZE * N < items;
-  }
+  static INLINE int item(u32 i) { return threadIdx.x / TEAM * TEAM * N + threadIdx.x % TEAM * QUAD + i / QUAD * STRIDE + i % QUAD; }
+  static INLINE bool reaches_wave(const Group& group, int items) { return group.own_wave * wave::SIZE * N < items; }
 
-  // Turns a bit for each of x into a bit for each item from threadIdx.x * N on, and back.
+  // Turns a bit for each of x into a bit for each item of a run of N, and back.
   static INLINE u32 transposed(u32 bits) {
-    UNROLL for (int distance = 1; distance < TEAM; distance *= 2) {
+    UNROLL for (int distance = 1; distance < QUADS; distance *= 2) {
       const u32 lower = ~0u / ((1u << QUAD * distance) + 1), other = wave::shuffle_xor(bits, distance);
       const bool is_upper = wave::lane() & distance;
       bits = blend_bits(is_upper ? ~lower : lower, bits, is_upper ? other >> QUAD * distance : other << QUAD * distance);
     }
     return bits;
   }
+  // That run's number in the block.
+  static INLINE int run() {
+    return threadIdx.x / TEAM * TEAM + threadIdx.x % QUADS * (TEAM / QUADS) + threadIdx.x % TEAM / QUADS;
+  }
+  // The bits of the run with the thread's own number.
+  static INLINE u32 in_order(u32 bits) {
+    constexpr int RUNS = TEAM / QUADS;
+    return wave::team_shuffle<TEAM>(transposed(bits), threadIdx.x % RUNS * QUADS + threadIdx.x % TEAM / RUNS);
+  }
 
   // A bit for each of x that is an item, and no padding.
   INLINE u32 existing() const {
-    const auto below = [](int item) -> u32 {
-      return (1ull << at_most(N, larger(0, item - int(threadIdx.x) * N))) - 1;
-    };
+    const auto below = [](int item) -> u32 { return (1ull << at_most(N, larger(0, item - run() * N))) - 1; };
     return transposed(below(end) & ~below(first));
   }
 
   // After find_maxima.
-  static INLINE Tile of_maxima(const Level& level) {
+  static INLINE Tile of_maxima(const Level& level, const Group& group) {
     struct alignas(16) Quad { float x[QUAD]; };
     Tile tile = {{}, 0, level.items()};
+    if (!reaches_wave(group, tile.end)) return tile;
     UNROLL for (int i = 0; i < N; i += QUAD) {
       const float padding = float_from(PADDING);
       Quad quad = {padding, padding, padding, padding};
@@ -52,11 +56,12 @@ struct Tile {
     return tile;
   }
 
-  template <class Row>
-  static INLINE Tile of_values(const Loads<Row>& loads, const Row& row, const Level& level) {
+  // From the first of the quads.
+  template <class Row, int LOADED>
+  static INLINE Tile of_values(const QuadLoads<Row, LOADED, STRIDE>& loads, const Row& row, const Level& level) {
     Array<int, 1> first = {0};
     level.locate(first);
-    return {loads.finish(row), first[0] == 0 ? row.head : 0, level.length};
+    return {loads.template finish<QUADS>(row), first[0] == 0 ? row.head : 0, level.length};
   }
 };
 
@@ -72,7 +77,7 @@ INLINE void find_maxima(const Row& row, const Level& level, const Group& group) 
     const int offset = start + wave::lane() * QUAD;
     QuadLoads<Row, QUADS, STRIDE> loads;
     loads.start(row, level, offset);
-    const Array<float, PER_THREAD> x = loads.finish(row);
+    const Array<float, PER_THREAD> x = loads.template finish<QUADS>(row);
     Array<float, QUADS> maxima;
     UNROLL for (int q = 0, i = 0; q < QUADS; q++, i += QUAD)
       maxima[q] = larger(larger(x[i], x[i + 1]), larger(x[i + 2], x[i + 3]));

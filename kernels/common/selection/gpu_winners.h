@@ -2,6 +2,7 @@
 #pragma once
 #include "common/gpu_pick.h"
 #include "common/selection/gpu_bracket.h"
+#include "common/selection/gpu_tile.h"
 
 namespace selection {
 
@@ -49,12 +50,15 @@ INLINE void list_candidates(const Tile<N>& tile, u32 inside, int slot, const Gro
   }
 }
 
+INLINE void count_in_block(Counts in_wave, const Group& group) {
+  u32* own = &(group.blocks > 1 ? shared.counters.own : shared.counters.totals.all).above;
+  if (wave::lane() < 2) atomicAdd(own + wave::lane(), wave::lane() ? in_wave.inside : in_wave.above);
+}
+
 // Adds up the group's counts, and joins its candidates if they fit. A team of lanes fetches those of each block.
-INLINE Totals exchange(Counts in_wave, const Group& group, bool has_candidates) {
+INLINE Totals exchange(const Group& group, bool has_candidates) {
   constexpr int TEAM = 16;
   Counters& counters = shared.counters;
-  u32* own = &(group.blocks > 1 ? counters.own : counters.totals.all).above;
-  if (wave::lane() < 2) atomicAdd(own + wave::lane(), wave::lane() ? in_wave.inside : in_wave.above);
   group.sync_own_writes();
   if (group.blocks == 1) return {counters.totals.all};
 
@@ -120,14 +124,12 @@ struct Winners {
   int first, count;
 };
 
-// Fills shared.winners, once the block has synchronised since it counted. The marks above are transposed.
+// A wave's part of shared.winners, from shared.won and its marks in the bracket.
 template <int N>
-INLINE Winners list_marked(Marks marks, Share share, const Group& group) {
-  const u32 of_wave = wave::lane() < group.waves() ? shared.wave_counts[wave::lane()] : 0;
-  const Counts before = unpack(wave::team_sum<wave::SIZE>(wave::lane() < group.own_wave ? of_wave : 0));
-  u32 won = marks.above;
+INLINE void list_in_wave(u32 inside, Counts before, Share share) {
+  u32 won = shared.won[threadIdx.x];
   if (share.ties > 0) {
-    const u32 tied = Tile<N>::transposed(marks.inside);
+    const u32 tied = Tile<N>::in_order(inside);
     int spare = before.inside + wave::inclusive_sum<wave::SIZE>(bit_count(tied)) - share.ties;
     u32 kept = spare < bit_count(tied) ? tied : 0;
     NO_UNROLL for (; kept && spare > 0; spare--) kept ^= 1u << bit_length(kept) - 1;
@@ -141,7 +143,15 @@ INLINE Winners list_marked(Marks marks, Share share, const Group& group) {
       if (won) next[i] = item;
     }
   }
+}
+
+// Fills shared.winners, once the block has synchronised since it counted.
+template <int N>
+INLINE Winners list_marked(u32 inside, int items, Share share, const Group& group) {
+  const u32 of_wave = wave::lane() * wave::SIZE * N < items ? shared.wave_counts[wave::lane()] : 0;
   const int count = share.winners_among(unpack(wave::team_sum<wave::SIZE>(of_wave)));
+  if (Tile<N>::reaches_wave(group, items))
+    list_in_wave<N>(inside, unpack(wave::team_sum<wave::SIZE>(wave::lane() < group.own_wave ? of_wave : 0)), share);
   __syncthreads();
   return {share.first, count};
 }
@@ -150,17 +160,22 @@ INLINE Winners list_marked(Marks marks, Share share, const Group& group) {
 template <int N>
 struct Verdict {
   bool is_tie;
+  int items;
   u32 inside;  // the thread's marks. Those above the bracket are in shared.won
   Totals totals;
 
   template <Dtype DTYPE>
   static INLINE Verdict of(const Tile<N>& tile, Bracket bracket, const Group& group) {
-    const Marks marks = Tile<N>::reaches_wave(group, tile.end) ? Marks::of<DTYPE>(tile, bracket) : Marks{};
-    const int slot = reserve_candidates(bracket.is_tie() ? 0 : marks.inside);
-    const Counts in_wave = marks.count_in_wave(group);
-    shared.won[threadIdx.x] = Tile<N>::transposed(marks.above);
-    list_candidates(tile, bracket.is_tie() ? 0 : marks.inside, slot, group);
-    return {bracket.is_tie(), marks.inside, exchange(in_wave, group, !bracket.is_tie())};
+    Marks marks;
+    if (Tile<N>::reaches_wave(group, tile.end)) {
+      marks = Marks::of<DTYPE>(tile, bracket);
+      const u32 candidates = bracket.is_tie() ? 0 : marks.inside;
+      const int slot = reserve_candidates(candidates);
+      count_in_block(marks.count_in_wave(group), group);
+      shared.won[Tile<N>::run()] = Tile<N>::transposed(marks.above);
+      list_candidates(tile, candidates, slot, group);
+    }
+    return {bracket.is_tie(), tile.end, marks.inside, exchange(group, !bracket.is_tie())};
   }
 
   INLINE bool holds(int k) const { return k - 1 - totals.all.above < totals.all.inside; }
@@ -174,7 +189,7 @@ struct Verdict {
       promote_best<N>(totals.all.inside, group.k - totals.all.above, group);
       share = {group.rank > 0 ? int(totals.before.above + shared.counters.won_before) : 0, 0};
     }
-    return list_marked<N>({shared.won[threadIdx.x], inside}, share, group);
+    return list_marked<N>(inside, items, share, group);
   }
 };
 
