@@ -270,6 +270,21 @@ INLINE T& extra_shared() {
 // Makes the compiler read memory again, rather than keep earlier loads in registers.
 INLINE void compiler_barrier() { asm volatile("" ::: "memory"); }
 
+// The compiler keeps all that it derives from the thread's index for later. In a kernel with few registers to spare
+// that spills, unless the index looks new at each use.
+#ifdef FEW_REGISTERS
+struct ThreadIndex {
+  u32 x;
+};
+INLINE ThreadIndex thread_index() {
+  u32 index;
+  asm volatile("mov.u32 %0, %%tid.x;" : "=r"(index));
+  __builtin_assume(index < 1024);
+  return {index};
+}
+#define threadIdx thread_index()
+#endif
+
 #include "common/cuda_wave.h"
 #if __CUDA_ARCH__ >= 900
 #include "common/cuda_cluster.h"

@@ -107,7 +107,8 @@ struct Batch {
 constexpr int MAX_BLOCKS_PER_ROW = 16, VECTOR_BYTES = 16;
 constexpr int THREADS = 512, ENDING_THREADS = 128, EDIT_BYTES = 15 << 10;
 
-// A GPU ranks up to MAX_FEW tokens in the launch that scans the row. Of more, a block sorts a run of 2^RUN_BITS.
-constexpr int MAX_FEW = 256, KEYS_PER_THREAD = 8, RUN_BITS = ceil_log2(THREADS * KEYS_PER_THREAD);
+// A GPU ranks up to MAX_FEW tokens in the launch that scans the row. Of more, a block sorts a run of 2^RUN_BITS, or
+// merges 2^MERGE_BITS.
+constexpr int MAX_FEW = 256, RUN_BITS = 10, MERGED_PER_THREAD = 8, MERGE_BITS = ceil_log2(THREADS * MERGED_PER_THREAD);
 
 }  // namespace sampling

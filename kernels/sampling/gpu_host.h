@@ -10,28 +10,31 @@ constexpr int MULTIPROCESSORS = 132;  // of the GPUs that clusters were measured
 // A module's kernels beside those of the table. It has only the ones that its operator launches.
 struct OtherKernels {
   gpu::Kernel greedy = {"vocab_greedy"}, end_requests = {"vocab_end_requests"};
-  gpu::Kernel select = {"vocab_select"}, sort = {"vocab_sort"}, merge = {"vocab_merge"};
+  gpu::Kernel select = {"vocab_select"}, sort = {"vocab_sort"};
+  gpu::Kernel merge_in_block = {"vocab_merge_in_block"}, merge_across = {"vocab_merge_across"};
 };
 
 // The launches of gpu_many.h.
 inline bool rank_many(int device, Batch batch, gpu::Variant variant, OtherKernels& kernels) {
   const int k = batch.options[TOP_K].number, stages = ceil_log2(k);
   if (k < batch.columns) {
-    variant.kernel = &kernels.select, variant.threads = THREADS;
+    variant.kernel = &kernels.select, variant.threads = batch.rows * variant.cluster <= MULTIPROCESSORS && variant.cluster < 8 ? 2 * THREADS : THREADS;
     if (!selection::launch(variant, device, batch.rows, batch.columns, batch)) return false;
   }
-  const u32 threads = at_most(THREADS, (1 << stages) / KEYS_PER_THREAD);
-  const u32 runs = ceil_div(1 << stages, 1 << RUN_BITS), at_once = gpu::MAX_THREADS / THREADS / runs;
+  const u32 at_once = gpu::MAX_THREADS / THREADS / ceil_div(1 << stages, 1 << RUN_BITS);
   for (u32 left = batch.rows, rows; left; left -= rows) {
     rows = left < at_once ? left : at_once;
     const auto launch = [&](gpu::Kernel& kernel, int stage, int bit) {
+      const int bits = at_most(stages, &kernel == &kernels.sort ? RUN_BITS : MERGE_BITS);
+      const u32 threads = &kernel == &kernels.sort ? THREADS : (1 << bits) / MERGED_PER_THREAD;
       batch.sort = {stages, stage, bit};
-      return gpu::Variant{&kernel, 0, threads, 0, 1, variant.pdl}.launch(device, rows * runs, batch);
+      return gpu::Variant{&kernel, 0, threads, 0, 1, variant.pdl}.launch(device, rows << (stages - bits), batch);
     };
-    for (int stage = at_most(RUN_BITS, stages); stage <= stages; stage++) {
-      for (int bit = stage - 1; bit >= RUN_BITS; bit -= 3)
-        if (!launch(kernels.merge, stage, bit)) return false;
-      if (!launch(kernels.sort, stage, 0)) return false;
+    if (!launch(kernels.sort, RUN_BITS, 0)) return false;
+    for (int stage = at_most(MERGE_BITS, stages); RUN_BITS < stage && stage <= stages; stage++) {
+      for (int bit = stage - 1; bit >= MERGE_BITS; bit -= 3)
+        if (!launch(kernels.merge_across, stage, bit)) return false;
+      if (!launch(kernels.merge_in_block, stage, 0)) return false;
     }
     batch.logits.data = batch.logits[rows], batch.ids.data = batch.ids.at(rows), batch.values.data = batch.values.at(rows);
   }

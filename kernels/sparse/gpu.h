@@ -24,7 +24,7 @@ INLINE void ragged_topk(const Job& job) {
       if (!is_guess) await_previous_kernel(true);
       const int own = load.number(load.words());
       const Window found = Window::of(job, row, [&](int lane) { return wave::team_shuffle<wave::SIZE>(own, lane); });
-      const auto planned = selection::Plan<Row>::of(Row::of(found.scores, job.step, found.length), job.k);
+      const auto planned = selection::Plan<Row>::of(Row::of(found.scores, job.step, found.length), job.k, true);
       if (wave::lane() < NUMBERS) numbers[which] = own;
       if (wave::lane() == 0) window = found, plan = planned;
     }

@@ -32,12 +32,14 @@ struct Wave {
   bool ended;
 };
 
+Grid grid;
+
 struct Block {
   Wave waves[MAX_WAVES];
-  alignas(64) char shared[MAX_SHARED];  // while another block runs
+  alignas(64) char memory[MAX_SHARED + 64];
+  char* shared() { return memory + uintptr_t(grid.shared) % 64; }  // while another block runs, aligned alike
 } blocks[MAX_BLOCKS];
 
-Grid grid;
 void* scheduler;
 const char* fault;
 unsigned waves, rank;
@@ -122,7 +124,7 @@ bool run_waves() {
 
 void run_cluster(unsigned number) {
   for (unsigned block = 0, thread = 0; block < grid.cluster; block++) {
-    std::fill_n(blocks[block].shared, grid.shared_end - grid.shared, GARBAGE);
+    std::fill_n(blocks[block].shared(), grid.shared_end - grid.shared, GARBAGE);
     for (unsigned i = 0; i < waves; i++) {
       Wave& wave = blocks[block].waves[i] = {};
       wave.awaited = -1;
@@ -134,9 +136,9 @@ void run_cluster(unsigned number) {
     for (unsigned i = 0; i < grid.cluster; i++) {
       rank = in_order(i, grid.cluster, number);
       emulator_place.block = number * grid.cluster + rank;
-      copy_shared(grid.shared, blocks[rank].shared);
+      copy_shared(grid.shared, blocks[rank].shared());
       while (run_waves()) moved = true;
-      copy_shared(blocks[rank].shared, grid.shared);
+      copy_shared(blocks[rank].shared(), grid.shared);
     }
     if (!moved && !fault) fault = "the waves wait at different barriers";
   }
@@ -190,7 +192,7 @@ void emulator_bare_barrier(Scope scope) {
 void* emulator_in_block(unsigned block, const void* own) {
   if (block >= grid.cluster) emulator_fault("a block outside the cluster was addressed");
   if (has_ended(blocks[block])) emulator_fault("the shared memory of a block that has ended was addressed");
-  return (block == rank ? grid.shared : blocks[block].shared) + (static_cast<const char*>(own) - grid.shared);
+  return (block == rank ? grid.shared : blocks[block].shared()) + (static_cast<const char*>(own) - grid.shared);
 }
 
 void emulator_fault(const char* rule) {

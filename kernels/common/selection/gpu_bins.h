@@ -23,15 +23,20 @@ struct Sampling {
 
   // The first wave calls it, to set shared.span.
   INLINE void choose_span(float sample) const {
-    const float own = without_nan(sample);
-    Array<u32, 2> above = {};
-    UNROLL for (int i = 0; i < SAMPLES; i++) above[i % 2] += is_above(wave::team_shuffle<SAMPLES>(own, i), own);
-    const auto at_rank = [&](u32 rank) {
-      return value_of(~wave::team_max<SAMPLES>(above[0] + above[1] <= rank ? ~key_of(own) : LOWEST_INT));
-    };
-    const float high = at_rank(OUTLIERS), low = at_rank(at_most(LAST, low_rank)), gap = high == low ? 0 : high - low;
-    const float below = low_rank > LAST ? 0.5f : 0, start = multiply_add(gap, -below, low);
-    const float width = gap * (below + 1 + rarity), scale = reciprocal(width);
+    const float own = without_nan(sample), below = low_rank > LAST ? 0.5f : 0;
+    int inverted = ~key_of(own);
+    const u32 own_low_rank = at_most(LAST, low_rank);
+    const float stretch = below + 1 + rarity;
+    shared.samples[wave::lane() % SAMPLES] = own;
+    keep_in_register(inverted);
+    wave::sync();
+    Array<u32, QUAD> counts = {};
+    UNROLL for (int i = 0; i < SAMPLES; i++) counts[i % QUAD] += is_above(shared.samples[i], own);
+    const u32 above = counts[0] + counts[1] + counts[2] + counts[3];
+    const auto at_rank = [&](u32 rank) { return value_of(~wave::team_max<SAMPLES>(select(above <= rank, inverted, LOWEST_INT))); };
+    const float high = at_rank(OUTLIERS), low = at_rank(own_low_rank), gap = high == low ? 0 : high - low;
+    const float start = multiply_add(gap, -below, low);
+    const float width = gap * stretch, scale = reciprocal(width);
     if (wave::lane() == 0) shared.span = {scale, -start * scale, start, width};
   }
 };

@@ -66,7 +66,10 @@ class Direct {
     if (tile.reaches_wave(group, tile.end)) count_by_value(tile.x);
     const Bracket bracket = find_bracket(group, [](int bin, int count) { return bracket_by_value<Row::DTYPE>(bin, count); });
     const auto verdict = Verdict<N>::template of<Row::DTYPE>(tile, bracket, group);
-    if (!verdict.is_final(group.k)) return group.sync_own_writes(), false;
+    if (!verdict.is_final(group.k)) {
+      if (!verdict.holds(group.k) && threadIdx.x == 0) shared.bracket = Keys<Row::DTYPE>::all();
+      return group.sync_own_writes(), false;
+    }
     const auto own_output = output.loaded();
     const int start = plan.top.start - plan.row.head;
     write_listed(own_output, verdict.list_winners(group), {0, 0, start}, 0);

@@ -10,24 +10,25 @@ namespace selection {
 
 using FullTile = Tile<PER_THREAD>;
 
-// The best k of the group's tiles, after as many histograms as that takes. The counters are clear.
+// The best k of the group's tiles, after as many histograms as that takes. Either the first is by value, and the
+// counters are clear, or shared.bracket holds the k-th best.
 template <Dtype DTYPE>
-INLINE Winners select_in_tile(const FullTile& tile, const Group& group) {
+INLINE Winners select_in_tile(const FullTile& tile, const Group& group, bool by_value) {
   const bool has_items = FullTile::reaches_wave(group, tile.end);
-  if (has_items) count_by_value(tile.x);
-  Bracket bracket = {};
-  NO_UNROLL for (bool is_first = true;; is_first = false) {
-    bracket = find_bracket(group, [&](int bin, int count) {
-      return is_first ? bracket_by_value<DTYPE>(bin, count) : KeyBins(bracket).bracket(bin, count);
-    });
-    if (bracket.is_tie() || bracket.count <= MAX_CANDIDATES) {
-      const auto verdict = Verdict<PER_THREAD>::of<DTYPE>(tile, bracket, group);
-      if (verdict.is_final(group.k)) return verdict.list_winners(group);
-      if (!verdict.holds(group.k)) bracket = Keys<DTYPE>::all();
-    }
-    restart_count(group);
+  if (by_value && has_items) count_by_value(tile.x);
+  NO_UNROLL for (Bracket bracket = shared.bracket;; by_value = false) {
     const KeyBins by_key(bracket);
-    if (has_items) UNROLL for (const float x : tile.x.items) by_key.count(Keys<DTYPE>::of(x));
+    if (!by_value) {
+      restart_count(group);
+      if (has_items) UNROLL for (const float x : tile.x.items) by_key.count(Keys<DTYPE>::of(x));
+    }
+    bracket = find_bracket(group, [&](int bin, int count) {
+      return by_value ? bracket_by_value<DTYPE>(bin, count) : by_key.bracket(bin, count);
+    });
+    if (!bracket.is_tie() && bracket.count > MAX_CANDIDATES) continue;
+    const auto verdict = Verdict<PER_THREAD>::of<DTYPE>(tile, bracket, group);
+    if (verdict.is_final(group.k)) return verdict.list_winners(group);
+    if (!verdict.holds(group.k)) bracket = Keys<DTYPE>::all();
   }
 }
 
@@ -66,10 +67,11 @@ template <class Row, class Output>
 INLINE void select_by_levels(const Plan<Row>& plan, const Output& output) {
   const Row& row = plan.row;
   const Group group = plan.group();
+  const bool resumes = plan.way == Way::direct;  // which has left a bracket
   NO_UNROLL for (Level level = plan.top;;) {
     const bool is_top = !level.parent_shift;
     if (level.shift) find_maxima(row, level, group);
-    if (is_top) {
+    if (is_top && !resumes) {
       group.sync_own_writes();
       if (group.own_wave == 0) plan.sampling.choose_span(sample_of(plan));
     }
@@ -84,7 +86,7 @@ INLINE void select_by_levels(const Plan<Row>& plan, const Output& output) {
       __syncthreads();
       tile = FullTile::of_values(loads, row, level);
     }
-    const Winners winners = select_in_tile<Row::DTYPE>(tile, group);
+    const Winners winners = select_in_tile<Row::DTYPE>(tile, group, !resumes);
     if (!level.shift) write_listed(output, winners, level, row.head);
     if (group.blocks > 1) cluster::wait();
     if (!level.shift) return;

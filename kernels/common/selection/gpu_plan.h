@@ -24,12 +24,12 @@ struct alignas(16) Plan {
   int slice;  // the places of each block but the last
   Row row;
 
-  static INLINE Plan of(const Row& row, int k) {
+  static INLINE Plan of(const Row& row, int k, bool may_be_direct) {
     const BlockGroup blocks = row.end > MIN_TILE ? BlockGroup::whole_cluster() : BlockGroup::single_block();
     const int share = (row.end - 1 >> lowest_set_bit(u32(blocks.blocks))) + 1;
     const auto fits = [&](int per_thread) { return share <= blockDim.x * per_thread && at_most(share, k) <= MIN_TILE; };
     Way way = fits(PER_THREAD) || k <= MAX_PARENTS ? Way::levels : Way::passes;
-    if (fits(PER_THREAD) && row.step == Row::SIZE) way = Way::direct;
+    if (may_be_direct && fits(PER_THREAD) && row.step == Row::SIZE) way = Way::direct;
     if (row.length() <= k) way = Way::all;
     if (cluster::rank() >= blocks.blocks) way = Way::idle;
 

@@ -54,13 +54,17 @@ struct alignas(16) Shared {
     struct {
       u16 winners[MIN_TILE];                                           // their items' numbers, ascending
       u64 own_candidates[MAX_CANDIDATES], candidates[MAX_CANDIDATES];  // the items in the bracket
-      u32 won[MAX_THREADS];                                            // a bit for each of a thread's items
-      int next_parents[MAX_PARENTS];
-      Counts long_wave_counts[wave::SIZE];  // of gpu_passes.h
+      u32 won[MAX_THREADS];                                            // a bit for each item
+      union {
+        u32 tied[MAX_THREADS];  // likewise
+        int next_parents[MAX_PARENTS];
+        Counts long_wave_counts[wave::SIZE];  // of gpu_passes.h
+      };
     };
   };
   int parents[MAX_PARENTS];         // where this block's winning chunks of the level above start
   alignas(16) u32 bins[BINS], bin_sums[RADIX];  // the best values' come first
+  float samples[SAMPLES];
   Span span;
   Bracket bracket;
   Counters counters;

@@ -30,10 +30,10 @@ struct Tile {
   static INLINE int run() {
     return threadIdx.x / TEAM * TEAM + threadIdx.x % QUADS * (TEAM / QUADS) + threadIdx.x % TEAM / QUADS;
   }
-  // The bits of the run with the thread's own number.
-  static INLINE u32 in_order(u32 bits) {
-    constexpr int RUNS = TEAM / QUADS;
-    return wave::team_shuffle<TEAM>(transposed(bits), threadIdx.x % RUNS * QUADS + threadIdx.x % TEAM / RUNS);
+  // Stores a bit for each of x in a bitmap of the block's items.
+  static INLINE void store_bits(u32* bitmap, u32 bits) {
+    if constexpr (N == 32) bitmap[run()] = transposed(bits);
+    else reinterpret_cast<u16*>(bitmap)[run()] = transposed(bits);
   }
 
   // A bit for each of x that is an item, and no padding.

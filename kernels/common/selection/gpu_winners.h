@@ -1,6 +1,5 @@
 // From a bracket to the list of winners. Items are marked in bitmaps, so that their order owes nothing to atomics.
 #pragma once
-#include "common/gpu_pick.h"
 #include "common/selection/gpu_bracket.h"
 #include "common/selection/gpu_tile.h"
 
@@ -39,11 +38,13 @@ INLINE int reserve_candidates(u32 inside) { return inside ? reserve_slots(&share
 // The items in the bracket, each tagged with its number in the group.
 template <int N>
 INLINE void list_candidates(const Tile<N>& tile, u32 inside, int slot, const Group& group) {
-  Array<int, N> bits;
-  UNROLL for (int i = 0; i < N; i++) bits[i] = bits_of(tile.x[i]);
+  const int first = group.rank * Tile<N>::size() + Tile<N>::item(0);
   NO_UNROLL while (inside) {
-    const int i = bit_length(inside) - 1;
-    u64 candidate = tagged(float_from(pick<0, N>(bits, i)), group.rank * Tile<N>::size() + Tile<N>::item(i));
+    const u32 i = bit_length(inside) - 1;
+    Array<float, N> x = tile.x;
+    UNROLL for (int half = N / 2; half > 0; half /= 2)
+      UNROLL for (int j = 0; j < N / 2; j++) x[j] = j < half && i & half ? x[j + half] : x[j];
+    u64 candidate = tagged(x[0], first + i + i / QUAD * (Tile<N>::STRIDE - QUAD));
     keep_in_registers(candidate);
     if (slot < MAX_CANDIDATES) shared.own_candidates[slot] = candidate;
     inside = ++slot < MAX_CANDIDATES ? inside ^ 1u << i : 0;
@@ -97,7 +98,7 @@ INLINE void promote_best(int count, int wanted, const Group& group) {
     const bool wins = (helper == 0) & (slot < count) & (better < wanted);
     if (wins & (u32(item) < Tile<N>::size())) {
       atomicAdd(&shared.wave_counts[u32(item) / (N * wave::SIZE)], 1);
-      atomicOr(&shared.won[u32(item) / N], 1u << u32(item) % N);
+      atomicOr(&shared.won[u32(item) / 32], 1u << u32(item) % 32);
     }
     if (group.rank > 0) {
       const int earlier = bit_count(wave::ballot(wins & (item < 0)));
@@ -124,12 +125,12 @@ struct Winners {
   int first, count;
 };
 
-// A wave's part of shared.winners, from shared.won and its marks in the bracket.
-template <int N>
-INLINE void list_in_wave(u32 inside, Counts before, Share share) {
-  u32 won = shared.won[threadIdx.x];
+// A wave's part of shared.winners, from a word of the bitmaps for each lane.
+INLINE void list_in_wave(int items, Counts before, Share share) {
+  const int first = threadIdx.x * 32;
+  u32 won = first < items ? shared.won[threadIdx.x] : 0;
   if (share.ties > 0) {
-    const u32 tied = Tile<N>::in_order(inside);
+    const u32 tied = first < items ? shared.tied[threadIdx.x] : 0;
     int spare = before.inside + wave::inclusive_sum<wave::SIZE>(bit_count(tied)) - share.ties;
     u32 kept = spare < bit_count(tied) ? tied : 0;
     NO_UNROLL for (; kept && spare > 0; spare--) kept ^= 1u << bit_length(kept) - 1;
@@ -138,7 +139,7 @@ INLINE void list_in_wave(u32 inside, Counts before, Share share) {
   u16* next = shared.winners + share.winners_among(before) + wave::inclusive_sum<wave::SIZE>(bit_count(won)) - bit_count(won);
   NO_UNROLL for (; won; next += QUAD) {
     UNROLL for (int i = 0; i < QUAD; i++, won &= won - 1) {
-      int item = threadIdx.x * N + bit_length(won & -won) - 1;
+      int item = first + bit_length(won & -won) - 1;
       keep_in_register(item);  // or each store would get a branch
       if (won) next[i] = item;
     }
@@ -147,11 +148,11 @@ INLINE void list_in_wave(u32 inside, Counts before, Share share) {
 
 // Fills shared.winners, once the block has synchronised since it counted.
 template <int N>
-INLINE Winners list_marked(u32 inside, int items, Share share, const Group& group) {
+INLINE Winners list_marked(int items, Share share, const Group& group) {
   const u32 of_wave = wave::lane() * wave::SIZE * N < items ? shared.wave_counts[wave::lane()] : 0;
   const int count = share.winners_among(unpack(wave::team_sum<wave::SIZE>(of_wave)));
-  if (Tile<N>::reaches_wave(group, items))
-    list_in_wave<N>(inside, unpack(wave::team_sum<wave::SIZE>(wave::lane() < group.own_wave ? of_wave : 0)), share);
+  if (Tile<32>::reaches_wave(group, items))
+    list_in_wave(items, unpack(wave::team_sum<wave::SIZE>(wave::lane() < group.own_wave * (32 / N) ? of_wave : 0)), share);
   __syncthreads();
   return {share.first, count};
 }
@@ -161,21 +162,20 @@ template <int N>
 struct Verdict {
   bool is_tie;
   int items;
-  u32 inside;  // the thread's marks. Those above the bracket are in shared.won
   Totals totals;
 
   template <Dtype DTYPE>
   static INLINE Verdict of(const Tile<N>& tile, Bracket bracket, const Group& group) {
-    Marks marks;
     if (Tile<N>::reaches_wave(group, tile.end)) {
-      marks = Marks::of<DTYPE>(tile, bracket);
+      const Marks marks = Marks::of<DTYPE>(tile, bracket);
       const u32 candidates = bracket.is_tie() ? 0 : marks.inside;
       const int slot = reserve_candidates(candidates);
       count_in_block(marks.count_in_wave(group), group);
-      shared.won[Tile<N>::run()] = Tile<N>::transposed(marks.above);
+      Tile<N>::store_bits(shared.won, marks.above);
+      if (bracket.is_tie()) Tile<N>::store_bits(shared.tied, marks.inside);
       list_candidates(tile, candidates, slot, group);
     }
-    return {bracket.is_tie(), tile.end, marks.inside, exchange(group, !bracket.is_tie())};
+    return {bracket.is_tie(), tile.end, exchange(group, !bracket.is_tie())};
   }
 
   INLINE bool holds(int k) const { return k - 1 - totals.all.above < totals.all.inside; }
@@ -189,7 +189,7 @@ struct Verdict {
       promote_best<N>(totals.all.inside, group.k - totals.all.above, group);
       share = {group.rank > 0 ? int(totals.before.above + shared.counters.won_before) : 0, 0};
     }
-    return list_marked<N>(inside, items, share, group);
+    return list_marked<N>(items, share, group);
   }
 };
 
