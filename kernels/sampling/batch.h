@@ -92,6 +92,7 @@ struct Batch {
   Order order;
   Report report;
   bool negate;         // rank the smallest first
+  bool has_many;       // on a GPU, whether launches of their own rank the best tokens
   bool has_own_seeds;  // one for each row or slot, rather than a number or scalar for all
   bool release_early;  // let the next kernel start at once
 

@@ -14,11 +14,15 @@ struct OtherKernels {
   gpu::Kernel merge_in_block = {"vocab_merge_in_block"}, merge_across = {"vocab_merge_across"};
 };
 
+// Chunk maxima are of little use where the k best are spread over most of the chunks.
+inline bool are_many(u64 k, int columns) { return k > MAX_FEW || (k > MAX_FEW / 2 && k * 64 > u64(columns)); }
+
 // The launches of gpu_many.h.
 inline bool rank_many(int device, Batch batch, gpu::Variant variant, OtherKernels& kernels) {
   const int k = batch.options[TOP_K].number, stages = ceil_log2(k);
   if (k < batch.columns) {
-    variant.kernel = &kernels.select, variant.threads = batch.rows * variant.cluster <= MULTIPROCESSORS && variant.cluster < 8 ? 2 * THREADS : THREADS;
+    variant.kernel = &kernels.select, variant.threads = THREADS;
+    if (batch.rows * variant.cluster <= MULTIPROCESSORS && variant.cluster < MAX_BLOCKS_PER_ROW) variant.threads *= 2;
     if (!selection::launch(variant, device, batch.rows, batch.columns, batch)) return false;
   }
   const u32 at_once = gpu::MAX_THREADS / THREADS / ceil_div(1 << stages, 1 << RUN_BITS);
@@ -60,7 +64,7 @@ int select_on_gpu(const Args& args, const gpu::Variant* variants, u32 wave_size)
   Call<OPERATOR, DTYPE, EDITS, Args> call(args);
   const auto launch = [&](Batch& batch) {
     gpu::Variant variant = gpu::variant_for(batch.rows, variants);
-    const bool has_many = batch.options[TOP_K].number > MAX_FEW;
+    const bool has_many = batch.has_many = are_many(batch.options[TOP_K].number, batch.columns);
     if (OPERATOR == Operator::topk && has_many) return rank_many(call.device(), batch, variant, others);
     if (OPERATOR == Operator::token_logprobs && has_many) {
       Batch best = batch;

@@ -38,7 +38,7 @@ INLINE void topk(const Batch& batch) {
     store_ranked(row, ids, values, threadIdx.x, shared.list.keys[threadIdx.x]);
 }
 
-// For n above MAX_FEW, earlier launches have written the ids of the best.
+// Of many, earlier launches have written the ids of the best.
 template <Dtype DTYPE>
 INLINE void token_logprobs(const Batch& batch) {
   const Place place = Place::of_row(batch, cluster::index());
@@ -58,7 +58,7 @@ INLINE void token_logprobs(const Batch& batch) {
     OptionValues values = {batch};
     values.bits[TEMPERATURE] = own_temperature.bits();
     const float temperature = values.real(TEMPERATURE, 1, 0, LARGEST_FLOAT);
-    shared.plan = {(0 < n && n <= MAX_FEW ? Plan::CHUNK_MAXIMA : 0) | u32(Plan::WEIGHTS | Plan::RANK), temperature > 0 ? 1 / temperature : 1,
+    shared.plan = {(n > 0 && !batch.has_many ? Plan::CHUNK_MAXIMA : 0) | u32(Plan::WEIGHTS | Plan::RANK), temperature > 0 ? 1 / temperature : 1,
                    without_nan(decode<DTYPE>(bits))};
     shared.draft.token = exists;
     if (is_first_block()) batch.ids.store_id(place.output, 0, token);
@@ -83,13 +83,13 @@ INLINE void token_logprobs(const Batch& batch) {
     }
   }
   if (n == 0 || !is_first_block()) return;
-  if (n > MAX_FEW) {
+  if (batch.has_many) {
     __syncthreads();
     for (int column = 1 + threadIdx.x; column <= n; column += THREADS) {
       const u32 bits = row.bits_at(*reinterpret_cast<const i64*>(ids.at(0, column)));
       store_logprob(column, without_nan(decode<DTYPE>(bits)), shared.summary);
     }
-  } else if (threadIdx.x < select_top_k(row, n, row.lowest_key())) {
+  } else if (threadIdx.x < select_top_k(row, at_most(MAX_FEW, n), row.lowest_key())) {
     const Key key = shared.list.keys[threadIdx.x];
     ids.store_id(0, 1 + threadIdx.x, index_in(key));
     store_logprob(1 + threadIdx.x, value_in(key), shared.summary);

@@ -13,41 +13,53 @@ INLINE void ragged_topk(const Job& job) {
   constexpr int EARLY_BLOCKS = 264;  // later ones seldom start before the previous kernel ends
   using Row = selection::Row<DTYPE>;
   __shared__ int numbers[NUMBERS];
+  __shared__ bool is_stale;
   __shared__ Window window;
   __shared__ selection::Plan<Row> plan;
   const Results<const Window&> results = {job.table, window};
   const u32 row = cluster::index(), which = wave::lane() % NUMBERS;  // a lane for each, so that their loads overlap
 
   NO_UNROLL for (bool is_guess = blockIdx.x < EARLY_BLOCKS;; is_guess = false) {
-    if (wave::uniform_index() == 0) {
-      const NumberLoad load(job, row, which);
+    const int own_wave = wave::uniform_index();
+    NumberLoad load;
+    int guess = 0;
+    if (own_wave == 0) {
+      load = NumberLoad(job, row, which);
       if (!is_guess) await_previous_kernel(true);
-      const int own = load.number(load.words());
-      const Window found = Window::of(job, row, [&](int lane) { return wave::team_shuffle<wave::SIZE>(own, lane); });
+      guess = load.number(load.words());
+      if (wave::lane() < NUMBERS) numbers[which] = guess;
+      const Window found = Window::of(job, row, [&](int lane) { return wave::team_shuffle<wave::SIZE>(guess, lane); });
       const auto planned = selection::Plan<Row>::of(Row::of(found.scores, job.step, found.length), job.k, true);
-      if (wave::lane() < NUMBERS) numbers[which] = own;
-      if (wave::lane() == 0) window = found, plan = planned;
+      if (wave::lane() == 0) plan = planned;
     }
-    const NumberLoad load = is_guess ? NumberLoad(job, row, which) : NumberLoad();
     __syncthreads();
-    const int guess = numbers[which];
-    const auto holds = [&](NumberLoad::Words words) { return !is_guess || !wave::any(load.number(words) != guess); };
+    NumberLoad::Words words = {};
+    const auto read_again = [&] {
+      if (is_guess) words = load.words();
+    };
+    // The last wave has the least to do.
+    const auto guess_holds = [&] {
+      release_next_kernel_if(job.release_early);
+      if (threadIdx.x == blockDim.x - 1) window = Window::of(job, row, [&](int which) { return numbers[which]; });
+      if (own_wave == 0) {
+        const bool has_changed = is_guess && wave::any(load.number(words) != guess);
+        if (wave::lane() == 0) is_stale = has_changed;
+      }
+      __syncthreads();
+      return !is_stale;
+    };
     if (plan.way == selection::Way::direct) {
       selection::Direct<Row> direct(plan);
       direct.await_previous_kernel();
-      const NumberLoad::Words words = load.words();
-      direct.start();
-      release_next_kernel_if(job.release_early);
-      if (holds(words)) {
-        if (direct.finish(results)) return;
-        break;
-      }
+      direct.start(read_again);
+      if (!guess_holds()) continue;
+      if (direct.finish(results)) return;
     } else {
       await_previous_kernel(true);
-      release_next_kernel_if(job.release_early);
-      if (holds(load.words())) break;
+      if (own_wave == 0) read_again();
+      if (!guess_holds()) continue;
     }
-    __syncthreads();
+    break;
   }
   const u32 threads = cluster::size() * blockDim.x, thread = cluster::rank() * blockDim.x + threadIdx.x;
   NO_UNROLL for (u32 rank = window.length + thread; rank < job.k; rank += threads) window.out[rank] = -1;

@@ -38,19 +38,22 @@ class Direct {
     ::await_previous_kernel(first_quad, sampled, reach, loads.meets_an_end);
   }
 
-  INLINE void start() {
+  // The first wave's loads go first, or they would wait behind the whole row. It calls read_more() for any others.
+  template <class ReadMore>
+  INLINE void start(ReadMore read_more) {
     sample = 0, loads.edge = 0, loads.pad();
-    load_bits_if<Row::DTYPE>(group.own_wave == 0, sample, sampled);
+    if (group.own_wave == 0) load_bits_if<Row::DTYPE>(true, sample, sampled), read_more();
+    __syncthreads();
     const int own_reach = takes_many ? reach : at_most(Few::QUADS * STRIDE, reach);
     UNROLL for (int q = 0; q < Many::QUADS; q++) {
       const bool is_whole = q * STRIDE < own_reach && (q > 0 || !(loads.cut & loads.HEAD_IS_CUT));
       load_vector_if(is_whole, loads.words[q], first_quad + q * STRIDE * Row::SIZE);
     }
     loads.start_edges(plan.row);
-    if (group.own_wave == 0) plan.sampling.choose_span(plan.row.value(sample));
+    if (group.own_wave == 0) plan.sampling().choose_span(plan.row.value(sample));
   }
 
-  // If it returns false, it does so in the whole group, and has written nothing.
+  // The block has synchronised since it started. If it returns false, it does so in the whole group, and has written nothing.
   template <class Output>
   INLINE bool finish(const Output& output) const {
     const Group alone = {BlockGroup::single_block(), group.k, group.own_wave};  // spares the shortest rows some branches
@@ -61,7 +64,6 @@ class Direct {
  private:
   template <int N, class Output>
   INLINE bool finish_in(const Group& group, const Output& output) const {
-    __syncthreads();
     const auto tile = Tile<N>::of_values(loads, plan.row, {0, plan.top.length, plan.top.start});
     if (tile.reaches_wave(group, tile.end)) count_by_value(tile.x);
     const Bracket bracket = find_bracket(group, [](int bin, int count) { return bracket_by_value<Row::DTYPE>(bin, count); });

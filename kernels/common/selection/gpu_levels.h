@@ -73,7 +73,7 @@ INLINE void select_by_levels(const Plan<Row>& plan, const Output& output) {
     if (level.shift) find_maxima(row, level, group);
     if (is_top && !resumes) {
       group.sync_own_writes();
-      if (group.own_wave == 0) plan.sampling.choose_span(sample_of(plan));
+      if (group.own_wave == 0) plan.sampling().choose_span(sample_of(plan));
     }
     FullTile tile;
     clear_counters();

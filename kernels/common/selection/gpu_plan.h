@@ -20,7 +20,6 @@ struct alignas(16) Plan {
   BlockGroup blocks;
   int k;
   Level top;
-  Sampling sampling;
   int slice;  // the places of each block but the last
   Row row;
 
@@ -36,12 +35,13 @@ struct alignas(16) Plan {
     const bool is_chunked = way == Way::levels && !fits(PER_THREAD);
     const int shift = is_chunked ? larger(ceil_log2(QUAD), bit_length(u32(share - 1) / MIN_TILE)) : 0;
     const int unit = larger(QUAD << shift, wave::SIZE * QUAD);
-    Plan plan = {way, blocks, k, {shift}, Sampling::of(k, row.end >> shift, row.end), share + unit - 1 & -unit, row};
+    Plan plan = {way, blocks, k, {shift}, share + unit - 1 & -unit, row};
     plan.top = plan.top_of(blocks.rank);
     return plan;
   }
 
   INLINE Level top_of(int rank) const { return {top.shift, larger(0, at_most(slice, row.end - rank * slice)), rank * slice}; }
+  INLINE Sampling sampling() const { return Sampling::of(k, row.end >> top.shift, row.end); }
   INLINE Group group() const { return {blocks, k, wave::uniform_index()}; }
 };
 

@@ -17,29 +17,31 @@ struct Tile {
   static INLINE int item(u32 i) { return threadIdx.x / TEAM * TEAM * N + threadIdx.x % TEAM * QUAD + i / QUAD * STRIDE + i % QUAD; }
   static INLINE bool reaches_wave(const Group& group, int items) { return group.own_wave * wave::SIZE * N < items; }
 
-  // Turns a bit for each of x into a bit for each item of a run of N, and back.
-  static INLINE u32 transposed(u32 bits) {
-    UNROLL for (int distance = 1; distance < QUADS; distance *= 2) {
-      const u32 lower = ~0u / ((1u << QUAD * distance) + 1), other = wave::shuffle_xor(bits, distance);
-      const bool is_upper = wave::lane() & distance;
-      bits = blend_bits(is_upper ? ~lower : lower, bits, is_upper ? other >> QUAD * distance : other << QUAD * distance);
-    }
-    return bits;
-  }
-  // That run's number in the block.
-  static INLINE int run() {
-    return threadIdx.x / TEAM * TEAM + threadIdx.x % QUADS * (TEAM / QUADS) + threadIdx.x % TEAM / QUADS;
-  }
-  // Stores a bit for each of x in a bitmap of the block's items.
-  static INLINE void store_bits(u32* bitmap, u32 bits) {
-    if constexpr (N == 32) bitmap[run()] = transposed(bits);
-    else reinterpret_cast<u16*>(bitmap)[run()] = transposed(bits);
-  }
-
   // A bit for each of x that is an item, and no padding.
   INLINE u32 existing() const {
-    const auto below = [](int item) -> u32 { return (1ull << at_most(N, larger(0, item - run() * N))) - 1; };
-    return transposed(below(end) & ~below(first));
+    u32 bits = 0;
+    NO_UNROLL for (int i = 0; i < N; i += QUAD) bits |= (1 << at_most(QUAD, larger(0, end - item(i)))) - 1 << i;
+    return threadIdx.x == 0 ? bits >> first << first : bits;
+  }
+
+  // A bitmap of the block's items holds each thread's N bits in turn.
+  static INLINE void store_bits(u32* bitmap, u32 bits) {
+    if constexpr (N == 32) bitmap[threadIdx.x] = bits;
+    else reinterpret_cast<u16*>(bitmap)[threadIdx.x] = bits;
+  }
+  static INLINE u32 bit_of(u32 item) {
+    return item / (TEAM * N) * (TEAM * N) + item / QUAD % TEAM * N + item / STRIDE % QUADS * QUAD + item % QUAD;
+  }
+
+  // The bits of 32 items in order, from threadIdx.x * 32 on. They are one quad of each thread of a team.
+  static INLINE u32 load_word(const u32* bitmap) {
+    constexpr int PER_WORD = 32 / N, WORDS = TEAM / PER_WORD;
+    struct alignas(16) Words { u32 of[WORDS]; };
+    const Words words = reinterpret_cast<const Words*>(bitmap)[threadIdx.x / QUADS];
+    const int shift = threadIdx.x % QUADS * QUAD;
+    u32 word = 0;
+    UNROLL for (int i = 0; i < TEAM; i++) word = word >> QUAD | words.of[i / PER_WORD] >> (shift + i % PER_WORD * N) << (32 - QUAD);
+    return word;
   }
 
   // After find_maxima.

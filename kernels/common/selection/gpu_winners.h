@@ -98,7 +98,7 @@ INLINE void promote_best(int count, int wanted, const Group& group) {
     const bool wins = (helper == 0) & (slot < count) & (better < wanted);
     if (wins & (u32(item) < Tile<N>::size())) {
       atomicAdd(&shared.wave_counts[u32(item) / (N * wave::SIZE)], 1);
-      atomicOr(&shared.won[u32(item) / 32], 1u << u32(item) % 32);
+      atomicOr(&shared.won[Tile<N>::bit_of(item) / 32], 1u << Tile<N>::bit_of(item) % 32);
     }
     if (group.rank > 0) {
       const int earlier = bit_count(wave::ballot(wins & (item < 0)));
@@ -126,11 +126,12 @@ struct Winners {
 };
 
 // A wave's part of shared.winners, from a word of the bitmaps for each lane.
+template <int N>
 INLINE void list_in_wave(int items, Counts before, Share share) {
   const int first = threadIdx.x * 32;
-  u32 won = first < items ? shared.won[threadIdx.x] : 0;
+  u32 won = first < items ? Tile<N>::load_word(shared.won) : 0;
   if (share.ties > 0) {
-    const u32 tied = first < items ? shared.tied[threadIdx.x] : 0;
+    const u32 tied = first < items ? Tile<N>::load_word(shared.tied) : 0;
     int spare = before.inside + wave::inclusive_sum<wave::SIZE>(bit_count(tied)) - share.ties;
     u32 kept = spare < bit_count(tied) ? tied : 0;
     NO_UNROLL for (; kept && spare > 0; spare--) kept ^= 1u << bit_length(kept) - 1;
@@ -152,7 +153,7 @@ INLINE Winners list_marked(int items, Share share, const Group& group) {
   const u32 of_wave = wave::lane() * wave::SIZE * N < items ? shared.wave_counts[wave::lane()] : 0;
   const int count = share.winners_among(unpack(wave::team_sum<wave::SIZE>(of_wave)));
   if (Tile<32>::reaches_wave(group, items))
-    list_in_wave(items, unpack(wave::team_sum<wave::SIZE>(wave::lane() < group.own_wave * (32 / N) ? of_wave : 0)), share);
+    list_in_wave<N>(items, unpack(wave::team_sum<wave::SIZE>(wave::lane() < group.own_wave * (32 / N) ? of_wave : 0)), share);
   __syncthreads();
   return {share.first, count};
 }
