@@ -23,6 +23,7 @@ from aiter_lite.compat.aiter_sampling import (
     top_k_top_p_sampling_from_probs,
     top_p_sampling_from_probs,
 )
+from aiter_lite.compat.aiter_topk import top_k_per_row_decode, top_k_per_row_prefill, topk_plain
 from aiter_lite.compat.aiter_torch import biased_grouped_topk_torch, grouped_topk_torch
 from aiter_lite.core import version
 from aiter_lite.core.errors import BuildError
@@ -80,12 +81,15 @@ __all__ = [
     "sample",
     "sampling_probs",
     "token_logprobs",
+    "top_k_per_row_decode",
+    "top_k_per_row_prefill",
     "top_k_renorm_probs",
     "top_k_sampling",
     "top_k_top_p_sampling_from_probs",
     "top_p_sampling_from_probs",
     "topk",
     "topk_gating",
+    "topk_plain",
     "topk_sigmoid",
     "topk_softmax",
     "topk_softmax_asm",

@@ -1,4 +1,4 @@
-"""SGLang's routing signatures, as of its version 1.0.1.
+"""SGLang's signatures, as of its version 1.0.1.
 
 Its softmax differs from all the others: the bias is added to the logits, after the cap, and so enters the weights.
 """
@@ -8,11 +8,35 @@ import contextlib
 import torch
 from torch import Tensor
 
+from aiter_lite.compat.sglang_topk import (
+    fast_topk,
+    fast_topk_transform_fused,
+    fast_topk_transform_ragged_fused,
+    fast_topk_v2,
+    plan_topk_v2,
+    topk_transform_packed_v2,
+    topk_transform_paged,
+    topk_transform_paged_v2,
+    topk_transform_ragged_v2,
+)
 from aiter_lite.core import arguments
 from aiter_lite.ops.routing import call
 from aiter_lite.ops.routing.declaration import count_experts
 
-__all__ = ["moe_fused_gate", "topk_sigmoid", "topk_softmax"]
+__all__ = [
+    "fast_topk",
+    "fast_topk_transform_fused",
+    "fast_topk_transform_ragged_fused",
+    "fast_topk_v2",
+    "moe_fused_gate",
+    "plan_topk_v2",
+    "topk_sigmoid",
+    "topk_softmax",
+    "topk_transform_packed_v2",
+    "topk_transform_paged",
+    "topk_transform_paged_v2",
+    "topk_transform_ragged_v2",
+]
 
 _NAMES = {
     "logits": "gating_output",

@@ -3,6 +3,7 @@
 from torch import Tensor
 
 from aiter_lite.compat import infiniops
+from aiter_lite.compat.vllm_topk import cooperative_topk, persistent_topk, top_k_per_row_decode, top_k_per_row_prefill
 from aiter_lite.core import arguments
 from aiter_lite.ops.experts import functions as experts
 from aiter_lite.ops.experts.declaration import count_blocks
@@ -14,10 +15,14 @@ from aiter_lite.ops.sampling.options import Options, count_columns, integer_opti
 
 __all__ = [
     "apply_top_k_top_p",
+    "cooperative_topk",
     "grouped_topk",
     "llama4_routing",
     "moe_align_block_size",
     "moe_sum",
+    "persistent_topk",
+    "top_k_per_row_decode",
+    "top_k_per_row_prefill",
     "topk_hash_softplus_sqrt",
     "topk_sigmoid",
     "topk_softmax",

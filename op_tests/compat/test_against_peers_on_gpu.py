@@ -1,4 +1,4 @@
-"""The adapters beside vLLM's own binary and SGLang's own router, and each known difference from them.
+"""The adapters beside vLLM's own binary and SGLang's own kernels, and each known difference from them.
 
 Logits are float32 and free of ties. SGLang compiles for about 20 s for each shape, so its tests share few.
 """
@@ -239,3 +239,113 @@ def test_sglang_differs_in_capping_minus_infinity(real_sglang):
     ids, revived = torch.tensor([[5, 0, 1]] * TOKENS), math.exp(-CAPPED["moe_softcapping"])
     assert_same_routing(ours, (torch.tensor([[1.0, 0, 0]] * TOKENS), ids))
     assert_same_routing(theirs, (torch.tensor([[1, revived, revived]] * TOKENS) / (1 + 7 * revived), ids), RTOL)
+
+
+# Sparse attention's top-k. The peers leave a row's indices in any order.
+WIDTH, TOPK, PAGE = 8192, 512, 64
+STARTS, LENGTHS = [0, 5, 130, 64, 1001, 3, 4000, 17], [8192, 0, 1, 511, 512, 513, 4099, 7000]
+ROWS = len(LENGTHS)
+
+
+@pytest.fixture(scope="module")
+def real_vllm_topk():
+    try:
+        return vllm_library.operators("_C")
+    except ModuleNotFoundError:
+        pytest.skip("needs vLLM")
+
+
+@pytest.fixture(scope="module")
+def real_sglang_v2():
+    return pytest.importorskip("sglang.kernels.ops.attention.dsv4.topk")
+
+
+def distinct_scores():
+    """New ones for each call, since SGLang writes to them."""
+    return randn(ROWS, WIDTH, device=GPU).argsort().float() / 1024 - 4
+
+
+def ints(numbers):
+    return torch.tensor(numbers, dtype=I32, device=GPU)
+
+
+def shuffled_pages():
+    return randn(ROWS * WIDTH // PAGE, device=GPU).argsort().int().view(ROWS, -1)
+
+
+def assert_same_indices(libraries, write):
+    """`write(library, scores, out)` fills `out`."""
+    ours, theirs = (poisoned(ROWS, TOPK, dtype=I32, device=GPU) for _ in libraries)
+    for library, out in zip(libraries, (ours, theirs), strict=True):
+        write(library, distinct_scores(), out)
+    assert torch.equal(ours == -1, theirs == -1)
+    assert torch.equal(ours.sort().values, theirs.sort().values)
+
+
+def test_vllm_top_k_per_row_prefill(real_vllm_topk):
+    starts, ends = ints(STARTS), ints(STARTS) + ints(LENGTHS)
+
+    def write(library, scores, out):
+        library.top_k_per_row_prefill(scores, starts, ends, out, ROWS, WIDTH, 1, TOPK)
+
+    assert_same_indices((vllm, real_vllm_topk), write)
+
+
+@pytest.mark.parametrize(("next_n", "shape"), [(1, [8]), (1, [8, 1]), (2, [4]), (2, [4, 2])], ids=str)
+def test_vllm_top_k_per_row_decode(real_vllm_topk, next_n, shape):
+    lengths = ints(LENGTHS[-math.prod(shape) :]).view(shape)
+
+    def write(library, scores, out):
+        library.top_k_per_row_decode(scores, next_n, lengths, out, ROWS, WIDTH, 1, TOPK)
+
+    assert_same_indices((vllm, real_vllm_topk), write)
+
+
+@pytest.mark.parametrize("max_seq_len", [WIDTH, 4096])
+@pytest.mark.parametrize("name", ["persistent_topk", "cooperative_topk"])
+def test_vllm_persistent_and_cooperative_topk(real_vllm_topk, name, max_seq_len):
+    if name == "cooperative_topk" and torch.cuda.get_device_capability()[0] not in (9, 10):
+        pytest.skip("vLLM's needs sm_90 or sm_100")
+    workspace = torch.zeros(1 << 20, dtype=torch.uint8, device=GPU)
+
+    def write(library, scores, out):
+        getattr(library, name)(scores, ints(LENGTHS), out, workspace, TOPK, max_seq_len)
+
+    assert_same_indices((vllm, real_vllm_topk), write)
+
+
+@pytest.mark.parametrize("starts", [None, STARTS], ids=["from 0", "from starts"])
+def test_sglang_fast_topk(starts):
+    def write(library, scores, out):
+        out.copy_(library.fast_topk(scores, ints(LENGTHS), TOPK, starts and ints(starts)))
+
+    assert_same_indices((sglang, pytest.importorskip("sglang.kernels.ops.attention.fast_topk")), write)
+
+
+@pytest.mark.parametrize("compared", ["slots", "positions beside slots", "positions alone"])
+def test_sglang_topk_transform_paged_v2(real_sglang_v2, compared):
+    lengths, table = ints(LENGTHS), None if compared == "positions alone" else shuffled_pages()
+
+    def write(library, scores, out):
+        first, raw = (torch.empty_like(out), out) if compared == "positions beside slots" else (out, None)
+        library.topk_transform_paged_v2(scores, lengths, table, first, PAGE, library.plan_topk_v2(lengths), raw)
+
+    assert_same_indices((sglang, real_sglang_v2), write)
+
+
+def test_sglang_topk_transform_ragged_v2(real_sglang_v2):
+    options = {"row_starts": ints(STARTS), "out_offsets": ints(STARTS) * 3 + 7}
+
+    def write(library, scores, out):
+        library.topk_transform_ragged_v2(scores, ints(LENGTHS), out_indices=out, **options)
+
+    assert_same_indices((sglang, real_sglang_v2), write)
+
+
+def test_sglang_topk_transform_packed_v2(real_sglang_v2):
+    options = {"row_starts": ints(STARTS), "row_to_batch": ints([0, 0, 1, 1, 1, 5, 2, 2])}
+
+    def write(library, scores, out):
+        library.topk_transform_packed_v2(scores, ints(LENGTHS), shuffled_pages(), out, PAGE, **options)
+
+    assert_same_indices((sglang, real_sglang_v2), write)
