@@ -1,7 +1,9 @@
 """What the tests of the GPU backends' host side share."""
 
 import json
+import re
 import subprocess
+import zlib
 
 import pytest
 from support import ROOT, output_of, start_python
@@ -17,6 +19,15 @@ try:
 except BuildError:
     CLANG = None
 needs_clang = pytest.mark.skipif(not CLANG, reason="needs a clang for AMD GPUs, such as clang-22 with lld-22")
+
+
+def cubin_in(library):
+    """A module holds the cubin's length, and then zlib's stream of it."""
+    for header in re.finditer(rb"(?s)(?=(.{3}\0{5})\x78\x9c)", library):
+        cubin = zlib.decompressobj().decompress(library[header.end(1) :])
+        assert len(cubin) == int.from_bytes(header[1], "little")
+        return cubin
+    raise AssertionError("no cubin")
 
 
 def shared_library(path, *arguments):

@@ -16,6 +16,7 @@ from aiter_lite.ops.experts import reference as reference_align
 from aiter_lite.ops.fused import reference as reference_gate
 from aiter_lite.ops.routing import reference
 from aiter_lite.ops.sampling import reference as reference_sampling
+from aiter_lite.ops.sparse import reference as reference_sparse
 
 TOKENS = 37
 
@@ -32,6 +33,9 @@ def serve(model, device):
         yield from _route_and_align(model, logits, bias)
         yield from _around_the_experts(model, dtype, device)
         yield from _vocabulary(randn(3, model.vocab or 1000, dtype=dtype, device=device))
+    if model.sparse_attention:
+        scores, lengths = randn(3, 5000, device=device), torch.tensor([5000, 9, 700], device=device)
+        yield _equal(aiter.ragged_topk(scores, 512, lengths), reference_sparse.ragged_topk(scores, 512, lengths))
 
 
 def _options(model, bias):

@@ -28,7 +28,7 @@ class Model:
     gated_shared: bool = False
     hashed: bool = False
     capped: bool = False
-    index_topk: int = 0
+    sparse_attention: bool = False
     activations: torch.dtype = torch.bfloat16
 
     @property

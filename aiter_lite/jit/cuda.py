@@ -1,6 +1,7 @@
 """The NVIDIA backend. CuPy's binding of NVRTC compiles the kernels, so no CUDA toolkit is needed."""
 
 import shlex
+import zlib
 from pathlib import Path
 from types import ModuleType
 from typing import ClassVar
@@ -13,7 +14,7 @@ from aiter_lite.jit.gpu import Gpu
 
 class Cuda(Gpu):
     sources: ClassVar = {"device.cu": "device", "launcher.cpp": "launcher"}
-    intermediates: ClassVar = ["device.cubin", "launcher.s"]
+    intermediates: ClassVar = ["device.cubin", "device.cubin.z", "launcher.s"]
 
     def device_flags(self, arch: str) -> list[str]:
         # Where the compiler fused multiply-adds would differ between kernels that must give the same bits.
@@ -29,12 +30,14 @@ class Cuda(Gpu):
         try:
             nvrtc.compileProgram(program, options)
             # CuPy drops the binary's last byte, a zero, as if it ended a string.
-            (folder / "device.cubin").write_bytes(nvrtc.getCUBIN(program) + b"\0")
+            cubin = nvrtc.getCUBIN(program) + b"\0"
         except nvrtc.NVRTCError as error:
             log = nvrtc.getProgramLog(program)
             raise BuildError(f"{version()} failed with {shlex.join(options)}:\n{log}") from error
         finally:
             nvrtc.destroyProgram(program)
+        (folder / "device.cubin").write_bytes(cubin)
+        (folder / "device.cubin.z").write_bytes(len(cubin).to_bytes(8, "little") + zlib.compress(cubin))
         return version()
 
 

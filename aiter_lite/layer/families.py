@@ -33,6 +33,7 @@ class Family:
     expert_scale: str = ""
     gated_shared: bool = False
     hashed: bool = False
+    sparse_attention: bool = False
     switch: str = ""
     least_experts: int = 1
     may_be_dense: bool = False

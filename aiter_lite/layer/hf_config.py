@@ -103,7 +103,7 @@ def read(path: Path, dtypes: Sequence[torch.dtype] = ()) -> list[Model]:
         levels = config_files.levels(config_files.load(file))
         found = _models(str(file), levels)
         if talker := config_files.section(levels[-1], "talker_config"):  # Qwen3-Omni speaks with experts of its own
-            found += _sparse_models(str(file), config_files.levels({"model_type": "talker", **talker}))
+            found += _moe_models(str(file), config_files.levels({"model_type": "talker", **talker}))
         dtypes = dtypes or _activations(levels)
     except UnreadableRouterError as error:
         raise ValueError(f"{file}: {error}. {_BY_HAND}") from error
@@ -111,9 +111,9 @@ def read(path: Path, dtypes: Sequence[torch.dtype] = ()) -> list[Model]:
         raise ValueError(f"{file}: {error}") from error
     vocab = levels[0].get("vocab_size")  # only `tune` cares
     vocab = vocab if type(vocab) is int and vocab > 0 else None
-    return [
-        replace(each, vocab=vocab, dtype=dtype, activations=dtype) for each in dict.fromkeys(found) for dtype in dtypes
-    ]
+    has_indexer = any(key == "index_topk" and value for key, value in config_routing.items(levels[-1]))
+    found = [replace(each, vocab=vocab, sparse_attention=each.sparse_attention or has_indexer) for each in found]
+    return [replace(each, dtype=dtype, activations=dtype) for each in dict.fromkeys(found) for dtype in dtypes]
 
 
 def _activations(levels: list[Config]) -> list[torch.dtype]:
@@ -129,7 +129,7 @@ def _activations(levels: list[Config]) -> list[torch.dtype]:
 
 
 def _models(name: str, levels: list[Config]) -> list[Model]:
-    if found := _sparse_models(name, levels):
+    if found := _moe_models(name, levels):
         return found
     if len(levels) == 1 and not any("vocab" in key for key, _ in config_routing.items(levels[0])):
         kind = levels[0]["model_type"]
@@ -137,7 +137,7 @@ def _models(name: str, levels: list[Config]) -> list[Model]:
     return [Model(name)]
 
 
-def _sparse_models(name: str, levels: list[Config]) -> list[Model]:
+def _moe_models(name: str, levels: list[Config]) -> list[Model]:
     if not (family := config_routing.family_of(levels)):
         return []
     own, engines = config_routing.readings(family, levels)
@@ -155,6 +155,7 @@ def _sparse_models(name: str, levels: list[Config]) -> list[Model]:
             gated_shared=family.gated_shared,
             hashed=family.hashed,
             capped=capped,
+            sparse_attention=family.sparse_attention,
         )
         for routing in (engines, own)
         for capped in (bool(routing.softcap), False)  # a patched router caps the logits itself, as it returns them

@@ -1,8 +1,10 @@
 // Launches the kernels of the embedded cubin through NVIDIA's driver.
 #pragma once
+#include <stdlib.h>
+
 #include "common/gpu_launcher.h"
 
-EMBED_DEVICE_BINARY("device.cubin");
+EMBED_DEVICE_BINARY("device.cubin.z");
 
 namespace gpu {
 
@@ -55,6 +57,18 @@ inline const Driver& driver() {
   return instance;
 }
 
+// The module holds its cubin's length, and then zlib's stream of it, a fifth as long. Null is a failure.
+inline const char* inflate_cubin() {
+  Library zlib("libz.so.1", dlopen("libz.so.1", RTLD_NOW));
+  const Library::Function<char*, u64*, const char*, u64> uncompress{&zlib, "uncompress"};
+  if (zlib.missing) return fail("RuntimeError", "%s not found: install zlib", zlib.missing), nullptr;
+  u64 length = *reinterpret_cast<const u64*>(device_binary);
+  char* cubin = static_cast<char*>(malloc(length));  // for good, since the driver loads it for each new context
+  const char* stream = device_binary + sizeof(length);
+  if (cubin && uncompress.call(cubin, &length, stream, device_binary_end - stream) == 0) return cubin;
+  return free(cubin), fail("MemoryError", "no memory to unpack this module's kernels"), nullptr;
+}
+
 struct Kernel {
   static inline pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
   const char* name;
@@ -70,10 +84,12 @@ struct Kernel {
 
   bool load() {
     static void* library = nullptr;
+    static const char* cubin = nullptr;
     const Driver& cuda = driver();
     void* found = nullptr;
     pthread_mutex_lock(&lock);
-    bool ok = library || cuda.run(cuda.load, &library, device_binary, nullptr, nullptr, 0u, nullptr, nullptr, 0u);
+    bool ok = cubin || (cubin = inflate_cubin());
+    ok = ok && (library || cuda.run(cuda.load, &library, cubin, nullptr, nullptr, 0u, nullptr, nullptr, 0u));
     ok = ok && cuda.run(cuda.get_kernel, &found, library, name);
     pthread_mutex_unlock(&lock);
     if (ok) __atomic_store_n(&handle, found, __ATOMIC_RELEASE);

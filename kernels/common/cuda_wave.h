@@ -43,7 +43,8 @@ INLINE int team_max(int value) {
 template <int LANES>
 INLINE u32 inclusive_sum(u32 value) {
   UNROLL for (int distance = 1; distance < LANES; distance *= 2) {
-    asm volatile("{ .reg .u32 other; .reg .pred p; shfl.sync.up.b32 other|p, %0, %1, %2, -1; @p add.u32 %0, %0, other; }"
+    asm volatile("{ .reg .u32 other; .reg .pred p;"
+                 "shfl.sync.up.b32 other|p, %0, %1, %2, -1; @p add.u32 %0, %0, other; }"
                  : "+r"(value)
                  : "r"(distance), "n"((SIZE - LANES) << 8));
   }

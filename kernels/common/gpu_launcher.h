@@ -6,9 +6,10 @@
 
 #include "common/ffi.h"
 
-#define EMBED_DEVICE_BINARY(FILE_NAME)                                                               \
-  __asm__(".pushsection .rodata\n.balign 64\ndevice_binary: .incbin \"" FILE_NAME "\"\n.popsection"); \
-  extern "C" __attribute__((visibility("hidden"))) const char device_binary[]
+#define EMBED_DEVICE_BINARY(FILE_NAME)                                                 \
+  __asm__(".pushsection .rodata\n.balign 64\ndevice_binary: .incbin \"" FILE_NAME "\"" \
+          "\ndevice_binary_end:\n.popsection");                                        \
+  extern "C" __attribute__((visibility("hidden"))) const char device_binary[], device_binary_end[]
 
 namespace gpu {
 

@@ -110,6 +110,7 @@ constexpr int THREADS = 512, ENDING_THREADS = 128, EDIT_BYTES = 15 << 10;
 
 // A GPU ranks up to MAX_FEW tokens in the launch that scans the row. Of more, a block sorts a run of 2^RUN_BITS, or
 // merges 2^MERGE_BITS.
-constexpr int MAX_FEW = 256, RUN_BITS = 10, MERGED_PER_THREAD = 8, MERGE_BITS = ceil_log2(THREADS * MERGED_PER_THREAD);
+constexpr int MAX_FEW = 256, RUN_BITS = 10, MERGE_BITS = 12, MERGED_PER_THREAD = 8;
+static_assert(THREADS * MERGED_PER_THREAD == 1 << MERGE_BITS);
 
 }  // namespace sampling

@@ -10,8 +10,8 @@ constexpr int MULTIPROCESSORS = 132;  // of the GPUs that clusters were measured
 // A module's kernels beside those of the table. It has only the ones that its operator launches.
 struct OtherKernels {
   gpu::Kernel greedy = {"vocab_greedy"}, end_requests = {"vocab_end_requests"};
-  gpu::Kernel select = {"vocab_select"}, sort = {"vocab_sort"};
-  gpu::Kernel merge_in_block = {"vocab_merge_in_block"}, merge_across = {"vocab_merge_across"};
+  gpu::Kernel select = {"vocab_select"}, sort = {"vocab_sort_runs"};
+  gpu::Kernel merge_in_block = {"vocab_merge_in_block"}, merge_across = {"vocab_merge_across_blocks"};
 };
 
 // Chunk maxima are of little use where the k best are spread over most of the chunks.
@@ -21,9 +21,9 @@ inline bool are_many(u64 k, int columns) { return k > MAX_FEW || (k > MAX_FEW / 
 inline bool rank_many(int device, Batch batch, gpu::Variant variant, OtherKernels& kernels) {
   const int k = batch.options[TOP_K].number, stages = ceil_log2(k);
   if (k < batch.columns) {
-    variant.kernel = &kernels.select, variant.threads = THREADS;
-    if (batch.rows * variant.cluster <= MULTIPROCESSORS && variant.cluster < MAX_BLOCKS_PER_ROW) variant.threads *= 2;
-    if (!selection::launch(variant, device, batch.rows, batch.columns, batch)) return false;
+    variant.kernel = &kernels.select, variant.threads = selection::MAX_THREADS;
+    if (variant.cluster == MAX_BLOCKS_PER_ROW) variant.threads /= 2;
+    if (!selection::launch(variant, device, batch.rows, batch.columns, k, batch)) return false;
   }
   const u32 at_once = gpu::MAX_THREADS / THREADS / ceil_div(1 << stages, 1 << RUN_BITS);
   for (u32 left = batch.rows, rows; left; left -= rows) {
@@ -40,7 +40,8 @@ inline bool rank_many(int device, Batch batch, gpu::Variant variant, OtherKernel
         if (!launch(kernels.merge_across, stage, bit)) return false;
       if (!launch(kernels.merge_in_block, stage, 0)) return false;
     }
-    batch.logits.data = batch.logits[rows], batch.ids.data = batch.ids.at(rows), batch.values.data = batch.values.at(rows);
+    batch.logits.data = batch.logits[rows];
+    batch.ids.data = batch.ids.at(rows), batch.values.data = batch.values.at(rows);
   }
   return true;
 }

@@ -38,7 +38,7 @@ struct Places {
   const Batch& batch;
   const int k = batch.options[TOP_K].number, shift = larger(0, batch.sort.stages - BITS);
   const u32 number = blockIdx.x >> shift;
-  const int start = blockIdx.x - (number << shift) << BITS, count = at_most(1 << BITS, k - start);
+  const int start = (blockIdx.x - (number << shift)) << BITS, count = at_most(1 << BITS, k - start);
   const Row<DTYPE, false, true> row = row.of(batch, batch.logits[number]);
   const Matrix ids = row_of(batch.ids, number);
 
@@ -90,7 +90,7 @@ struct Round {
 
   INLINE Round(int thread, int bit, int stage)
       : low_bit(larger(0, bit - 2)),
-        first((thread >> low_bit << low_bit + 3) + (thread & (1 << low_bit) - 1)),
+        first((thread >> low_bit << (low_bit + 3)) + (thread & (1 << low_bit) - 1)),
         mirrors(bit == stage - 1) {}
 
   INLINE int place(int i) const { return first ^ i << low_bit ^ (i & 4 && mirrors ? (4 << low_bit) - 1 : 0); }
@@ -126,7 +126,8 @@ INLINE void merge_in_block(const Batch& batch) {
   const Places<DTYPE, MERGE_BITS> places(batch);
   if (places.count <= 0) return;
   Array<Key, MERGED_PER_THREAD> own;
-  UNROLL for (int i = 0; i < MERGED_PER_THREAD; i++) own[i] = places.key_or_none(places.start + i * blockDim.x + threadIdx.x);
+  UNROLL for (int i = 0; i < MERGED_PER_THREAD; i++)
+    own[i] = places.key_or_none(places.start + i * blockDim.x + threadIdx.x);
   UNROLL for (int i = 0; i < MERGED_PER_THREAD; i++) key_at(i * blockDim.x + threadIdx.x) = own[i];
 
   const int last = batch.sort.stage;

@@ -19,7 +19,8 @@ INLINE void store_ranked(const Row& row, const Matrix& ids, const Matrix& values
   const bool lost_bits = x == 0 || x < -LARGEST_FLOAT;  // a key has neither the sign of zero nor the bits of NaN
   *reinterpret_cast<i64*>(ids.at(0, rank)) = index_in(key);
   if (!values.data) return;
-  store_bits<Row::DTYPE>(values.at(0, rank), lost_bits ? row.bits_at(index_in(key)) : encode<Row::DTYPE>(row.ranked(x)));
+  const u32 bits = lost_bits ? row.bits_at(index_in(key)) : encode<Row::DTYPE>(row.ranked(x));
+  store_bits<Row::DTYPE>(values.at(0, rank), bits);
 }
 
 // For k up to MAX_FEW.
@@ -58,8 +59,8 @@ INLINE void token_logprobs(const Batch& batch) {
     OptionValues values = {batch};
     values.bits[TEMPERATURE] = own_temperature.bits();
     const float temperature = values.real(TEMPERATURE, 1, 0, LARGEST_FLOAT);
-    shared.plan = {(n > 0 && !batch.has_many ? Plan::CHUNK_MAXIMA : 0) | u32(Plan::WEIGHTS | Plan::RANK), temperature > 0 ? 1 / temperature : 1,
-                   without_nan(decode<DTYPE>(bits))};
+    const u32 steps = (n > 0 && !batch.has_many ? Plan::CHUNK_MAXIMA : 0) | u32(Plan::WEIGHTS | Plan::RANK);
+    shared.plan = {steps, temperature > 0 ? 1 / temperature : 1, without_nan(decode<DTYPE>(bits))};
     shared.draft.token = exists;
     if (is_first_block()) batch.ids.store_id(place.output, 0, token);
   }

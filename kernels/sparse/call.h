@@ -40,8 +40,8 @@ int for_each_job(const Args& args, DLDeviceType device_type, Run run) {
   if (table && table.elements()) {
     const auto up_to = [](i64 limit, i64 size) { return u32(size < limit ? size : limit); };
     const u32 pages = LARGEST_INT / args.page_size + 1;
-    job.table = {{{table.data(), table.byte_stride(0)}, table.is_wide()}, table.step(), up_to(LARGEST_INT, table.size(0)),
-                 up_to(pages, table.size(1)), pages, Divisor::of(args.page_size)};
+    job.table = {{{table.data(), table.byte_stride(0)}, table.is_wide()}, table.step(),
+                 up_to(LARGEST_INT, table.size(0)), up_to(pages, table.size(1)), pages, Divisor::of(args.page_size)};
   }
   const Operand operands[] = {{&scores, 1}, {&args.out, 1},     {&args.starts, 0},
                               {&bounds, 0}, {&args.offsets, 0}, {&args.table_rows, 0}};

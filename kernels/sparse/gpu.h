@@ -1,4 +1,4 @@
-// ragged_topk on a GPU. A cluster takes a row, and how many of its blocks work follows from the row's length.
+// ragged_topk on a GPU. A cluster takes a row, and how its blocks select follows from the row's length.
 #pragma once
 #include "common/selection/gpu_direct.h"
 #include "common/selection/gpu_select.h"
@@ -10,7 +10,7 @@ namespace sparse {
 // that has ended, and reads them again beside the first scores. If they have changed, it starts anew.
 template <Dtype DTYPE>
 INLINE void ragged_topk(const Job& job) {
-  constexpr int EARLY_BLOCKS = 264;  // later ones seldom start before the previous kernel ends
+  enum { PLANNER, CHECKER };  // the first waves
   using Row = selection::Row<DTYPE>;
   __shared__ int numbers[NUMBERS];
   __shared__ bool is_stale;
@@ -19,30 +19,25 @@ INLINE void ragged_topk(const Job& job) {
   const Results<const Window&> results = {job.table, window};
   const u32 row = cluster::index(), which = wave::lane() % NUMBERS;  // a lane for each, so that their loads overlap
 
-  NO_UNROLL for (bool is_guess = blockIdx.x < EARLY_BLOCKS;; is_guess = false) {
+  NO_UNROLL for (bool is_guess = blockIdx.x < selection::RESIDENT_BLOCKS;; is_guess = false) {
     const int own_wave = wave::uniform_index();
     NumberLoad load;
-    int guess = 0;
-    if (own_wave == 0) {
-      load = NumberLoad(job, row, which);
+    if (own_wave <= CHECKER) load = NumberLoad(job, row, which);
+    if (own_wave == PLANNER) {
       if (!is_guess) await_previous_kernel(true);
-      guess = load.number(load.words());
-      if (wave::lane() < NUMBERS) numbers[which] = guess;
-      const Window found = Window::of(job, row, [&](int lane) { return wave::team_shuffle<wave::SIZE>(guess, lane); });
-      const auto planned = selection::Plan<Row>::of(Row::of(found.scores, job.step, found.length), job.k, true);
+      const int own = load.number(load.words());
+      if (wave::lane() < NUMBERS) numbers[which] = own;
+      const Window found = Window::of(job, row, [&](int lane) { return wave::team_shuffle<wave::SIZE>(own, lane); });
+      const auto planned = plan.of(Row::of(found.scores, job.step, found.length), job.k, true);
       if (wave::lane() == 0) plan = planned;
     }
     __syncthreads();
-    NumberLoad::Words words = {};
-    const auto read_again = [&] {
-      if (is_guess) words = load.words();
-    };
-    // The last wave has the least to do.
-    const auto guess_holds = [&] {
+    if (threadIdx.x == blockDim.x - 1) window = Window::of(job, row, [&](int each) { return numbers[each]; });
+
+    const auto guess_holds = [&](NumberLoad::Words words) {
       release_next_kernel_if(job.release_early);
-      if (threadIdx.x == blockDim.x - 1) window = Window::of(job, row, [&](int which) { return numbers[which]; });
-      if (own_wave == 0) {
-        const bool has_changed = is_guess && wave::any(load.number(words) != guess);
+      if (own_wave == CHECKER) {
+        const bool has_changed = wave::any(load.number(words) != numbers[which]);
         if (wave::lane() == 0) is_stale = has_changed;
       }
       __syncthreads();
@@ -51,13 +46,13 @@ INLINE void ragged_topk(const Job& job) {
     if (plan.way == selection::Way::direct) {
       selection::Direct<Row> direct(plan);
       direct.await_previous_kernel();
-      direct.start(read_again);
-      if (!guess_holds()) continue;
+      const NumberLoad::Words words = load.words();
+      direct.start();
+      if (!guess_holds(words)) continue;
       if (direct.finish(results)) return;
     } else {
       await_previous_kernel(true);
-      if (own_wave == 0) read_again();
-      if (!guess_holds()) continue;
+      if (!guess_holds(load.words())) continue;
     }
     break;
   }

@@ -40,7 +40,8 @@ struct Window {
   static INLINE Window of(const Job& job, u32 row, Number number) {
     const int start = number(START), bound = larger(0, number(BOUND)), offset = number(OFFSET);
     const int first = at_most(job.columns, larger(0, start));
-    const int length = larger(0, at_most(job.columns - first, job.bounds_are_ends ? bound - first : bound + at_most(0, start)));
+    const int asked = job.bounds_are_ends ? bound - first : bound + at_most(0, start);
+    const int length = larger(0, at_most(job.columns - first, asked));
     const u32 table_row = number(TABLE_ROW);
     const char* pages = table_row < job.table.rows ? job.table[table_row] : nullptr;
 
@@ -49,7 +50,8 @@ struct Window {
     const bool has_none = may_be_clamped || origin > LARGEST_INT || (job.is_paged && !pages);
     const u32 fitting = has_none ? 0 : LARGEST_INT - larger(0, int(origin)) + 1u;
     const bool is_plain = !job.is_paged && fitting >= u32(length);
-    return {reinterpret_cast<int*>(job.out[row]), job.scores[row] + first * job.step, pages, length, u32(origin), fitting, is_plain};
+    const char* scores = job.scores[row] + first * job.step;
+    return {reinterpret_cast<int*>(job.out[row]), scores, pages, length, u32(origin), fitting, is_plain};
   }
 };
 
@@ -76,7 +78,8 @@ struct Results {
     if (!window.pages) return;
     Array<u32, N> entries, low;
     const auto word = [&](int i, int half) {
-      return reinterpret_cast<const u32*>(window.pages + (entries[i] < table.columns ? entries[i] : 0) * table.step)[half];
+      const u32 entry = entries[i] < table.columns ? entries[i] : 0;
+      return reinterpret_cast<const u32*>(window.pages + entry * table.step)[half];
     };
     UNROLL for (int i = 0; i < N; i++) entries[i] = table.page_size.quotient(columns[i]), low[i] = word(i, 0);
     if (table.wide) UNROLL for (int i = 0; i < N; i++) low[i] = word(i, 1) ? ~0u : low[i];

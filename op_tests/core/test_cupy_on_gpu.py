@@ -62,6 +62,10 @@ def each_operator():
         (aiter.verify, (x.view(3, 3, 64), x.argmax(-1).view(3, 3)[:, :2]), {"top_k": 2, "seed": 3}),
         (aiter.pack_tokens, (table, 64), {}),
         (aiter.greedy_sample, (tokens, x), {}),
+        (aiter.ragged_topk, (x, 5, tokens), {"page_table": table, "page_size": 16}),
+        (aiter.topk_plain, (x, ids, weights, 4), {}),
+        (aiter.top_k_per_row_prefill, (x, tokens // 4, tokens, ids, weights, 9, 64, 1, 4), {}),
+        (aiter.top_k_per_row_decode, (x, 1, tokens, ids, 9, 64, 1, 4), {}),
     ]
 
 

@@ -52,7 +52,7 @@ def test_mojo_opsets_table(device, batch, vocab, ks):
 @pytest.mark.parametrize("vocab", [1, 3, 33, 1000, 1537, 40001])
 def test_hard_rows(device, dtype, vocab):
     x = hard_rows(vocab, dtype, device)
-    for k in sorted({min(k, vocab) for k in (1, 20, 65, 100, 101, 512, 513, 1024, 1025, 3000)}):
+    for k in sorted({min(k, vocab) for k in (1, 20, 65, 100, 101, 128, 129, 256, 257, 1024, 1025, 3000)}):
         checked_topk(x, k, largest=k != 65)
 
 
@@ -64,7 +64,7 @@ def test_large_vocabularies(device, dtype, vocab):
         checked_topk(x, k)
 
 
-@pytest.mark.parametrize(("rows", "k"), [(1, 2049), (1, 9001), (3, 5000), (12, 9000)])
+@pytest.mark.parametrize(("rows", "k"), [(1, 2049), (3, 4097), (1, 9001), (3, 5000), (12, 9000)])
 @pytest.mark.large
 def test_a_long_list_of_few_rows_is_sorted_in_parts(device, rows, k):
     for x in hard_rows(20001, torch.bfloat16 if k % 2 else torch.float32, device).split(rows):

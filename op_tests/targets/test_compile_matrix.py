@@ -10,7 +10,7 @@ from dataclasses import replace
 
 import pytest
 import torch
-from launcher_support import needs_clang
+from launcher_support import cubin_in, needs_clang
 from support import DTYPES, gpu_compiler_version, needs_cupy
 
 from aiter_lite import BuildError, jit
@@ -22,6 +22,7 @@ from aiter_lite.ops.experts.declaration import AlignKey, SumKey
 from aiter_lite.ops.experts.declaration_sorting import SortingKey
 from aiter_lite.ops.fused.declaration import GateAndAlignKey, GateKey, RouteAndAlignKey
 from aiter_lite.ops.routing.declaration import ROUTE, RouteKey
+from aiter_lite.ops.sparse.declaration import RaggedKey
 
 MATRIX = ["sm_75", "sm_80", "sm_89", "sm_90", "sm_100", "sm_120", "gfx90a", "gfx942", "gfx950", "gfx1100", "gfx1201"]
 LISTED = list(itertools.chain(*tomllib.loads((settings.CONFIGS / "targets.toml").read_text(encoding="utf-8")).values()))
@@ -178,6 +179,15 @@ def test_each_further_sampler(target, options, overflows):
         assert not found or ("edits" in options and are_scalar_spills(found, target)), (dtype, found)
 
 
+@pytest.mark.slow
+@each_of(MATRIX)
+def test_ragged_topk(target, overflows):
+    """`topk` above has the same selection in each dtype, and engines' scores are float32."""
+    for dtype in DTYPES if target.arch == "sm_90" else [torch.float32]:
+        found = overflows(RaggedKey(dtype).spec(target).render("device"))
+        assert are_scalar_spills(found, target), (dtype, found)
+
+
 @each_of(["sm_90", "gfx942"])
 def test_a_list_that_leaves_the_registers_is_found(target, overflows):
     source = RouteKey(torch.float32, 1024, 64, "softmax").spec(target).render("device")
@@ -190,11 +200,10 @@ def test_a_list_that_leaves_the_registers_is_found(target, overflows):
 @each_of(GPUS)
 def test_each_listed_gpu_gets_a_module_of_its_own_code(target):
     library = jit.build(RouteKey(torch.bfloat16, 64, 4, "softmax").spec(target)).read_bytes()
-    binary = library[library.index(b"\x7fELF", 1) :]
     if target.backend == "cuda":
-        assert int(target.arch.removeprefix("sm_")) in binary[48:50]  # the ELF flags
+        assert int(target.arch.removeprefix("sm_")) in cubin_in(library)[48:50]  # the ELF flags
     else:
-        assert f"amdgcn-amd-amdhsa--{target.arch}".encode() in binary
+        assert f"amdgcn-amd-amdhsa--{target.arch}".encode() in library[library.index(b"\x7fELF", 1) :]
 
 
 def test_every_amd_arch_is_listed():

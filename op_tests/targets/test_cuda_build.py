@@ -1,7 +1,10 @@
 """The CUDA kernels compile without a GPU, and run-time values compile nothing. See also test_compile_matrix.py."""
 
+import zlib
+
 import pytest
 import torch
+from launcher_support import cubin_in
 from support import DTYPES, needs_cupy, randn
 
 import aiter_lite
@@ -35,8 +38,8 @@ SAMPLING_BUILDS = [
 
 def check_build(module, arch, most_bytes):
     library = jit.build(module.spec(Target("cuda", arch))).read_bytes()
-    cubin = library[library.index(b"\x7fELF", 1) :]
-    assert len(library) <= most_bytes
+    cubin = cubin_in(library)
+    assert len(library) - len(zlib.compress(cubin)) + len(cubin) <= most_bytes
     assert cubin[18] == 190  # EM_CUDA
     assert int(arch.removeprefix("sm_")) in cubin[48:50]  # the ELF flags; which byte depends on NVRTC's version
     assert not any(name in library for name in (b"libtorch", b"libpython", b"libcudart", b"libnvrtc", b"GLIBC_"))
@@ -98,4 +101,4 @@ def test_an_arch_that_nvrtc_lacks_gets_the_binary_of_its_family(cache, monkeypat
             jit.build(spec)
     else:
         library = jit.build(spec).read_bytes()
-        assert built in library[library.index(b"\x7fELF", 1) :][48:50]
+        assert built in cubin_in(library)[48:50]

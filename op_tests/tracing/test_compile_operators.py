@@ -134,6 +134,17 @@ CASES = {
     aiter_lite.top_k_top_p_sampling_from_probs: lambda probs, shares: aiter_lite.top_k_top_p_sampling_from_probs(
         probs, None, None, 9, shares, 0.0
     ),
+    aiter_lite.ragged_topk: lambda vocab, counts, order, picks, ids: (
+        aiter_lite.ragged_topk(vocab, 9, starts=order, ends=counts, offsets=counts),
+        aiter_lite.ragged_topk(vocab, K, counts, page_table=picks, page_size=4, table_rows=order, out=ids),
+    ),
+    aiter_lite.topk_plain: lambda vocab, ids, weights: aiter_lite.topk_plain(vocab, ids, weights, K, False),
+    aiter_lite.top_k_per_row_prefill: lambda vocab, order, counts, ids, weights: aiter_lite.top_k_per_row_prefill(
+        vocab, order, counts, ids, weights, len(vocab), *vocab.stride(), K
+    ),
+    aiter_lite.top_k_per_row_decode: lambda vocab, counts, ids: aiter_lite.top_k_per_row_decode(
+        vocab, 1, counts, ids, len(vocab), *vocab.stride(), K
+    ),
     infiniops.topk_softmax: lambda logits, padding, weights, ids, sources: infiniops.topk_softmax(
         logits, None, padding, True, weights, ids, sources
     ),
@@ -148,6 +159,26 @@ CASES = {
     sglang.moe_fused_gate: lambda logits, bias, num_valid: sglang.moe_fused_gate(
         logits, bias, K + 1, "Sigmoid", 1, True, 2.5, False, 0.0, 4, 2, num_token_non_padded=num_valid, packed_out=None
     ),
+    sglang.fast_topk: lambda vocab, counts: sglang.fast_topk(vocab, counts, K),
+    sglang.fast_topk_v2: lambda vocab, counts, order: sglang.fast_topk_v2(vocab, counts, K, order),
+    sglang.fast_topk_transform_fused: lambda vocab, counts, seen, starts, order: sglang.fast_topk_transform_fused(
+        vocab, counts, seen, starts, K, order
+    ),
+    sglang.fast_topk_transform_ragged_fused: lambda vocab, counts, order: sglang.fast_topk_transform_ragged_fused(
+        vocab, counts, order, K
+    ),
+    sglang.topk_transform_paged: lambda vocab, counts, seen, ids, sources: sglang.topk_transform_paged(
+        vocab, counts, seen, ids, 4, sources
+    ),
+    sglang.topk_transform_paged_v2: lambda vocab, counts, seen, ids: sglang.topk_transform_paged_v2(
+        vocab, counts, seen, ids, 4, sglang.plan_topk_v2(counts)
+    ),
+    sglang.topk_transform_packed_v2: lambda vocab, counts, seen, ids, order: sglang.topk_transform_packed_v2(
+        vocab, counts, seen, ids, 4, row_starts=order, row_to_batch=order
+    ),
+    sglang.topk_transform_ragged_v2: lambda vocab, counts, order, ids: sglang.topk_transform_ragged_v2(
+        vocab, counts, out_offsets=order, out_indices=ids
+    ),
     vllm.topk_softmax: lambda weights, ids, sources, logits: vllm.topk_softmax(weights, ids, sources, logits, True),
     vllm.topk_sigmoid: lambda weights, ids, sources, logits: vllm.topk_sigmoid(weights, ids, sources, logits),
     vllm.grouped_topk: lambda logits, bias, padding: vllm.grouped_topk(logits, 4, 2, K, True, 2.5, bias, 1, padding),
@@ -160,9 +191,17 @@ CASES = {
     ),
     vllm.moe_sum: lambda slots, sums: vllm.moe_sum(slots, sums),
     vllm.apply_top_k_top_p: lambda masked, counts, shares: vllm.apply_top_k_top_p(masked, counts, shares),
+    vllm.top_k_per_row_prefill: lambda vocab, order, counts, ids: vllm.top_k_per_row_prefill(
+        vocab, order, counts, ids, len(vocab), *vocab.stride(), K
+    ),
+    vllm.top_k_per_row_decode: lambda vocab, counts, ids: vllm.top_k_per_row_decode(
+        vocab, 1, counts, ids, len(vocab), *vocab.stride(), K
+    ),
+    vllm.cooperative_topk: lambda vocab, counts, ids, words: vllm.cooperative_topk(vocab, counts, ids, words, K, 9),
+    vllm.persistent_topk: lambda vocab, counts, ids, words: vllm.persistent_topk(vocab, counts, ids, words, K, 9),
 }
 ONE_FOR_EACH_OP = {vllm.topk_softmax, vllm.moe_align_block_size, aiter_lite.moe_sum, aiter_lite.sample}
-ONE_FOR_EACH_OP |= {aiter_lite.moe_sorting, aiter_lite.Placement}
+ONE_FOR_EACH_OP |= {aiter_lite.moe_sorting, aiter_lite.Placement, aiter_lite.ragged_topk}
 ONE_FOR_EACH_OP |= {aiter_lite.gate, aiter_lite.route_and_align, aiter_lite.token_logprobs, aiter_lite.verify}
 
 
@@ -243,6 +282,7 @@ def rolled(tensor, steps):
 def test_every_public_operator_has_a_case():
     public = {getattr(module, name) for module in (aiter_lite, infiniops, sglang, vllm) for name in module.__all__}
     plain_torch = {aiter_lite.biased_grouped_topk_torch, aiter_lite.grouped_topk_torch, aiter_lite.pack_tokens}
+    plain_torch |= {sglang.plan_topk_v2}
     assert public - plain_torch - {aiter_lite.BuildError, aiter_lite.compat, aiter_lite.distributed} == set(CASES)
 
 

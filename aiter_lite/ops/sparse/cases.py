@@ -1,7 +1,7 @@
 """The cases of `ragged_topk`."""
 
 import functools
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Annotated, Any, ClassVar, Self
 
 import torch
@@ -20,7 +20,7 @@ from aiter_lite.ops.sparse.functions import ragged_topk
 
 SHORT_ROW = 1000
 # A timed row's scores, from normal ones.
-SCORES = {
+SCORES: dict[str, Callable[[Tensor], Tensor]] = {
     "normal": lambda x: x,
     "crowded": lambda x: 1 + x * 2.0**-16,
     "rounded": lambda x: x.round(),

@@ -64,7 +64,7 @@ def _guard(names: Names, signature: Values, values: Values) -> Values:
 
 
 def _for_model(model: Model) -> list[RaggedKey]:
-    return [RaggedKey(torch.float32)] * bool(model.index_topk)
+    return [RaggedKey(torch.float32)] * model.sparse_attention  # as every engine's indexer writes its scores
 
 
 RAGGED_TOPK = Operator(
@@ -78,7 +78,7 @@ RAGGED_TOPK = Operator(
     for_model=_for_model,
     tunables=Tunables(
         [7, 15, 30, 66, 132, 264],
-        lambda *_: [Choice("select", cluster=cluster) for cluster in (1, 2, 4, 8, 16)],
+        lambda *_: [Choice("select", None, threads, size) for threads in (512, 1024) for size in (1, 2, 4, 8, 16)],
         timed_with={"context": 131072},
         for_model=_for_model,
     ),

@@ -13,7 +13,8 @@ struct Scratch {
 
   static int padded(int count) { return (count / GROUP + 1) * GROUP; }
   static int words(int columns) { return 2 * padded(columns) + padded(columns / WIDTH + 1); }
-  Scratch(int* memory, int columns) : positions(memory), keys(memory + padded(columns)), maxima(keys + padded(columns)) {}
+  Scratch(int* memory, int columns)
+      : positions(memory), keys(memory + padded(columns)), maxima(keys + padded(columns)) {}
 };
 
 INLINE Ints& keys_at(int* aligned) { return *reinterpret_cast<Ints*>(aligned); }
@@ -40,13 +41,15 @@ NO_INLINE inline Cutoff bisect(int* keys, int count, int k, int slack) {
   constexpr int STRIDE = 4 * WIDTH;
   Ints lowest = Ints{} + keys[0], highest = lowest;
   for (int i = count; i % STRIDE; i++) keys[i] = keys[0];
-  for (int i = 0; i < count; i += WIDTH) lowest = smaller(lowest, keys_at(keys + i)), highest = larger(highest, keys_at(keys + i));
+  for (int i = 0; i < count; i += WIDTH)
+    lowest = smaller(lowest, keys_at(keys + i)), highest = larger(highest, keys_at(keys + i));
   for (int i = count; i % STRIDE; i++) keys[i] = LOWEST_INT;
   int low = key_of(-largest_lane(-value_of(lowest)));
   Cutoff high = {key_of(largest_lane(value_of(highest))), 0};
 
   for (int round = 0; low < high.key; round++) {
-    const int halfway = round < VALUE_ROUNDS ? key_of(0.5f * value_of(low) + 0.5f * value_of(high.key)) : (i64(low) + high.key) >> 1;
+    const int by_value = key_of(0.5f * value_of(low) + 0.5f * value_of(high.key));
+    const int halfway = round < VALUE_ROUNDS ? by_value : (i64(low) + high.key) >> 1;
     const int middle = larger(low, at_most(high.key - 1, halfway));
     Array<Ints, 4> sums = {};
     for (int first = 0; first < count; first += STRIDE)
@@ -65,11 +68,15 @@ INLINE int list_candidates(const Row& row, int k, const Scratch& scratch) {
   while (1 << shift > WIDTH && row.columns >> shift < 4 * k) shift--;
   const int chunks = ceil_div(row.columns, 1 << shift);
   if (chunks < 3 * k) {
-    for (int first = 0; first < row.columns; first += WIDTH)
-      keys_at(scratch.positions + first) = lane_numbers() + first, keys_at(scratch.keys + first) = key_of(row.values(first));
+    for (int first = 0; first < row.columns; first += WIDTH) {
+      keys_at(scratch.positions + first) = lane_numbers() + first;
+      keys_at(scratch.keys + first) = key_of(row.values(first));
+    }
     return row.columns;
   }
-  for_each_chunk(row.columns, 1 << shift, [&](int first, int end) { scratch.maxima[first >> shift] = key_of(row.max_of(first, end)); });
+  for_each_chunk(row.columns, 1 << shift, [&](int first, int end) {
+    scratch.maxima[first >> shift] = key_of(row.max_of(first, end));
+  });
   const Cutoff cutoff = bisect(scratch.maxima, chunks, k, k / 16);
   // Once k have reached the bound, a later tie with it cannot win.
   const auto bound = [&] { return cutoff.key - (count < k && cutoff.above < k); };
@@ -93,7 +100,8 @@ NO_INLINE void select(const Row row, int k, const Scratch scratch) {
   const int count = list_candidates(row, k, scratch);
   const Cutoff cutoff = bisect(scratch.keys, count, k, 0);
   int ties = k - cutoff.above, kept = 0;
-  for_each_passing(0, count, [&](int first) { return keys_at(scratch.keys + first) > cutoff.key - (ties > 0); }, [&](int i) {
+  const auto may_win = [&](int first) { return keys_at(scratch.keys + first) > cutoff.key - (ties > 0); };
+  for_each_passing(0, count, may_win, [&](int i) {
     const bool is_tie = scratch.keys[i] == cutoff.key;
     positions[kept] = positions[i];
     kept += !is_tie | (ties > 0), ties -= is_tie;

@@ -33,7 +33,9 @@ struct Sampling {
     Array<u32, QUAD> counts = {};
     UNROLL for (int i = 0; i < SAMPLES; i++) counts[i % QUAD] += is_above(shared.samples[i], own);
     const u32 above = counts[0] + counts[1] + counts[2] + counts[3];
-    const auto at_rank = [&](u32 rank) { return value_of(~wave::team_max<SAMPLES>(select(above <= rank, inverted, LOWEST_INT))); };
+    const auto at_rank = [&](u32 rank) {
+      return value_of(~wave::team_max<SAMPLES>(select(above <= rank, inverted, LOWEST_INT)));
+    };
     const float high = at_rank(OUTLIERS), low = at_rank(own_low_rank), gap = high == low ? 0 : high - low;
     const float start = multiply_add(gap, -below, low);
     const float width = gap * stretch, scale = reciprocal(width);
@@ -46,8 +48,8 @@ template <int N>
 INLINE void count_by_value(const Array<float, N>& items) {
   const float scale = shared.span.scale, offset = shared.span.offset;
   const float steps = float_from(BINS - 1);  // a subnormal, so that the bits of a product are an integer
-  UNROLL for (int i = 0; i < N; i++)
-    atomicAdd(&shared.bins[bits_of(multiply_add(saturate(multiply_add(items[i], scale, offset)), -steps, steps))], 1);
+  UNROLL for (const float item : items.items)
+    atomicAdd(&shared.bins[bits_of(multiply_add(saturate(multiply_add(item, scale, offset)), -steps, steps))], 1);
 }
 
 // A span of no width guesses that the k-th best is its one value.
@@ -55,9 +57,11 @@ template <Dtype DTYPE>
 INLINE Bracket bracket_by_value(int bin, int count) {
   constexpr float REACH = 0.55f;  // half a bin, and its rounding errors
   const Span span = shared.span;
-  const float step = span.width * (1.0f / (BINS - 1)), middle = BINS - 1 - bin, lowest = float_from(NEGATIVE_INFINITY_BITS);
-  const Bracket bracket = Keys<DTYPE>::around(bin < BINS - 1 ? multiply_add(middle - REACH, step, span.start) : lowest,
-                                              bin > 0 ? multiply_add(middle + REACH, step, span.start) : -lowest, count);
+  const float step = span.width * (1.0f / (BINS - 1)), middle = BINS - 1 - bin;
+  const float infinity = -float_from(NEGATIVE_INFINITY_BITS);
+  const float low = bin < BINS - 1 ? multiply_add(middle - REACH, step, span.start) : -infinity;
+  const float high = bin > 0 ? multiply_add(middle + REACH, step, span.start) : infinity;
+  const Bracket bracket = Keys<DTYPE>::around(low, high, count);
   const int only = Keys<DTYPE>::of(span.start);
   return {span.width == 0 ? only : bracket.low, span.width == 0 ? only : bracket.high, count};
 }
@@ -69,7 +73,9 @@ struct KeyBins {
   INLINE explicit KeyBins(Bracket whole)
       : low(whole.low), high(whole.high), shift(larger(0, bit_length(u32(high) - low) - ceil_log2(BINS))) {}
 
-  INLINE void count(int key) const { atomicAdd(&shared.bins[u32(high) - at_most(high, larger(low, key)) >> shift], 1); }
+  INLINE void count(int key) const {
+    atomicAdd(&shared.bins[(u32(high) - at_most(high, larger(low, key))) >> shift], 1);
+  }
 
   INLINE Bracket bracket(u32 bin, int count) const {
     const u32 nearest = bin << shift, farthest = min(u32(high) - low, nearest + (1u << shift) - 1);

@@ -23,7 +23,7 @@ class Direct {
  public:
   INLINE explicit Direct(const Plan<Row>& plan) : plan(plan) {}
 
-  // It does first all that it can.
+  // Does all that needs no score, and then waits.
   INLINE void await_previous_kernel() {
     const Row& row = plan.row;
     group = plan.group(), takes_many = plan.slice > Few::size();
@@ -38,27 +38,25 @@ class Direct {
     ::await_previous_kernel(first_quad, sampled, reach, loads.meets_an_end);
   }
 
-  // The first wave's loads go first, or they would wait behind the whole row. It calls read_more() for any others.
-  template <class ReadMore>
-  INLINE void start(ReadMore read_more) {
+  INLINE void start() {
     sample = 0, loads.edge = 0, loads.pad();
-    if (group.own_wave == 0) load_bits_if<Row::DTYPE>(true, sample, sampled), read_more();
-    __syncthreads();
+    load_bits_if<Row::DTYPE>(group.own_wave == 0, sample, sampled);
     const int own_reach = takes_many ? reach : at_most(Few::QUADS * STRIDE, reach);
     UNROLL for (int q = 0; q < Many::QUADS; q++) {
       const bool is_whole = q * STRIDE < own_reach && (q > 0 || !(loads.cut & loads.HEAD_IS_CUT));
       load_vector_if(is_whole, loads.words[q], first_quad + q * STRIDE * Row::SIZE);
     }
     loads.start_edges(plan.row);
-    if (group.own_wave == 0) plan.sampling().choose_span(plan.row.value(sample));
+    if (group.own_wave == 0) plan.sampling.choose_span(plan.row.value(sample));
   }
 
-  // The block has synchronised since it started. If it returns false, it does so in the whole group, and has written nothing.
+  // The block must have synchronised since it started. False is the whole group's answer, and nothing is written.
   template <class Output>
   INLINE bool finish(const Output& output) const {
-    const Group alone = {BlockGroup::single_block(), group.k, group.own_wave};  // spares the shortest rows some branches
     if (takes_many) return finish_in<PER_THREAD>(group, output);
-    return group.blocks == 1 ? finish_in<DIRECT_PER_THREAD>(alone, output) : finish_in<DIRECT_PER_THREAD>(group, output);
+    const Group alone = {BlockGroup::single_block(), group.k, group.own_wave};  // in a copy with fewer branches
+    if (group.blocks == 1) return finish_in<DIRECT_PER_THREAD>(alone, output);
+    return finish_in<DIRECT_PER_THREAD>(group, output);
   }
 
  private:
@@ -66,10 +64,11 @@ class Direct {
   INLINE bool finish_in(const Group& group, const Output& output) const {
     const auto tile = Tile<N>::of_values(loads, plan.row, {0, plan.top.length, plan.top.start});
     if (tile.reaches_wave(group, tile.end)) count_by_value(tile.x);
-    const Bracket bracket = find_bracket(group, [](int bin, int count) { return bracket_by_value<Row::DTYPE>(bin, count); });
+    const auto by_value = [](int bin, int count) { return bracket_by_value<Row::DTYPE>(bin, count); };
+    const Bracket bracket = find_bracket<N>(group, by_value);
     const auto verdict = Verdict<N>::template of<Row::DTYPE>(tile, bracket, group);
     if (!verdict.is_final(group.k)) {
-      if (!verdict.holds(group.k) && threadIdx.x == 0) shared.bracket = Keys<Row::DTYPE>::all();
+      verdict.template leave_bracket<Row::DTYPE>(group.k);
       return group.sync_own_writes(), false;
     }
     const auto own_output = output.loaded();

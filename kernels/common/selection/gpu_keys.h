@@ -20,7 +20,8 @@ struct Keys {
   static INLINE Bracket around(float low, float high, int count) {
     constexpr int SLACK = 2;
     using Exact = Keys<Dtype::float32>;
-    const int lowest = (Exact::of(low) - SLACK - 1 >> UNUSED_BITS) + 1, highest = Exact::of(high) + SLACK >> UNUSED_BITS;
+    const int lowest = ((Exact::of(low) - SLACK - 1) >> UNUSED_BITS) + 1;
+    const int highest = (Exact::of(high) + SLACK) >> UNUSED_BITS;
     return {larger(LOWEST, lowest), at_most(HIGHEST, highest), count};
   }
 };

@@ -1,7 +1,7 @@
 // The selection for up to MAX_PARENTS winners, or from a row that fits the cluster's registers.
 //
 // A longer row is first cut into chunks. Its winners lie in the k chunks with the best maxima, so the same selection
-// picks those, and then among their parts. Each block keeps its own winners throughout, which is why they stay in order.
+// picks those, and then among their parts. Each block keeps its own winners throughout, so they stay in order.
 #pragma once
 #include "common/selection/gpu_plan.h"
 #include "common/selection/gpu_write.h"
@@ -16,19 +16,21 @@ template <Dtype DTYPE>
 INLINE Winners select_in_tile(const FullTile& tile, const Group& group, bool by_value) {
   const bool has_items = FullTile::reaches_wave(group, tile.end);
   if (by_value && has_items) count_by_value(tile.x);
-  NO_UNROLL for (Bracket bracket = shared.bracket;; by_value = false) {
-    const KeyBins by_key(bracket);
+  NO_UNROLL for (;; by_value = false) {
     if (!by_value) {
       restart_count(group);
-      if (has_items) UNROLL for (const float x : tile.x.items) by_key.count(Keys<DTYPE>::of(x));
+      const KeyBins bins(shared.bracket);
+      const float low = Keys<DTYPE>::value(bins.low);  // or the compiler would keep all the keys across the loop
+      if (has_items) UNROLL for (const float x : tile.x.items) bins.count(Keys<DTYPE>::of(larger(x, low)));
     }
-    bracket = find_bracket(group, [&](int bin, int count) {
-      return by_value ? bracket_by_value<DTYPE>(bin, count) : by_key.bracket(bin, count);
+    const Bracket bracket = find_bracket<PER_THREAD>(group, [&](int bin, int count) {
+      const Bracket part = by_value ? bracket_by_value<DTYPE>(bin, count) : KeyBins(shared.bracket).bracket(bin, count);
+      return wave::sync(), part;  // a lane is about to replace shared.bracket
     });
     if (!bracket.is_tie() && bracket.count > MAX_CANDIDATES) continue;
     const auto verdict = Verdict<PER_THREAD>::of<DTYPE>(tile, bracket, group);
     if (verdict.is_final(group.k)) return verdict.list_winners(group);
-    if (!verdict.holds(group.k)) bracket = Keys<DTYPE>::all();
+    verdict.template leave_bracket<DTYPE>(group.k);
   }
 }
 
@@ -58,7 +60,7 @@ INLINE Level descend(const Level& level, int count, const Group& group) {
 template <class Row>
 INLINE float sample_of(const Plan<Row>& plan) {
   if (!plan.top.shift) return plan.row.value(plan.row.bits_at(plan.row.head + sampled_among(plan.row.length())));
-  const int rank = threadIdx.x & plan.blocks.blocks - 1;
+  const int rank = threadIdx.x & (plan.blocks.blocks - 1);
   return *cluster::in_block(rank, shared.maxima + sampled_among(plan.top_of(rank).items()));
 }
 
@@ -66,14 +68,13 @@ INLINE float sample_of(const Plan<Row>& plan) {
 template <class Row, class Output>
 INLINE void select_by_levels(const Plan<Row>& plan, const Output& output) {
   const Row& row = plan.row;
-  const Group group = plan.group();
-  const bool resumes = plan.way == Way::direct;  // which has left a bracket
   NO_UNROLL for (Level level = plan.top;;) {
-    const bool is_top = !level.parent_shift;
+    const Group group = plan.group();
+    const bool is_top = !level.parent_shift, resumes = plan.way == Way::direct;  // which has left a bracket
     if (level.shift) find_maxima(row, level, group);
     if (is_top && !resumes) {
       group.sync_own_writes();
-      if (group.own_wave == 0) plan.sampling().choose_span(sample_of(plan));
+      if (group.own_wave == 0) plan.sampling.choose_span(sample_of(plan));
     }
     FullTile tile;
     clear_counters();
@@ -82,7 +83,8 @@ INLINE void select_by_levels(const Plan<Row>& plan, const Output& output) {
       tile = FullTile::of_maxima(level, group);
     } else {
       FullTile::Loads<Row> loads;
-      FullTile::reaches_wave(group, level.length) ? loads.start_carefully(row, level, FullTile::item(0)) : loads.pad();
+      if (FullTile::reaches_wave(group, level.length)) loads.start_carefully(row, level, FullTile::item(0));
+      else loads.pad();
       __syncthreads();
       tile = FullTile::of_values(loads, row, level);
     }

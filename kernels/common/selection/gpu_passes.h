@@ -19,18 +19,20 @@ INLINE void for_each_key(const Row& row, int first, int end, Visit visit) {
 
 template <class Row, class Output>
 INLINE void select_by_passes(const Row& row, const Level& slice, const Group& group, const Output& output) {
-  const int run = (slice.length >> lowest_set_bit(u32(group.waves()))) + wave::SIZE & -wave::SIZE;
+  const int run = ((slice.length >> lowest_set_bit(u32(group.waves()))) + wave::SIZE) & -wave::SIZE;
   const int first = slice.start + group.own_wave * run, end = at_most(slice.start + slice.length, first + run);
   Bracket bracket = Keys<Row::DTYPE>::all();
   NO_UNROLL while (!bracket.is_tie()) {
     const KeyBins bins(bracket);
     restart_count(group);
     for_each_key(row, first, end, [&](int, int key) { bins.count(key); });
-    bracket = find_bracket(group, [&](int bin, int count) { return bins.bracket(bin, count); });
+    bracket = find_bracket<0>(group, [&](int bin, int count) { return bins.bracket(bin, count); });
   }
 
   Counts own = {};
-  for_each_key(row, first, end, [&](int, int key) { own.above += key > bracket.low, own.inside += key == bracket.low; });
+  for_each_key(row, first, end, [&](int, int key) {
+    own.above += key > bracket.low, own.inside += key == bracket.low;
+  });
   own = {wave::team_sum<wave::SIZE>(own.above), wave::team_sum<wave::SIZE>(own.inside)};
   if (wave::lane() == 0) shared.long_wave_counts[group.own_wave] = own;
   count_in_block(own, group);
@@ -43,9 +45,10 @@ INLINE void select_by_passes(const Row& row, const Level& slice, const Group& gr
   NO_UNROLL for (int start = first; start < end; start += PER_THREAD * wave::SIZE) {
     u32 above = 0, tied = 0;
     for_each_key(row, start, at_most(end, start + PER_THREAD * wave::SIZE), [&](int place, int key) {
-      above |= u32(key > bracket.low) << (place - start) / wave::SIZE, tied |= u32(key == bracket.low) << (place - start) / wave::SIZE;
+      const int bit = (place - start) / wave::SIZE;
+      above |= u32(key > bracket.low) << bit, tied |= u32(key == bracket.low) << bit;
     });
-    NO_UNROLL for (int place = start + wave::lane(); wave::any(above | tied); place += wave::SIZE, above /= 2, tied /= 2) {
+    NO_UNROLL for (int place = start + wave::lane(); wave::any(above | tied); place += wave::SIZE) {
       const wave::Mask ties_here = wave::ballot(tied & 1);
       const bool wins = above & 1 || (tied & 1 && bit_count(ties_here & wave::lanes_below()) < ties);
       const wave::Mask winners = wave::ballot(wins);
@@ -53,7 +56,7 @@ INLINE void select_by_passes(const Row& row, const Level& slice, const Group& gr
         Array<int, 1> result = {place - row.head};
         output.translate(result), output.from(rank).store(bit_count(winners & wave::lanes_below()), result[0]);
       }
-      rank += bit_count(winners), ties -= bit_count(ties_here);
+      rank += bit_count(winners), ties -= bit_count(ties_here), above /= 2, tied /= 2;
     }
   }
 }

@@ -20,28 +20,30 @@ struct alignas(16) Plan {
   BlockGroup blocks;
   int k;
   Level top;
+  Sampling sampling;
   int slice;  // the places of each block but the last
   Row row;
 
   static INLINE Plan of(const Row& row, int k, bool may_be_direct) {
     const BlockGroup blocks = row.end > MIN_TILE ? BlockGroup::whole_cluster() : BlockGroup::single_block();
-    const int share = (row.end - 1 >> lowest_set_bit(u32(blocks.blocks))) + 1;
-    const auto fits = [&](int per_thread) { return share <= blockDim.x * per_thread && at_most(share, k) <= MIN_TILE; };
-    Way way = fits(PER_THREAD) || k <= MAX_PARENTS ? Way::levels : Way::passes;
-    if (may_be_direct && fits(PER_THREAD) && row.step == Row::SIZE) way = Way::direct;
+    const int share = ((row.end - 1) >> lowest_set_bit(u32(blocks.blocks))) + 1;
+    const bool fits = share <= blockDim.x * PER_THREAD && at_most(share, k) <= MIN_TILE;
+    Way way = fits || k <= MAX_PARENTS ? Way::levels : Way::passes;
+    if (may_be_direct && fits && row.step == Row::SIZE) way = Way::direct;
     if (row.length() <= k) way = Way::all;
     if (cluster::rank() >= blocks.blocks) way = Way::idle;
 
-    const bool is_chunked = way == Way::levels && !fits(PER_THREAD);
-    const int shift = is_chunked ? larger(ceil_log2(QUAD), bit_length(u32(share - 1) / MIN_TILE)) : 0;
+    const bool is_chunked = way == Way::levels && !fits;
+    const int shift = is_chunked ? chunk_shift(share) : 0;
     const int unit = larger(QUAD << shift, wave::SIZE * QUAD);
-    Plan plan = {way, blocks, k, {shift}, share + unit - 1 & -unit, row};
+    Plan plan = {way, blocks, k, {shift}, Sampling::of(k, row.end >> shift, row.end), (share + unit - 1) & -unit, row};
     plan.top = plan.top_of(blocks.rank);
     return plan;
   }
 
-  INLINE Level top_of(int rank) const { return {top.shift, larger(0, at_most(slice, row.end - rank * slice)), rank * slice}; }
-  INLINE Sampling sampling() const { return Sampling::of(k, row.end >> top.shift, row.end); }
+  INLINE Level top_of(int rank) const {
+    return {top.shift, larger(0, at_most(slice, row.end - rank * slice)), rank * slice};
+  }
   INLINE Group group() const { return {blocks, k, wave::uniform_index()}; }
 };
 

@@ -47,7 +47,7 @@ struct Level {
   INLINE void locate(Array<int, N>& offsets) const {
     if (parent_shift) {
       UNROLL for (int& offset : offsets.items)
-        offset = shared.parents[offset >> parent_shift & MAX_PARENTS - 1] + (offset & (1 << parent_shift) - 1);
+        offset = shared.parents[offset >> parent_shift & (MAX_PARENTS - 1)] + (offset & ((1 << parent_shift) - 1));
     } else {
       UNROLL for (int& offset : offsets.items) offset += start;
     }
@@ -89,8 +89,10 @@ struct QuadLoads {
     NO_UNROLL for (int round = 0; round < QUADS; round++) {
       const int first = places<1>(row, level, offset + round * STRIDE)[0];
       UNROLL for (int i = 0; i < QUAD; i += PER_WORD) {
-        const u32 low = row.bits_at(first + i), word = PER_WORD == 1 ? low : (low & 0xffff) | row.bits_at(first + i + 1) << 16;
-        UNROLL for (int q = 0; q < QUADS; q++) words[q][i / PER_WORD] = q < QUADS - 1 ? words[(q + 1) % QUADS][i / PER_WORD] : word;
+        const u32 low = row.bits_at(first + i);
+        const u32 word = PER_WORD == 1 ? low : (low & 0xffff) | row.bits_at(first + i + 1) << 16;
+        UNROLL for (int q = 0; q < QUADS; q++)
+          words[q][i / PER_WORD] = q < QUADS - 1 ? words[(q + 1) % QUADS][i / PER_WORD] : word;
       }
     }
   }
@@ -129,8 +131,8 @@ struct QuadLoads {
     UNROLL for (int i = 0; i < COUNT * QUAD; i++) x[i] = row.value(words[i / QUAD][i % QUAD / PER_WORD], i % PER_WORD);
     if (!meets_an_end) return x;
     UNROLL for (int i = 0; i < QUAD - 1; i++) {
-      const float head = wave::team_shuffle<wave::SIZE>(row.value(edge), 1 + i);
-      const float tail = wave::team_shuffle<wave::SIZE>(row.value(edge), QUAD + i);
+      const float head = row.value(wave::team_shuffle<wave::SIZE>(edge, 1 + i));
+      const float tail = row.value(wave::team_shuffle<wave::SIZE>(edge, QUAD + i));
       if (cut & HEAD_IS_CUT) x[1 + i] = head;
       UNROLL for (int q = 0; q < COUNT; q++)
         if (cut >> q & 1) x[q * QUAD + i] = tail;

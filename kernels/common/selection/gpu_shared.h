@@ -5,8 +5,6 @@
 
 namespace selection {
 
-constexpr int QUAD = 4;
-constexpr int MAX_PARENTS = MIN_TILE / QUAD;       // the largest k for which chunks are selected first
 constexpr int RADIX = 32, BINS = RADIX * RADIX;    // of a histogram
 constexpr int SAMPLES = 32, MAX_CANDIDATES = 256;  // both are ranked by comparing all pairs
 
@@ -68,6 +66,7 @@ struct alignas(16) Shared {
   Span span;
   Bracket bracket;
   Counters counters;
+  int first_item;               // the first thread's, which has no register to spare for it
   u32 wave_counts[wave::SIZE];  // Counts, in the two halves of a word
 };
 

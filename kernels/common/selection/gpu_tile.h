@@ -11,17 +11,19 @@ struct Tile {
   template <class Row>
   using Loads = QuadLoads<Row, QUADS, STRIDE>;
   Array<float, N> x;
-  int first, end;  // of the block's items that exist
+  int end;  // of the block's items that exist, from shared.first_item on
 
   static INLINE int size() { return blockDim.x * N; }
-  static INLINE int item(u32 i) { return threadIdx.x / TEAM * TEAM * N + threadIdx.x % TEAM * QUAD + i / QUAD * STRIDE + i % QUAD; }
+  static INLINE int item(u32 i) {
+    return threadIdx.x / TEAM * TEAM * N + threadIdx.x % TEAM * QUAD + i / QUAD * STRIDE + i % QUAD;
+  }
   static INLINE bool reaches_wave(const Group& group, int items) { return group.own_wave * wave::SIZE * N < items; }
 
   // A bit for each of x that is an item, and no padding.
   INLINE u32 existing() const {
     u32 bits = 0;
-    NO_UNROLL for (int i = 0; i < N; i += QUAD) bits |= (1 << at_most(QUAD, larger(0, end - item(i)))) - 1 << i;
-    return threadIdx.x == 0 ? bits >> first << first : bits;
+    NO_UNROLL for (int i = 0; i < N; i += QUAD) bits |= ((1 << at_most(QUAD, larger(0, end - item(i)))) - 1) << i;
+    return threadIdx.x == 0 ? bits >> shared.first_item << shared.first_item : bits;
   }
 
   // A bitmap of the block's items holds each thread's N bits in turn.
@@ -40,14 +42,16 @@ struct Tile {
     const Words words = reinterpret_cast<const Words*>(bitmap)[threadIdx.x / QUADS];
     const int shift = threadIdx.x % QUADS * QUAD;
     u32 word = 0;
-    UNROLL for (int i = 0; i < TEAM; i++) word = word >> QUAD | words.of[i / PER_WORD] >> (shift + i % PER_WORD * N) << (32 - QUAD);
+    UNROLL for (int i = 0; i < TEAM; i++)
+      word = word >> QUAD | words.of[i / PER_WORD] >> (shift + i % PER_WORD * N) << (32 - QUAD);
     return word;
   }
 
   // After find_maxima.
   static INLINE Tile of_maxima(const Level& level, const Group& group) {
     struct alignas(16) Quad { float x[QUAD]; };
-    Tile tile = {{}, 0, level.items()};
+    Tile tile = {{}, level.items()};
+    if (threadIdx.x == 0) shared.first_item = 0;
     if (!reaches_wave(group, tile.end)) return tile;
     UNROLL for (int i = 0; i < N; i += QUAD) {
       const float padding = float_from(PADDING);
@@ -63,7 +67,8 @@ struct Tile {
   static INLINE Tile of_values(const QuadLoads<Row, LOADED, STRIDE>& loads, const Row& row, const Level& level) {
     Array<int, 1> first = {0};
     level.locate(first);
-    return {loads.template finish<QUADS>(row), first[0] == 0 ? row.head : 0, level.length};
+    if (threadIdx.x == 0) shared.first_item = first[0] == 0 ? row.head : 0;
+    return {loads.template finish<QUADS>(row), level.length};
   }
 };
 
@@ -72,9 +77,9 @@ template <class Row>
 INLINE void find_maxima(const Row& row, const Level& level, const Group& group) {
   constexpr int QUADS = PER_THREAD / QUAD, STRIDE = wave::SIZE * QUAD, SPAN = QUADS * STRIDE;
   const int size = 1 << level.shift, lanes = at_most(wave::SIZE, size / QUAD), unit = larger(size, SPAN);
-  const int padded = (level.items() + QUAD - 1 & -QUAD) << level.shift;
-  const int run = (padded - 1 >> lowest_set_bit(u32(group.waves()))) + unit & -unit;
-  const bool is_first_lane = (wave::lane() & lanes - 1) == 0;
+  const int padded = ((level.items() + QUAD - 1) & -QUAD) << level.shift;
+  const int run = (((padded - 1) >> lowest_set_bit(u32(group.waves()))) + unit) & -unit;
+  const bool is_first_lane = (wave::lane() & (lanes - 1)) == 0;
   NO_UNROLL for (int start = group.own_wave * run, end = at_most(padded, start + run); start < end; start += SPAN) {
     const int offset = start + wave::lane() * QUAD;
     QuadLoads<Row, QUADS, STRIDE> loads;
@@ -90,8 +95,8 @@ INLINE void find_maxima(const Row& row, const Level& level, const Group& group) 
       if (is_first_lane) UNROLL for (int q = 0; q < QUADS; q++) items[q * (STRIDE >> level.shift)] = maxima[q];
     } else if (is_first_lane) {
       UNROLL for (int q = 0; q < QUADS; q++) {
-        float& item = shared.maxima[offset + q * STRIDE >> level.shift];
-        item = offset + q * STRIDE & size - 1 ? larger(item, maxima[q]) : maxima[q];
+        float& item = shared.maxima[(offset + q * STRIDE) >> level.shift];
+        item = (offset + q * STRIDE) & (size - 1) ? larger(item, maxima[q]) : maxima[q];
       }
     }
   }

@@ -33,8 +33,6 @@ struct Marks {
   }
 };
 
-INLINE int reserve_candidates(u32 inside) { return inside ? reserve_slots(&shared.counters.listed, bit_count(inside)) : 0; }
-
 // The items in the bracket, each tagged with its number in the group.
 template <int N>
 INLINE void list_candidates(const Tile<N>& tile, u32 inside, int slot, const Group& group) {
@@ -83,7 +81,7 @@ INLINE Totals exchange(const Group& group, bool has_candidates) {
 // Counts the best `wanted` candidates as above the bracket, in shared.won and the counts of their waves.
 template <int N>
 INLINE void promote_best(int count, int wanted, const Group& group) {
-  constexpr int TEAM = 4, ROUND = 4 * TEAM;
+  constexpr int TEAM = 8, ROUND = 4 * TEAM;
   const u64* candidates = group.blocks > 1 ? shared.candidates : shared.own_candidates;
   NO_UNROLL for (int first = group.own_wave * (wave::SIZE / TEAM); first < count; first += blockDim.x / TEAM) {
     const int slot = first + wave::lane() / TEAM, helper = wave::lane() % TEAM;
@@ -134,10 +132,11 @@ INLINE void list_in_wave(int items, Counts before, Share share) {
     const u32 tied = first < items ? Tile<N>::load_word(shared.tied) : 0;
     int spare = before.inside + wave::inclusive_sum<wave::SIZE>(bit_count(tied)) - share.ties;
     u32 kept = spare < bit_count(tied) ? tied : 0;
-    NO_UNROLL for (; kept && spare > 0; spare--) kept ^= 1u << bit_length(kept) - 1;
+    NO_UNROLL for (; kept && spare > 0; spare--) kept ^= 1u << (bit_length(kept) - 1);
     won |= kept;
   }
-  u16* next = shared.winners + share.winners_among(before) + wave::inclusive_sum<wave::SIZE>(bit_count(won)) - bit_count(won);
+  const int of_earlier_lanes = wave::inclusive_sum<wave::SIZE>(bit_count(won)) - bit_count(won);
+  u16* next = shared.winners + share.winners_among(before) + of_earlier_lanes;
   NO_UNROLL for (; won; next += QUAD) {
     UNROLL for (int i = 0; i < QUAD; i++, won &= won - 1) {
       int item = first + bit_length(won & -won) - 1;
@@ -152,8 +151,10 @@ template <int N>
 INLINE Winners list_marked(int items, Share share, const Group& group) {
   const u32 of_wave = wave::lane() * wave::SIZE * N < items ? shared.wave_counts[wave::lane()] : 0;
   const int count = share.winners_among(unpack(wave::team_sum<wave::SIZE>(of_wave)));
-  if (Tile<32>::reaches_wave(group, items))
-    list_in_wave<N>(items, unpack(wave::team_sum<wave::SIZE>(wave::lane() < group.own_wave * (32 / N) ? of_wave : 0)), share);
+  if (Tile<32>::reaches_wave(group, items)) {
+    const bool is_earlier = wave::lane() < group.own_wave * (32 / N);
+    list_in_wave<N>(items, unpack(wave::team_sum<wave::SIZE>(is_earlier ? of_wave : 0)), share);
+  }
   __syncthreads();
   return {share.first, count};
 }
@@ -170,7 +171,7 @@ struct Verdict {
     if (Tile<N>::reaches_wave(group, tile.end)) {
       const Marks marks = Marks::of<DTYPE>(tile, bracket);
       const u32 candidates = bracket.is_tie() ? 0 : marks.inside;
-      const int slot = reserve_candidates(candidates);
+      const int slot = candidates ? reserve_slots(&shared.counters.listed, bit_count(candidates)) : 0;
       count_in_block(marks.count_in_wave(group), group);
       Tile<N>::store_bits(shared.won, marks.above);
       if (bracket.is_tie()) Tile<N>::store_bits(shared.tied, marks.inside);
@@ -181,6 +182,12 @@ struct Verdict {
 
   INLINE bool holds(int k) const { return k - 1 - totals.all.above < totals.all.inside; }
   INLINE bool is_final(int k) const { return holds(k) & (is_tie | (totals.all.inside <= MAX_CANDIDATES)); }
+
+  // After any other, makes shared.bracket hold the k-th best.
+  template <Dtype DTYPE>
+  INLINE void leave_bracket(int k) const {
+    if (!holds(k) && threadIdx.x == 0) shared.bracket = Keys<DTYPE>::all();
+  }
 
   // After a final one. A group of several blocks must then wait at its barrier.
   INLINE Winners list_winners(const Group& group) const {

@@ -1,5 +1,7 @@
-// Handing winners to an output. It has translate(Array<int, N>&), which turns positions into results and may load
-// something for each, and store(rank, result).
+// Handing winners to an output, which has:
+// - translate(Array<int, N>&), to turn positions into results. It may load something for each;
+// - is_plain(), if that only adds origin();
+// - from(rank), whose store(i, result) writes the result of rank + i.
 #pragma once
 #include "common/selection/gpu_winners.h"
 
@@ -29,8 +31,10 @@ INLINE void write_listed(const Output& output, Winners winners, const Level& lev
     level.locate(slots);
     UNROLL for (int i = 0; i < AT_ONCE; i++) slots[i] += origin;
   };
-  if (output.is_plain()) write(output, winners, [&](Array<int, AT_ONCE>& slots) { add_places(slots, output.origin() - head); });
-  else write(output, winners, [&](Array<int, AT_ONCE>& slots) { add_places(slots, -head), output.translate(slots); });
+  if (output.is_plain())
+    write(output, winners, [&](Array<int, AT_ONCE>& slots) { add_places(slots, output.origin() - head); });
+  else
+    write(output, winners, [&](Array<int, AT_ONCE>& slots) { add_places(slots, -head), output.translate(slots); });
 }
 
 }  // namespace selection
