@@ -96,3 +96,8 @@ def test_any_values(device, data):
     x = x.to(device)
     k, largest = data.draw(st.integers(1, vocab)), data.draw(st.booleans())
     check_topk(x, *aiter_lite.topk(x, k, largest=largest), largest=largest)
+
+
+@pytest.mark.parametrize("k", [300, 5000])
+def test_many_on_a_few_rows(device, k):
+    checked_topk(randn(2, 40001, device=device), k)
