@@ -7,9 +7,10 @@ import torch
 from torch import Tensor
 
 from aiter_lite.compat import per_row
-from aiter_lite.core import arguments, cupy_arrays, writes
+from aiter_lite.core import arguments, cupy_arrays, tracers, writes
 from aiter_lite.core.arguments import LARGEST_INT64
 from aiter_lite.core.fields import Names
+from aiter_lite.core.overlap import share_memory
 from aiter_lite.ops.sparse.declaration import check_scores
 from aiter_lite.ops.sparse.functions import select
 
@@ -121,6 +122,8 @@ def topk_plain(
     if topk_out is not None:
         tensors = {"scores": x, "out": topk_ids, "starts": starts, "ends": ends}
         per_row.check_second_output(_PLAIN_NAMES, "topk_out", topk_out, x.dtype, **tensors)
+    if not largest and not tracers.is_traced(x) and share_memory(topk_ids, x):  # the selection sees only a copy
+        raise ValueError("topk_ids must have memory of its own, got that of x")
     select(_PLAIN_NAMES, x if largest else -x.detach(), topk, None, starts, ends, starts, out=topk_ids)
     if topk_out is not None:
         _write_values(topk_out, x, topk_ids, -math.inf if largest else math.inf)

@@ -58,8 +58,13 @@ def top_k_per_row_decode(
     """
     logits = per_row.scores_in_use(logits, "num_rows", num_rows, stride0, stride1)
     rows, next_n = logits.shape[0], arguments.integer("next_n", next_n, 1, per_row.MOST_DRAFT_ROWS)
-    if arguments.tensor("seq_lens", seq_lens).ndim == 2 and seq_lens.numel() >= rows:
+    if arguments.tensor("seq_lens", seq_lens).ndim == 2 and seq_lens.shape[1] == next_n:
         lengths = per_row.first_rows("seq_lens", seq_lens.flatten(), rows)
+    elif seq_lens.ndim == 2 and 0 < rows <= seq_lens.numel():
+        raise ValueError(
+            f"seq_lens of shape {list(seq_lens.shape)} could hold the length of each row or of each request: "
+            f"pass it as [B, {next_n}] or as [B]"
+        )
     else:
         lengths = per_row.draft_lengths("seq_lens", seq_lens, next_n, rows)
     out = per_row.first_rows("raw_topk_indices", raw_topk_indices, rows)

@@ -224,9 +224,9 @@ INLINE u32 is_above(float a, float b) { return u32(bits_of(b - a)) >> 31; }
 // add up the lanes, which takes longer. It cannot see that threadIdx.y is 0.
 INLINE int reserve_slots(int* counter, int count) { return atomicAdd(counter + threadIdx.y, count); }
 
-// With programmatic dependent launch a kernel starts while its predecessor still runs. It may touch no global
-// memory before this call, and whatever it computes before it is free. The compiler would move the wait to the top,
-// so the wait depends on `ready`: the values to compute first. If they are all zero, it does not wait.
+// With programmatic dependent launch a kernel starts while its predecessor still runs. Before this call it may write
+// no global memory and trust none, and whatever it computes is free. The compiler would move the wait to the top, so
+// the wait depends on `ready`: the values to compute first. If they are all zero, it does not wait.
 template <class... Values>
 INLINE void await_previous_kernel(Values... ready) {
 #if __CUDA_ARCH__ >= 900

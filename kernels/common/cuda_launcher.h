@@ -66,14 +66,15 @@ inline const char* inflate_cubin() {
   char* cubin = static_cast<char*>(malloc(length));  // for good, since the driver loads it for each new context
   const char* stream = device_binary + sizeof(length);
   if (cubin && uncompress.call(cubin, &length, stream, device_binary_end - stream) == 0) return cubin;
-  return free(cubin), fail("MemoryError", "no memory to unpack this module's kernels"), nullptr;
+  free(cubin);
+  return fail("RuntimeError", "cannot unpack this module's kernels: it is damaged, or memory has run out"), nullptr;
 }
 
 struct Kernel {
   static inline pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
   const char* name;
   void* handle = nullptr;  // belongs to no context, so it serves every device
-  u64 cached_cluster = 0;  // largest_cluster's last result in the low byte, and its stream and device above that
+  u64 cached_cluster = 0;  // largest_cluster's last result in the low five bits, and what it was for above those
 
   // The kernel in the first context that launched it on a device. The driver need not look that up at each launch.
   static constexpr int MAX_DEVICES = 16;
@@ -115,7 +116,7 @@ struct Kernel {
     constexpr unsigned MAX_CLUSTER = 16;
     const int ordinal = launch.ordinal;
     void* stream = TVMFFIEnvGetStream(DEVICE_TYPE, ordinal);
-    const u64 cache_key = (reinterpret_cast<u64>(stream) << 8 | ordinal) << 8;
+    const u64 cache_key = (reinterpret_cast<u64>(stream) << 8 | ordinal) << 8 | launch.threads / 256 << 5;
     const u64 cached = __atomic_load_n(&cached_cluster, __ATOMIC_RELAXED) ^ cache_key;
     if (cached - 1 < MAX_CLUSTER) return cached;
 

@@ -58,8 +58,8 @@ class LeadingDims {
     for (int d = 1; d < count; d++)
       if (dims[d].size > dims[longest].size) longest = d;
     const Dim<N>& along = dims[longest];
-    // Kernels count rows in 32 bits. HIP counts threads so too, and a row has up to 512. The CPU cuts as HIP does.
-    const i64 max_rows = input.view->device.device_type == kDLCUDA ? 1 << 30 : 1 << 22;
+    // Kernels count rows in 32 bits. HIP counts threads so too, and a row has up to 1024. The CPU cuts as HIP does.
+    const i64 max_rows = input.view->device.device_type == kDLCUDA ? 1 << 30 : 1 << 21;
 
     for (i64 number = 0; number < rows / along.size; number++) {
       for (i64 start = 0; start < along.size; start += max_rows) {

@@ -156,7 +156,7 @@ class Call {
 
   template <class Run>
   bool for_each_batch_of_requests(Run run) {
-    constexpr i64 MAX_ROWS = 1 << 22;  // as for_each_range allows on every backend
+    constexpr i64 MAX_ROWS = 1 << 21;  // as for_each_range allows on every backend
     const i64 rows_each = batch.drafts.count + 1, at_once = MAX_ROWS / rows_each;
     for (i64 first = 0; first < requests.count; first += at_once) {
       batch.ids = matrix_of(ids), batch.ids.data = batch.ids.at(first);

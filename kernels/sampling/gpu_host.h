@@ -5,8 +5,6 @@
 
 namespace sampling {
 
-constexpr int MULTIPROCESSORS = 132;  // of the GPUs that clusters were measured on
-
 // A module's kernels beside those of the table. It has only the ones that its operator launches.
 struct OtherKernels {
   gpu::Kernel greedy = {"vocab_greedy"}, end_requests = {"vocab_end_requests"};
@@ -22,7 +20,7 @@ inline bool rank_many(int device, Batch batch, gpu::Variant variant, OtherKernel
   const int k = batch.options[TOP_K].number, stages = ceil_log2(k);
   if (k < batch.columns) {
     variant.kernel = &kernels.select, variant.threads = selection::MAX_THREADS;
-    if (variant.cluster == MAX_BLOCKS_PER_ROW) variant.threads /= 2;
+    if (variant.cluster == selection::MAX_BLOCKS) variant.threads /= 2;  // so that two fit a multiprocessor
     if (!selection::launch(variant, device, batch.rows, batch.columns, k, batch)) return false;
   }
   const u32 at_once = gpu::MAX_THREADS / THREADS / ceil_div(1 << stages, 1 << RUN_BITS);
@@ -75,7 +73,7 @@ int select_on_gpu(const Args& args, const gpu::Variant* variants, u32 wave_size)
     if (OPERATOR == Operator::sample && !EDITS && is_plain_greedy<DTYPE>(batch)) {
       variant.kernel = &others.greedy;
       // A multiprocessor needs two of its blocks to reach the memory's speed.
-      if (variant.cluster == 1 && variants->cluster > 1 && batch.rows <= MULTIPROCESSORS) variant.cluster = 2;
+      if (variant.cluster == 1 && variants->cluster > 1 && batch.rows <= selection::MULTIPROCESSORS) variant.cluster = 2;
     }
     variant.threads = THREADS, variant.extra_shared = EDITS ? EDIT_BYTES : 0;
     while (variant.cluster > 1 && batch.columns < int(variant.cluster) * MIN_COLUMNS_PER_BLOCK) variant.cluster /= 2;

@@ -23,7 +23,7 @@ INLINE void store_ranked(const Row& row, const Matrix& ids, const Matrix& values
   store_bits<Row::DTYPE>(values.at(0, rank), bits);
 }
 
-// For k up to MAX_FEW.
+// For k up to MAX_FEW. Saying so lets the compiler drop the code for more.
 template <Dtype DTYPE>
 INLINE void topk(const Batch& batch) {
   const u32 number = cluster::index();

@@ -155,6 +155,18 @@ def test_sglangs_paged_forms(scores, ints, output):
     assert packed.tolist() == best(scores, STARTS, ENDS, lambda row, position: slot(3 - row, position))
 
 
+def test_vllm_refuses_lengths_that_could_be_read_in_two_ways(scores, ints, output):
+    for lengths in ([[5], [8], [0], [0]], [[1, 2, 3], [4, 5, 6]]):
+        with refuses(ValueError, "could hold the length of each row or of each request: pass it as [B, 2] or as [B]"):
+            vllm.top_k_per_row_decode(scores, 2, ints(lengths), output(), ROWS, *scores.stride(), K)
+
+
+@pytest.mark.parametrize("largest", [True, False])
+def test_topk_plain_does_not_write_over_its_input(scores, largest):
+    with refuses(ValueError, "topk_ids must have memory of its own, got that of x"):
+        aiter.topk_plain(scores, scores.view(I32)[:, :K], None, K, largest)
+
+
 def test_one_graph_holds_a_decode_step(scores, ints, output):
     def step(scores, lengths, indices, values):
         aiter.top_k_per_row_decode(scores, 2, lengths, indices, len(scores), *scores.stride(), K, values=values)

@@ -1,11 +1,11 @@
-"""Except on CUDA, a call is cut into batches of 2^22 rows, for HIP's limit on a grid. Results must not show it."""
+"""Except on CUDA, a call is cut into batches of 2^21 rows, for HIP's limit on a grid. Results must not show it."""
 
 import torch
 from support import is_untouched, poisoned, randint, randn
 
 from aiter_lite import moe_sum, sample, topk_softmax
 
-CUT = 2**22
+CUT = 2**21
 ROWS = CUT + 1000
 
 

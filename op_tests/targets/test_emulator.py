@@ -6,6 +6,7 @@ import platforms
 import pytest
 import torch
 from platforms import emulated
+from sparse.sparse_support import checked as checked_ragged
 from support import ROOT, checked, hard_logits, output_of, randint, randn, refuses, start_python
 from vocab_support import checked_sample, checked_topk, hard_rows
 
@@ -46,13 +47,18 @@ def vocabulary():
     logits = hard_rows(9001, torch.float32)[4:12]
     checked_topk(logits, 20)
     checked_topk(logits, 1100)
-    checked_topk(logits[[0, 2]], 2100)  # in parts, which in the second row begin within a tie
+    checked_topk(logits[[0, 2]], 2100)  # in runs, which are then merged
 
 
 def sampling():
     logits = hard_rows(9001, torch.bfloat16)[::4]
     checked_sample(logits, top_k=100, top_p=0.9)
     checked_sample(logits, top_p=0.9)
+
+
+def sparse():
+    scores = hard_rows(40001, torch.float32)[[4, 6, 9, 9, 17]]
+    checked_ragged(scores, 512, starts=[0, 1, 2, 3, 0], lengths=[40001, 9000, 3000, 100, 40000])
 
 
 def plant(monkeypatch, name, right, wrong, sanitized=False):
@@ -63,12 +69,19 @@ def plant(monkeypatch, name, right, wrong, sanitized=False):
     emulated.emulated("planted", emulated.TARGETS[name], sanitized, edit).take_over(monkeypatch)
 
 
+@pytest.mark.slow
+def test_blocks_that_planned_on_stale_numbers_start_anew(monkeypatch):
+    guess = "load.number(load.words());"
+    plant(monkeypatch, "clusters", guess, f"is_guess && blockIdx.x % 3 ? blockIdx.x * 777 : {guess}")
+    sparse()
+
+
 def gives_a_wrong_result():
     return pytest.raises(AssertionError, check=lambda error: "planted anew" not in str(error))
 
 
 @pytest.mark.parametrize(
-    "case", [align, gate, router, general, past_the_tuned_range, narrow_sieve, vocabulary, sampling]
+    "case", [align, gate, router, general, past_the_tuned_range, narrow_sieve, vocabulary, sampling, sparse]
 )
 @pytest.mark.parametrize("name", emulated.TARGETS)
 def test_the_kernels_as_they_are(monkeypatch, name, case):

@@ -27,8 +27,8 @@ def ragged_topk(
     """The positions of each row's k best scores, in ascending order, and then -1 if it is shorter: int32 [R, k].
 
     Ties go to the lower position, and NaN counts as -inf. The tensors of numbers are int32 or int64, and all but the
-    page table are [R]. A result that int32 cannot hold is -1, as are all of a row whose start or offset is at an end
-    of that range, or beyond it.
+    page table are [R]. A length is cut to the range of an int32. A result outside it is -1, as are all of a row whose
+    start or offset is at an end of that range, or beyond it.
 
     Args:
         scores: [R, L] in float32, float16 or bfloat16, with any strides, and L up to 2^24.

@@ -23,7 +23,7 @@ def ragged_topk(
     first, added, entries = _listed(starts, [0] * rows), _listed(offsets, [0] * rows), _listed(table_rows, range(rows))
     last = _listed(ends, [columns] * rows)
     if lengths is not None:
-        last = [start + length for start, length in zip(first, lengths.tolist(), strict=True)]
+        last = [start + min(length, INT32[-1]) for start, length in zip(first, lengths.tolist(), strict=True)]
     expected = torch.full((rows, k), -1, device=scores.device)
     for row, (start, end, offset, entry) in enumerate(zip(first, last, added, entries, strict=True)):
         if start not in INT32[1:] or offset not in INT32[1:-1]:

@@ -5,7 +5,7 @@
 
 namespace selection {
 
-// All threads of a group take the steps in order. Only finish() writes anything, or waits for another block, so the
+// All threads of a group take the steps in order. Only finish() writes any output, or waits for another block, so the
 // others may be taken on trial.
 template <class Row>
 class Direct {

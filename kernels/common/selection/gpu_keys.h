@@ -14,7 +14,7 @@ struct Keys {
   static INLINE int signed_size(int bits) { return bits < 0 ? LOWEST_INT - bits : bits; }  // its own inverse
   static INLINE int of(float x) { return signed_size(bits_of(without_nan(x))) >> UNUSED_BITS; }
   static INLINE float value(int key) { return float_from(signed_size(u32(key) << UNUSED_BITS)); }
-  static INLINE Bracket all() { return {LOWEST, HIGHEST, MIN_TILE}; }
+  static INLINE Bracket all() { return {LOWEST, HIGHEST}; }
 
   // The dtype's values between two floats, and a little beyond them.
   static INLINE Bracket around(float low, float high, int count) {
