@@ -49,7 +49,7 @@ def test_the_same_result_on_every_run_at_any_batch_size(columns, k):
     scores = hard_rows(columns, torch.float32, "cuda")
     expected, target = checked(scores, k), dispatch.target_for(scores.device)
     bounds = [row.most_rows for row in capability.table(RAGGED_TOPK) if row.serves(target) and row.most_rows]
-    for rows in [bound + more for bound in bounds for more in (0, 1)]:
+    for rows in [bound + more for bound in [*bounds, 132, 264] for more in (0, 1)]:  # blocks shrink past the last two
         batch, wanted = (repeat_rows(each, rows, first=rows % 7) for each in (scores, expected))
         assert all(torch.equal(selected(batch, k), wanted) for _ in range(5))
 

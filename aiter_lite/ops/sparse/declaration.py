@@ -77,7 +77,7 @@ RAGGED_TOPK = Operator(
     cases="aiter_lite.ops.sparse.cases:RaggedCase",
     for_model=_for_model,
     tunables=Tunables(
-        [7, 15, 30, 66, 132, 264],
+        [7, 16, 32, 66, 132, 264],
         lambda *_: [Choice("select", None, threads, size) for threads in (512, 1024) for size in (1, 2, 4, 8, 16)],
         timed_with={"context": 131072},
         for_model=_for_model,
