@@ -91,6 +91,22 @@ def test_a_dense_model_gets_the_samplers_that_an_moe_model_does(file, config):
     assert shapes_of(file, config) == {shape for shape in shapes_of(file, QWEN) if shape.operator.family == "sampling"}
 
 
+@pytest.mark.parametrize(
+    ("config", "has_indexer"),
+    [
+        (DEEPSEEK, False),
+        (DEEPSEEK | {"index_topk": None}, False),
+        (DEEPSEEK | {"index_topk": 2048}, True),
+        (DEEPSEEK | {"model_type": "deepseek_v32"}, True),
+        ({"model_type": "vl", "text_config": LLAMA | {"index_topk": 512}}, True),
+    ],
+)
+def test_a_model_with_an_indexer_gets_ragged_topk(file, config, has_indexer):
+    file.write_text(json.dumps(config))
+    (module,) = chosen("--op ragged_topk --dtype fp32")
+    assert (module in chosen("--config", file)) == has_indexer
+
+
 def test_prebuild_says_that_it_took_a_model_for_dense(file):
     file.write_text(json.dumps(LLAMA))
     assert hf_config.read(file) == [Model(str(file), dtype=torch.bfloat16, vocab=32000)]

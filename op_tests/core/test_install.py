@@ -54,6 +54,7 @@ def test_from_a_wheel(source, tmp_path):
         path for pattern in ("kernels/**/*.h", "templates/**/*.j2", "configs/**/*.toml") for path in ROOT.glob(pattern)
     ]
     assert {f"aiter_lite/{path.relative_to(ROOT)}" for path in data} <= names
+    assert {str(path.relative_to(ROOT)) for path in ROOT.glob("aiter_lite/**/*.py")} <= names
     assert not any("jit_cache" in name for name in names)
     assert_runs_when_installed(wheel, source, tmp_path)
 

@@ -18,6 +18,9 @@ from aiter_lite.ops.experts.declaration import AlignKey, SumKey
 from aiter_lite.ops.fused.declaration import GateAndAlignKey, GateKey, RouteAndAlignKey
 from aiter_lite.ops.routing.declaration import RouteKey
 from aiter_lite.ops.sampling.declaration import TopkKey
+from aiter_lite.ops.sparse.declaration import RaggedKey
+
+TABLES = list(dict.fromkeys(operator.table for operator in registry.operators()))
 
 SAMPLE = ROOT / "op_tests/data/tuning-1.json"
 HOPPER = Target("cuda", "sm_90")
@@ -175,7 +178,7 @@ def test_an_entry_in_other_spellings_is_used_and_replaced(table, caplog):
 @pytest.mark.parametrize(
     ("change", "cause"),
     [
-        ({"module": "rout"}, '"module" must be one of route, moe_align, moe_sum, module_sample, gate, route_and_align'),
+        ({"module": "rout"}, f'"module" must be one of {", ".join(TABLES)}, got'),
         ({"module": ["route"]}, '"module" must be one of'),
         ({"dtype": "bflaot16"}, "\"dtype\" must be fp32, fp16, bf16 or computed, got 'bflaot16'"),
         ({"dtype": "mixed"}, '"dtype" must be'),
@@ -226,7 +229,8 @@ def test_every_query_of_a_call_is_taken_as_it_is(groups, size, shared, hashed, d
     router = router.without_idle_groups()
     shapes = [router, RouteAndAlignKey.around(router), GateKey.around(router, torch.float16, dtype or torch.float16)]
     shapes += [GateAndAlignKey(**vars(shapes[-1])), AlignKey(size), SumKey(router.dtype), TopkKey(router.dtype)]
-    assert {shape.operator.table for shape in shapes} == {operator.table for operator in registry.operators()}
+    shapes += [RaggedKey(router.dtype)]
+    assert {shape.operator.table for shape in shapes} == set(TABLES)
     for shape in shapes:
         assert tuned_query.subject("sm_90", in_full(shape)) == ("sm_90", tuned_query.of_key(shape))
 

@@ -214,7 +214,7 @@ def cannot_launch(module, *arguments):
         ("moe_align", "ids=mapped", ignores_the_map, "sorted_token_ids differ"),
         ("moe_sum", "dtype=fp32", rounds_its_results, "sums differ"),
         ("moe_sum", "layout=strided", ignores_strides, "sums differ"),
-        ("topk", "k=2000", lets_nan_win, "indices differ"),
+        ("topk", "k=4500", lets_nan_win, "indices differ"),
         ("sample", "per_row=True", ignores(offset=0), "tokens differ"),
         ("sample", "order=vllm", ignores(order=0), "tokens "),
         ("sample", "order=sglang", ignores(order=0), " differ"),
@@ -369,6 +369,7 @@ def test_new_rows_are_reached_with_no_edit(monkeypatch):
         "moe_align": Row("hip", "align", when={"num_experts": [40, 50]}),
         "moe_sum": Row("hip", "sum", when={"dtype": [torch.bfloat16]}),
         "module_sample": Row("hip", "chunks"),
+        "ragged_topk": Row("hip", "select"),
     }
     tables = {
         each: [replace(new[each.table], most_rows=3, number=-1), *capability.table(each)]

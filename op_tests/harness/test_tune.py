@@ -302,7 +302,7 @@ def test_a_model_is_its_own_shapes_each_once(pretend, tmp_path, table):
     done = command("tune --model deepseek-v4-flash,qwen3 --num-tokens 4 --device cpu --output", tmp_path / "other")
     assert "once AITER_LITE_TUNING names it" in done.out
     assert sorted(entry["measured"].split()[1] for entry in tuned.read(tmp_path / "other")) == [
-        *("moe_align", "moe_sum", "route", "route", "route", "sample", "sample")
+        *("moe_align", "moe_sum", "ragged_topk", "route", "route", "route", "sample", "sample")
     ]
     assert not table.exists()
 

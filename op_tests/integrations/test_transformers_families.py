@@ -112,6 +112,7 @@ def test_a_key_that_is_left_out_has_the_familys_default(name):
         if key in full:
             full[key] = bare[key] = full[key] or True
     assert routing(bare) == routing(full)
+    assert families.named(name).sparse_attention == bool(full.get("index_topk"))
 
 
 class Weights(torch.nn.Module):

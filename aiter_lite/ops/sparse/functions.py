@@ -9,6 +9,7 @@ from aiter_lite.core.fields import Names
 from aiter_lite.ops.sparse.declaration import RAGGED_TOPK, check_scores
 
 _NAMES: Names = {}
+_OPTIONAL = ("lengths", "starts", "ends", "offsets", "page_table", "table_rows", "out")
 
 
 def ragged_topk(
@@ -67,8 +68,7 @@ def select(
     check_scores(name("scores", "scores"), scores)
     k = arguments.integer(name("k", "k"), k, 1, LARGEST_INT32)
     page_size = arguments.integer(name("page_size", "page_size"), page_size, 1, LARGEST_INT32)
-    given = {"lengths": lengths, "starts": starts, "ends": ends, "offsets": offsets}
-    for role, value in (given | {"page_table": page_table, "table_rows": table_rows, "out": out}).items():
+    for role, value in zip(_OPTIONAL, (lengths, starts, ends, offsets, page_table, table_rows, out), strict=True):
         if value is not None:
             arguments.tensor(name(role, role), value)
     if lengths is not None and ends is not None:
