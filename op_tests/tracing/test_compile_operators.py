@@ -138,9 +138,9 @@ CASES = {
         aiter_lite.ragged_topk(vocab, 9, starts=order, ends=counts, offsets=counts),
         aiter_lite.ragged_topk(vocab, K, counts, page_table=picks, page_size=4, table_rows=order, out=ids),
     ),
-    aiter_lite.topk_plain: lambda vocab, ids, weights: aiter_lite.topk_plain(vocab, ids, weights, K, False),
-    aiter_lite.top_k_per_row_prefill: lambda vocab, order, counts, ids, weights: aiter_lite.top_k_per_row_prefill(
-        vocab, order, counts, ids, weights, len(vocab), *vocab.stride(), K
+    aiter_lite.topk_plain: lambda vocab, ids: aiter_lite.topk_plain(vocab, ids, None, K, False),
+    aiter_lite.top_k_per_row_prefill: lambda vocab, order, counts, ids: aiter_lite.top_k_per_row_prefill(
+        vocab, order, counts, ids, None, len(vocab), *vocab.stride(), K
     ),
     aiter_lite.top_k_per_row_decode: lambda vocab, counts, ids: aiter_lite.top_k_per_row_decode(
         vocab, 1, counts, ids, len(vocab), *vocab.stride(), K
