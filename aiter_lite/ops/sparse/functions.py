@@ -34,7 +34,7 @@ def ragged_topk(
     Args:
         scores: [R, L] in float32, float16 or bfloat16, with any strides, and L up to 2^24.
         k: any from 1, also above L.
-        lengths: row r competes over so many columns, cut to 0..L. The others may hold any bits, and are not read.
+        lengths: row r competes over so many columns, cut to 0..L. The others may hold any bits.
         starts: its first column, from which its positions count. The default is 0.
         ends: the column after its last, in place of `lengths`. With neither, that is L.
         offsets: a position p is written as `p + offsets[r]`.
