@@ -1,6 +1,5 @@
 """Sparse attention's top-k under aiter's names. Its indices count from column 0, wherever a row starts."""
 
-import contextlib
 import math
 
 import torch
@@ -147,8 +146,7 @@ def _write_values(values: Tensor, scores: Tensor, columns: Tensor, padding: floa
         found = scores.detach().gather(1, columns.long().clamp_(min=0)).masked_fill_(columns < 0, padding)
     else:
         found = scores.new_full((), padding)
-    is_inference = not torch.compiler.is_dynamo_compiling() and values.is_inference()
-    with torch.inference_mode() if is_inference else contextlib.nullcontext():
+    with writes.permitted(values):
         values.detach().copy_(found)
     if values.requires_grad:
         writes.replace_history(values)

@@ -6,10 +6,10 @@ import torch
 from torch import SymInt, Tensor
 
 from aiter_lite.core import arguments, tracers
-from aiter_lite.core.arguments import LARGEST_INT64
+from aiter_lite.core.arguments import INTEGERS, LARGEST_INT64
 from aiter_lite.core.fields import Names
 from aiter_lite.core.overlap import overlaps_itself, share_memory
-from aiter_lite.ops.sparse.declaration import INTEGERS, check_scores
+from aiter_lite.ops.sparse.declaration import check_scores
 
 MOST_DRAFT_ROWS = 1 << 16
 

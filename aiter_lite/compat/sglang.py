@@ -3,9 +3,6 @@
 Its softmax differs from all the others: the bias is added to the logits, after the cap, and so enters the weights.
 """
 
-import contextlib
-
-import torch
 from torch import Tensor
 
 from aiter_lite.compat.sglang_topk import (
@@ -19,7 +16,7 @@ from aiter_lite.compat.sglang_topk import (
     topk_transform_paged_v2,
     topk_transform_ragged_v2,
 )
-from aiter_lite.core import arguments
+from aiter_lite.core import arguments, writes
 from aiter_lite.ops.routing import call
 from aiter_lite.ops.routing.declaration import count_experts
 
@@ -123,8 +120,7 @@ def topk_sigmoid(
     )
     if shared and not renormalize:
         weights = topk_weights.detach()
-        is_inference = not torch.compiler.is_dynamo_compiling() and weights.is_inference()
-        with torch.inference_mode() if is_inference else contextlib.nullcontext():
+        with writes.permitted(weights):
             weights[..., -1].mul_(weights[..., :-1].sum(-1))
 
 

@@ -1,10 +1,17 @@
 """Tells autograd that an operator has written to a tensor, which it cannot see for itself."""
 
+import contextlib
 import math
 
 import torch
 from torch import Tensor
 from torch.autograd import forward_ad
+
+
+def permitted(output: Tensor) -> contextlib.AbstractContextManager[object]:
+    """Lets torch's ops write to an inference tensor, as a kernel can."""
+    is_inference = not torch.compiler.is_dynamo_compiling() and output.is_inference()
+    return torch.inference_mode() if is_inference else contextlib.nullcontext()
 
 
 def replace_history(output: Tensor, masked: Tensor | None = None) -> None:

@@ -6,12 +6,12 @@ import torch
 from torch import Tensor
 
 from aiter_lite.core.args import Args, Out
-from aiter_lite.core.arguments import FLOAT_DTYPES, LARGEST_INT64
+from aiter_lite.core.arguments import FLOAT_DTYPES, INTEGERS, LARGEST_INT64
 from aiter_lite.core.key import Key
 from aiter_lite.core.overlap import overlaps_itself
 from aiter_lite.ops.sampling.edits import MAX_BIASES
 
-INTEGERS, REALS = (torch.int32, torch.int64), (*FLOAT_DTYPES, torch.float64)
+REALS = (*FLOAT_DTYPES, torch.float64)
 
 
 @dataclasses.dataclass

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from aiter_lite.core import arguments, tracers
 from aiter_lite.core.args import Args, Out
+from aiter_lite.core.arguments import INTEGERS
 from aiter_lite.core.choices import Choice, Tunables
 from aiter_lite.core.fields import Dtype, Names
 from aiter_lite.core.key import Key
@@ -14,7 +15,6 @@ from aiter_lite.core.models import Model
 from aiter_lite.core.operator import Operator, Values
 
 MAX_COLUMNS = 1 << 24
-INTEGERS = (torch.int32, torch.int64)
 
 
 class RaggedKey(Key):
