@@ -1,65 +1,53 @@
-"""Runs a tiny random MoE in a whole vLLM engine, and prints each request's tokens and logprobs as JSON.
-
-vLLM's wheel has no CPU kernels. So `Worker` gives its CPU platform the GPU's attention and experts, whose Triton
-kernels are interpreted. Align and sum have no kernel at all here, unless the plugin brings one.
-"""
+"""Runs engine_support's model and requests in a whole vLLM engine: `vllm_engine.py FOLDER OPTIONS_AS_JSON`."""
 
 import json
 import sys
 
-import torch
-from torch.nn.functional import silu
-from vllm.v1.worker.cpu_worker import CPUWorker
-
-PROMPTS = [[5, 17, 3, 99, 41], [8, 1, 64], [100, 2, 7, 7], [8, 1, 64]]
-REQUESTS = [{"temperature": 0}, {"top_k": 3}, {"temperature": 0.7, "top_p": 0.5}, {"top_k": 20, "seed": 7}]
-
-
-class Worker(CPUWorker):
-    def __init__(self, *args, **kwargs):
-        from vllm.model_executor.layers.fused_moe.experts.triton_moe import TritonExperts
-        from vllm.model_executor.layers.fused_moe.runner.moe_runner import MoERunner
-        from vllm.platforms.cpu import CpuPlatform
-        from vllm.v1.attention.backends.registry import AttentionBackendEnum
-
-        torch.ops._C.init_cpu_memory_env = lambda nodes: None
-        torch.cuda.get_device_capability = lambda device=None: (9, 0)
-        torch.ops._C.silu_and_mul = lambda out, x: out.copy_(silu(x.chunk(2, -1)[0]) * x.chunk(2, -1)[1])
-        CpuPlatform.get_attn_backend_cls = lambda *_, **__: AttentionBackendEnum.TRITON_ATTN.get_path()
-        TritonExperts._supports_current_device = staticmethod(lambda: True)
-        MoERunner._select_forward = lambda self: torch.ops.vllm.moe_forward
-        super().__init__(*args, **kwargs)
+import engine_support as support
 
 
 def main(folder, options):
     from vllm import LLM, SamplingParams
+    from vllm.sampling_params import StructuredOutputsParams
 
-    engine = LLM(
-        folder,
-        dtype="float32",
-        skip_tokenizer_init=True,
-        kernel_config={"enable_jit_warmup": False},  # it cannot take interpreted kernels
-        max_model_len=32,
-        max_num_seqs=4,
-        max_num_batched_tokens=32,
-        kv_cache_memory_bytes=2**20,
-        enable_prefix_caching=False,
-        moe_backend="triton",
-        compilation_config={"custom_ops": ["none"]},
-        worker_cls="vllm_engine.Worker",
-        **options,
+    each, length = options.pop("each", support.EACH), options.pop("new_tokens", support.NEW_TOKENS)
+    usual = {"max_model_len": 64, "max_num_seqs": 32, "max_num_batched_tokens": 512, "enable_prefix_caching": False}
+    memory = {"kv_cache_memory_bytes": 2**25, "gpu_memory_utilization": 0.02}
+    engine = LLM(folder, moe_backend="triton", disable_log_stats=False, **usual | memory | options)
+
+    def parameters(regex=None, temperature=0, **request):
+        grammar = regex and StructuredOutputsParams(regex=regex)
+        return SamplingParams(
+            **request, temperature=temperature, max_tokens=length, logprobs=3, structured_outputs=grammar
+        )
+
+    def generate(prompts, requests):
+        prompts = [{"prompt_token_ids": prompt} for prompt in prompts]
+        outputs = engine.generate(prompts, [parameters(**request) for request in requests], use_tqdm=False)
+        return [described(output.outputs[0]) for output in outputs]
+
+    kinds, prompts = zip(*support.greedy_requests(each), strict=True)
+    greedy = generate(prompts, [support.KINDS[kind] for kind in kinds])
+    alone = [generate([prompt], [support.KINDS[kind]])[0] for kind, prompt in support.greedy_requests(each)]
+    # The batch has one shape, so the model gives the seeded request the same logits.
+    neighbours = [{"ignore_eos": True}, {"temperature": 1, "min_tokens": length, "bad_words": ["ab"]}]
+    seeded = [generate(prompts[:2], [support.SEEDED | {"seed": -7}, other])[0]["tokens"] for other in neighbours]
+    accepted = sum(each.value for each in engine.get_metrics() if each.name == "vllm:spec_decode_num_accepted_tokens")
+    support.print_results(
+        together=[result | {"kind": kind} for result, kind in zip(greedy, kinds, strict=True)],
+        alone=[result | {"kind": kind} for result, kind in zip(alone, kinds, strict=True)],
+        seeded=seeded,
+        accepted=accepted,
     )
 
-    def generate(*chosen):
-        prompts = [{"prompt_token_ids": PROMPTS[i]} for i in chosen]
-        requests = [SamplingParams(max_tokens=4, logprobs=0, ignore_eos=True, **REQUESTS[i]) for i in chosen]
-        outputs = [each.outputs[0] for each in engine.generate(prompts, requests, use_tqdm=False)]
-        return [
-            {"prompt": PROMPTS[i], "request": REQUESTS[i], "tokens": each.token_ids, "logprob": each.cumulative_logprob}
-            for i, each in zip(chosen, outputs, strict=True)
-        ]
 
-    print("RESULTS", json.dumps([generate(0, 1, 2), generate(3), generate(1, 3, 0)]))
+def described(output):
+    """Each token's logprob, and then the best three."""
+    logprobs = [
+        [step[token].logprob, *sorted((each.logprob for each in step.values()), reverse=True)[:3]]
+        for token, step in zip(output.token_ids, output.logprobs, strict=True)
+    ]
+    return {"tokens": list(output.token_ids), "logprobs": logprobs}
 
 
 if __name__ == "__main__":

@@ -41,6 +41,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
     add = parser.add_argument_group("output").add_argument
     add("--quick", action="store_true", help="take only device times: no GEMM, host or build times")
+    parsing.add_in_engine(add)
     add("--json", action="store_true", help="print JSON instead of tables")
     add("--chart", type=_chart_path, metavar="FILE.svg", help="also draw the device times")
     text = "measure nothing: print a saved --json run as Markdown tables, and draw it if --chart is given"
@@ -51,16 +52,19 @@ def run(flags: argparse.Namespace) -> int:
     given = parsing.given_options(flags)
     given |= ({"model": flags.model} if flags.model else {}) | ({"logits": [flags.logits]} if flags.logits else {})
     if flags.saved:
-        if given or flags.op or flags.quick or flags.json:
+        if given or flags.op or flags.quick or flags.in_engine or flags.json:
             raise ValueError("--from measures nothing, and goes only with --chart")
         return _show_saved(flags)
+    if flags.in_engine and flags.device.type != "cuda":
+        raise ValueError(f"--in-engine needs a GPU, got {flags.device}")
     try:
         cases, results = sweep.timed_cases(flags.op, given), []
     except TypeError as error:  # as for a file's dtype
         raise ValueError(error) from error
+    how = {"peers": flags.peers, "thorough": not flags.quick, "in_engine": flags.in_engine}
     try:
         for case in progress.track(cases, "Measuring", len(cases)):
-            results.append(measure.check_and_time(case, flags.device, peers=flags.peers, thorough=not flags.quick))
+            results.append(measure.check_and_time(case, flags.device, **how))
     except (BuildError, torch.OutOfMemoryError) as error:  # the earlier results are still shown
         output.complain(flags, error)
     if results:

@@ -58,8 +58,9 @@ def as_run(results: Sequence[Result], device: torch.device, command: str) -> Run
 
 
 def as_text(results: Sequence[Result], device: torch.device) -> str:
+    method = " between an engine's kernels" * any(result.in_engine for result in results)
     sections: dict[str, Callable[[Result], Cells]] = {
-        "Device time, us a call": _device_cells,
+        f"Device time{method}, us a call": _device_cells,
         f"With the gate's GEMM (hidden size {GEMM_DEPTH}) in front, us": lambda result: _times(result.behind_gemm_us),
         "Bandwidth, GB/s read plus written": _bandwidth_cells,
         "Host time, us a call": _host_cells,
@@ -85,7 +86,8 @@ def _record(result: Result) -> dict[str, object]:
     measured = {key: value for key, value in vars(result).items() if key != "case"}
     if result.bandwidth is None:
         del measured["bandwidth"]
-    return result.case.built_for() | result.case.called_with() | measured
+    method = {"in_engine": True} if measured.pop("in_engine") else {}
+    return result.case.built_for() | method | result.case.called_with() | measured
 
 
 def _shape(result: Result, run_time: bool = True) -> Cells:

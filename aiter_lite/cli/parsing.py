@@ -143,6 +143,11 @@ def add_op(add: Callable[..., object], text: str) -> None:
     add("--op", type=comma_list(one_of(ops)), action="extend", metavar="OP,...", help=f"{text} {', '.join(ops)}")
 
 
+def add_in_engine(add: Callable[..., object]) -> None:
+    text = "time a call as an engine makes it: once a layer, with cold caches and between other kernels, not in a loop"
+    add("--in-engine", action="store_true", help=text)
+
+
 def add_jobs(parser: argparse.ArgumentParser) -> None:
     text = "builds at once (default: %(default)s)"
     parser.add_argument("-j", "--jobs", type=single_count, default=default_jobs(), metavar="N", help=text)

@@ -45,6 +45,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
         text = f"to time with (default: the models', else {sizes[name]})"
         add(flag(name), dest=f"option_{name}", type=parsing.single_count, metavar="N", help=text)
     add("--output", type=parsing.path, metavar="FILE", help="the table to add to (default: as AITER_LITE_TUNING)")
+    parsing.add_in_engine(add)
     parsing.add_jobs(parser)
     output.add_json(parser)
 
@@ -108,7 +109,7 @@ def _searches(flags: argparse.Namespace, target: Target) -> list[Search]:
         for name, most in case.limits():
             spelt, value = ("num_tokens", max(sizes or [1])) if name == "tokens" else (name, getattr(case, name))
             arguments.integer(flag(spelt), value, 1, most, f" for {key.label}")
-        searches.append((Crossover if operator.compose else Search)(case, target, flags.device, sizes))
+        searches.append((Crossover if operator.compose else Search)(case, target, flags.device, sizes, flags.in_engine))
     return searches
 
 
@@ -146,7 +147,7 @@ def _entry(search: Search, gpu: str) -> tuned.Entry:
         "rows": tuned.as_rows(search.steps()),
         "gpu": gpu,
         "version": aiter_lite.__version__,
-        "measured": " ".join(as_flags(_options(search))),
+        "measured": " ".join(as_flags(_options(search))) + " --in-engine" * search.in_engine,
         "us_before_and_after": {span.most: times[span.most] for span in search.spans},
     }
 

@@ -21,7 +21,7 @@ _CHECKOUT_CACHE = ROOT / "jit_cache"
 KERNELS = ROOT / "kernels"
 TEMPLATES = ROOT / "templates"
 CONFIGS = ROOT / "configs"
-VARIABLES = [f"AITER_LITE_{name}" for name in ("CACHE", "PREBUILT", "NO_JIT", "RECORD", "TUNING", "VLLM")]
+VARIABLES = [f"AITER_LITE_{name}" for name in ("CACHE", "PREBUILT", "NO_JIT", "RECORD", "TUNING", "VLLM", "SGLANG")]
 
 
 @functools.cache

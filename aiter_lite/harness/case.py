@@ -1,6 +1,7 @@
 """One call of an operator, which `check`, `bench`, `tune`, the sweeps and the tests all take from its declaration."""
 
 import abc
+import functools
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Annotated, Any, ClassVar, Self
 
@@ -11,8 +12,9 @@ from aiter_lite.core import arguments, names
 from aiter_lite.core.fields import Option, Record
 from aiter_lite.core.key import Key
 from aiter_lite.core.target import Target
+from aiter_lite.harness import timing
 from aiter_lite.harness.inputs import CPU, INPUT_SETS, Layout
-from aiter_lite.harness.timing import Call
+from aiter_lite.harness.timing import Call, Timer
 
 Tensors = dict[str, Tensor]
 Flags = Mapping[str, Any]  # those that were given, each with a list of values
@@ -40,6 +42,7 @@ class Case(Record, abc.ABC):
     SHOWCASE: ClassVar[dict[str, Flags]] = {}  # by name, what `bench` runs without any flags
     SPOT_TIMINGS: ClassVar[list[tuple[str, Flags]]] = []  # what `check` times
     FOLLOWS_GEMM: ClassVar[bool] = False  # whether `bench` also times it behind the GEMM that makes its input
+    CYCLES_WEIGHTS: ClassVar[bool] = False  # whether its first input is a weight, which no earlier kernel writes
     SHOWS_BANDWIDTH: ClassVar[bool] = False
     PEERS_FILL_QUEUE: ClassVar[bool] = False  # with their many launches, as torch does, so that they have no host time
 
@@ -78,6 +81,9 @@ class Case(Record, abc.ABC):
 
     def cycled(self, device: torch.device) -> list[Tensor]:
         return [next(iter(self.inputs(device, seed).values())) for seed in range(INPUT_SETS)]
+
+    def timer(self, in_engine: bool) -> Timer:
+        return functools.partial(timing.engine_us, are_weights=self.CYCLES_WEIGHTS) if in_engine else timing.device_us
 
     def bytes_moved(self, inputs: Tensors, outputs: list[Tensor]) -> int:
         return sum(tensor.nbytes for tensor in (*inputs.values(), *outputs))

@@ -52,7 +52,7 @@ def grids(run: Run) -> dict[str, Grid]:
 def _words(record: Run) -> list[str]:
     keys = list(record)[: list(record).index("mismatch")]  # the measurements start there
     if "model" in record:
-        keys = [key for key in keys if key in ("model", "hidden_size", "block_size")]
+        keys = [key for key in keys if key in ("model", "in_engine", "hidden_size", "block_size")]
     values = {_SHORT.get(key, key): record[key] for key in keys if key not in ("op", "num_tokens", "batch")}
     return [
         name if value is True else value if isinstance(value, str) else f"{name}={value}"

@@ -38,6 +38,7 @@ class Result:
     peers_not_run: dict[str, str] = field(default_factory=dict)
     bandwidth: dict[str, float] | None = None  # of the bytes read plus those written; a key only where a case shows it
     floor: Floor | None = None  # on a GPU
+    in_engine: bool = False  # how `device_us` was timed; a key only where it is true
 
 
 def calls_of(case: Case, device: torch.device) -> dict[str, Call]:
@@ -49,20 +50,21 @@ def _calls_on(case: Case, inputs: Tensors, outputs: list[Tensor]) -> dict[str, C
     return {"aiter_lite": case.bind(inputs, outputs), **case.rivals(inputs, outputs)}
 
 
-def check_and_time(case: Case, device: torch.device, *, peers: bool, thorough: bool) -> Result:
+def check_and_time(case: Case, device: torch.device, *, peers: bool, thorough: bool, in_engine: bool = False) -> Result:
     """Our time and torch's. If `peers`, theirs and the floor. If `thorough`, the GEMM, host and build times."""
     cycled, inputs, outputs = case.cycled(device), case.inputs(device), case.outputs(device)
     # Real inputs differ in their ties, so each is checked.
-    result = Result(case, _mismatch(case, device, 1 if case.logits is None else len(cycled)))
+    result = Result(case, _mismatch(case, device, 1 if case.logits is None else len(cycled)), in_engine=in_engine)
     calls, bytes_moved = _calls_on(case, inputs, outputs), case.bytes_moved(inputs, outputs)
     if thorough and not settings.is_frozen():
         result.build_seconds, result.module_bytes = _cold_build(case.key, target_of(device))
-    result.device_us = {name: timing.device_us(call, cycled) for name, call in calls.items()}
+    result.device_us = {name: case.timer(in_engine)(call, cycled) for name, call in calls.items()}
     # They come last, since some write to their inputs.
     theirs = _time_peers(case.peers(inputs, outputs), cycled, result) if peers else {}
-    if peers and device.type == "cuda" and not settings.is_frozen():  # the floor needs a module of its own
+    # The floor is that of a loop, and needs a module of its own.
+    if peers and device.type == "cuda" and not (in_engine or settings.is_frozen()):
         result.floor = floor.of(bytes_moved, sum(each.nbytes for each in cycled), device)
-    if case.SHOWS_BANDWIDTH:
+    if case.SHOWS_BANDWIDTH and not in_engine:
         ours, copy = bytes_moved / result.device_us["aiter_lite"] / 1e3, floor.copy_gb_per_s(device)
         result.bandwidth = {"gb_per_s": ours, "copy_gb_per_s": copy, "share_of_copy": ours / copy}
     if thorough and device.type == "cuda":
@@ -103,7 +105,7 @@ def _time_peers(makers: Makers, cycled: list[Tensor], result: Result) -> dict[st
             # What a peer prints while it compiles must stay out of the JSON.
             with torch.cuda.device(input.device), contextlib.redirect_stdout(sys.stderr):
                 call = make()
-                result.device_us[name] = timing.device_us(call, cycled)
+                result.device_us[name] = result.case.timer(result.in_engine)(call, cycled)
         except Exception as error:  # absent, of another version, without this shape, or not fit for a graph
             not_run[name] = f"{type(error).__name__}: {error}".splitlines()[0]
         else:

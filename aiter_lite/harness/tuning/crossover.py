@@ -21,15 +21,16 @@ from aiter_lite.harness.tuning.search import SAME, WINS, Search, Span
 
 
 class Crossover(Search):
-    def __init__(self, case: Case, target: Target, device: torch.device, sizes: Sequence[int] | None) -> None:
+    def __init__(
+        self, case: Case, target: Target, device: torch.device, sizes: Sequence[int] | None, in_engine: bool = False
+    ) -> None:
         """It measures its own sizes, since only all of them together say where the crossover lies."""
         self._listed = capability.listed(case.key, target)
         self._limit = max(row.most_rows or 0 for row in self._listed)
         self._most_before, self._rows_per_token = case.key.max_rows(target), case.rows_per_token
         tokens = self._tokens(self._limit)  # spans count real tokens
-        super().__init__(
-            case, target, device, [*(n for n in case.key.operator.tunables.sizes if n < tokens), tokens or 1]
-        )
+        own_sizes = [*(n for n in case.key.operator.tunables.sizes if n < tokens), tokens or 1]
+        super().__init__(case, target, device, own_sizes, in_engine)
         self.candidates = [FUSED, APART] if tokens else [APART]
 
     def steps(self) -> Steps:

@@ -38,13 +38,16 @@ class Span:
 
 
 class Search:
-    def __init__(self, case: Case, target: Target, device: torch.device, sizes: Sequence[int] | None) -> None:
+    def __init__(
+        self, case: Case, target: Target, device: torch.device, sizes: Sequence[int] | None, in_engine: bool = False
+    ) -> None:
         """The case is timed at each of the sizes."""
         self.case, self.key, self.target, self.device = case, case.key, target, device
+        self.in_engine = in_engine
         self.current, tunables = self._current(), case.key.operator.tunables
-        # A chain of kernels is never faster without overlap.
+        # A chain of kernels is never faster without overlap, but one between others may be.
         choices = tunables.choices(self.key.query(), target)
-        self.candidates = [each for each in choices if each.pdl != "off" or not target.has_pdl]
+        self.candidates = [each for each in choices if each.pdl != "off" or in_engine or not target.has_pdl]
         self.errors: list[dict[str, str]] = []
         ends = set(sizes or [min(size, dict(case.limits())["tokens"]) for size in tunables.sizes])
         ends |= {most for most, _ in self.current if most and most < max(ends)}
@@ -190,7 +193,7 @@ class Search:
 
     def _time(self, module: Module, timed: Timed) -> float:
         with module.serving(self.key.operator):
-            return timing.device_us(*timed)
+            return self.case.timer(self.in_engine)(*timed)
 
     def _groups(self) -> list[list[Choice]]:
         """A module for each size of block, since that sets a kernel's shared memory and registers."""

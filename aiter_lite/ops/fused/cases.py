@@ -73,6 +73,7 @@ class GateCase(FusedCase):
 
     GRID: ClassVar[Grid] = {"hidden_size": [2048], "num_tokens": [1, 4, 16, 64]}
     USUAL_KEYS: ClassVar[int] = 3
+    CYCLES_WEIGHTS: ClassVar[bool] = True
 
     def inputs(self, device: torch.device = CPU, seed: int = 0) -> Tensors:
         key, depth, inputs = self.key, self.hidden_size, self.router.inputs(device)

@@ -210,11 +210,26 @@ def _gates_of(model: Model) -> list[GateKey]:
     own, usual = key_of(model).replace(dtype=torch.float32), model.activations
     # What transformers calls once a whole model is cast. Its routers with a bias keep float32 logits.
     cast = own.replace(bias=usual) if model.bias else own.replace(dtype=usual)
-    return [*(GateKey.around(own, usual, weight) for weight in model.dtypes), GateKey.around(cast, usual, usual)]
+    return [*(GateKey.around(*form) for form in _engine_gates(model)), GateKey.around(cast, usual, usual)]
 
 
-def _aligners_of(model: Model) -> list[RouteAndAlignKey]:
-    return [RouteAndAlignKey.around(key_of(model).replace(dtype=dtype)) for dtype in model.dtypes if model.num_experts]
+def _engine_routers(model: Model) -> list[RouteKey]:
+    """Those that the engines' plugins fuse: the model's own, and SGLang's with a slot for the shared expert."""
+    if not model.num_experts:
+        return []
+    own = key_of(model)
+    shared = own.replace(dtype=torch.float32, num_shared=1, weighted=True)
+    return [own.replace(dtype=dtype) for dtype in model.dtypes] + [shared] * (model.bias and model.fused_shared == 1)
+
+
+def _engine_gates(model: Model) -> list[tuple[RouteKey, torch.dtype, torch.dtype]]:
+    """Each router, with the dtypes of its hidden states and weight."""
+    usual = model.activations
+    return [
+        (router, usual, weight)
+        for router in _engine_routers(model)
+        for weight in dict.fromkeys([usual] if router.num_shared else [usual, router.dtype])
+    ]
 
 
 _TUNABLES = Tunables(
@@ -243,7 +258,7 @@ ROUTE_AND_ALIGN = Operator(
     guard=_guard_align,
     compose=steps.route_and_align,
     cases="aiter_lite.ops.fused.cases:RouteAndAlignCase",
-    for_model=_aligners_of,
+    for_model=lambda model: map(RouteAndAlignKey.around, _engine_routers(model)),
     tunables=_TUNABLES,
     aliases=[Alias("route_and_align", None, {"dialect": "route"})],
 )
@@ -256,7 +271,7 @@ GATE_AND_ALIGN = Operator(
     guard=_guard_gate_and_align,
     compose=steps.gate_and_align,
     cases="aiter_lite.ops.fused.cases:GateAndAlignCase",
-    for_model=lambda model: [],
+    for_model=lambda model: [GateAndAlignKey.around(*form) for form in _engine_gates(model)],
     tunables=GATE.tunables,
     aliases=[GATE.aliases[0]._replace(name="gate_and_align")],
 )

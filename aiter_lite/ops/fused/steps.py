@@ -34,7 +34,7 @@ def gate(key: Any, target: Target | None, max_rows: int, module: Module | None, 
 
     def run(*args: Any) -> None:
         hidden, *routed, weight, linear_bias, logits = args = args[:count]
-        if not on_cpu and (rows := _few_rows(hidden, weight, max_rows)):
+        if not on_cpu and (rows := few_rows(hidden, weight, max_rows)):
             return in_module(hidden, routed, weight, linear_bias, logits, projection.scratch(rows, weight))
         logits = projection.empty_logits(hidden, weight.shape[0], key.dtype) if logits is None else logits
         if on_cpu and 0 < hidden.numel() <= max_rows * weight.shape[1]:
@@ -71,14 +71,14 @@ def gate_and_align(
 
     def run(*args: Any) -> None:
         args, weight = args[:count], args[split - 3]
-        rows = _few_rows(args[0], weight, max_rows)
+        rows = few_rows(args[0], weight, max_rows)
         if not (module and rows and module(*args, projection.scratch(rows, weight))):
             in_two_steps(args)
 
     return run
 
 
-def _few_rows(hidden: Tensor, weight: Tensor, max_rows: int) -> int:
+def few_rows(hidden: Tensor, weight: Tensor, max_rows: int) -> int:
     """Their number, or 0 past a GPU's crossover."""
     columns, depth = weight.shape
     rows, weights = depth and hidden.numel() // depth, max(max(columns, MIN_COLUMNS) * depth, TABLE_WEIGHTS)

@@ -291,6 +291,7 @@ def _for_model(model: Model) -> list[RouteKey]:
     if not (with_num_valid := _own_keys(model)):
         return []
     own, without = with_num_valid[0], []
+    with_num_valid.append(own.replace(placed=True))
     if model.bias:
         without.append(own.replace(bias=model.activations))  # cast with the rest of the model
     if model.gated_shared:

@@ -1,6 +1,6 @@
 """The keys and declarations of the vocabulary's operators. Its size and k are run-time values."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Annotated
 
 from aiter_lite.core import arguments
@@ -102,8 +102,9 @@ def _declare(
     args: type[Args],
     *aliases: Alias,
     guard: Callable[..., Values] = _guard,
-    for_models: bool = True,
+    forms: Sequence[dict[str, bool]] = ({},),
 ) -> Operator:
+    """A model's prebuild holds those `forms` of the key, which are what the engines' plugins call."""
     return Operator(
         name=name,
         family="sampling",
@@ -114,7 +115,7 @@ def _declare(
         guard=guard,
         portable=f"aiter_lite.ops.sampling.portable:{name}",
         cases=f"aiter_lite.ops.sampling.{_CASES[name]}",
-        for_model=lambda model: map(key, model.dtypes if for_models else []),
+        for_model=lambda model: [key(dtype, **form) for form in forms for dtype in model.dtypes],
         tunables=_TUNABLES,
         aliases=list(aliases),
         masks=key is MaskKey,
@@ -122,11 +123,8 @@ def _declare(
 
 
 TOPK = _declare("topk", TopkKey, TopkArgs, guard=_guard_ranks("k", 1, TopkArgs))
-SAMPLE = _declare("sample", SampleKey, SampleArgs, Alias("top_k_sampling", takes=()))
+SAMPLE = _declare("sample", SampleKey, SampleArgs, Alias("top_k_sampling", takes=()), forms=[{}, {"edits": True}])
 MASK_LOGITS = _declare("mask_logits", MaskKey, SampleArgs)
-# A model's prebuild holds what the engines' plugins call, and they do not call these.
-SAMPLING_PROBS = _declare("sampling_probs", ProbsKey, SampleArgs, for_models=False)
-TOKEN_LOGPROBS = _declare(
-    "token_logprobs", LogprobKey, LogprobArgs, guard=_guard_ranks("n", 0, LogprobArgs), for_models=False
-)
-VERIFY = _declare("verify", VerifyKey, VerifyArgs, for_models=False)
+SAMPLING_PROBS = _declare("sampling_probs", ProbsKey, SampleArgs, forms=[])
+TOKEN_LOGPROBS = _declare("token_logprobs", LogprobKey, LogprobArgs, guard=_guard_ranks("n", 0, LogprobArgs))
+VERIFY = _declare("verify", VerifyKey, VerifyArgs, forms=[{"edits": True}])

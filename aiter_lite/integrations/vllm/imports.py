@@ -7,19 +7,11 @@ cost seconds, and could start CUDA ahead of a fork.
 import sys
 from collections.abc import Callable, Sequence
 from importlib.abc import Loader, MetaPathFinder
-from importlib.machinery import ModuleSpec, PathFinder
-from pathlib import Path
+from importlib.machinery import ModuleSpec
 from types import ModuleType
 from typing import Any
 
 Callback = Callable[[ModuleType], None]
-
-
-def exists(name: str) -> bool:
-    """Whether an imported package has this module. Unlike `importlib.util.find_spec`, it imports no parent."""
-    package, *parents, last = name.split(".")
-    folders = [str(Path(root, *parents)) for root in sys.modules[package].__path__]
-    return PathFinder.find_spec(last, folders) is not None
 
 
 def when_imported(name: str, callback: Callback) -> None:
