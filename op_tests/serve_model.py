@@ -25,17 +25,19 @@ def serve(model, device):
     """Yields a check after each call, so that the calls can also be made without modules."""
     bias = small_bias(model.num_experts, device) if model.bias else None
     yield from _gates(model, bias, device)
+    yield from _fused_in_engines(model, bias, device)
     for dtype in (torch.bfloat16, torch.float32):
         logits = randn(TOKENS, model.num_experts, dtype=dtype, device=device)
         yield from _native(model, logits, bias)
         yield from _adapters(model, logits, bias)
         yield from _own_steps(model, logits, bias)
         yield from _route_and_align(model, logits, bias)
+        yield from _placed(model, logits, bias)
         yield from _around_the_experts(model, dtype, device)
         yield from _vocabulary(randn(3, model.vocab or 1000, dtype=dtype, device=device))
-    if model.sparse_attention:
-        scores, lengths = randn(3, 5000, device=device), torch.tensor([5000, 9, 700], device=device)
-        yield _equal(aiter.ragged_topk(scores, 512, lengths), reference_sparse.ragged_topk(scores, 512, lengths))
+        if model.sparse_attention:
+            scores, lengths = randn(3, 5000, dtype=dtype, device=device), torch.tensor([5000, 9, 700], device=device)
+            yield _equal(aiter.ragged_topk(scores, 512, lengths), reference_sparse.ragged_topk(scores, 512, lengths))
 
 
 def _options(model, bias):
@@ -154,6 +156,32 @@ def _gate(model, hidden, weight, bias, **own):
     yield lambda: reference_gate.check_logits(hidden, weight, logits)
 
 
+def _fused_in_engines(model, bias, device):
+    """Each form that the plugins fuse, as a layer of an engine comes to call it."""
+    bf16, fp32, shared = torch.bfloat16, torch.float32, {"num_shared_experts": 1, "shared_weight": 1.0}
+    forms = [(bf16, bf16, {}), (fp32, bf16, {}), (fp32, fp32, {})]
+    hidden = randn(TOKENS, 64, dtype=bf16, device=device, seed=1)
+    for logits_dtype, dtype, own in forms + [(fp32, bf16, shared)] * (model.bias and model.fused_shared == 1):
+        weight, options = (
+            randn(model.num_experts, 64, dtype=dtype, device=device, seed=2) / 8,
+            _options(model, bias) | own,
+        )
+        fused = {"logits_dtype": logits_dtype, "return_logits": True, **options}
+        *picks, logits = aiter.gate(hidden, weight, model.k, **fused)
+        yield _check(logits, picks, **options)
+        expected = aiter.route_and_align(logits, model.k, 16, **options)
+        yield _equal(aiter.gate(hidden, weight, model.k, block_size=16, **fused)[3:], expected[2:])
+
+
+def _placed(model, x, bias):
+    """Each expert has moved up by one."""
+    replicas = torch.arange(1, model.num_experts + 1, device=x.device)[:, None]
+    placement = aiter.Placement(replicas, torch.ones_like(replicas[:, 0]), model.num_experts + 1)
+    for padding in _paddings(x.device)[::2]:
+        weights, ids = aiter.route(x, model.k, placement=placement, **_options(model, bias), **padding)
+        yield _check(x, (weights, (ids - 1).clamp(min=-1)), **_options(model, bias), **padding)
+
+
 def _route_and_align(model, x, bias):
     outputs = aiter.route_and_align(x, model.k, 16, **_options(model, bias))
     yield _check(x, outputs, **_options(model, bias))
@@ -179,6 +207,10 @@ def _vocabulary(logits):
     best = reference_sampling.ranked(logits)[1]
     yield _equal(aiter.sample(logits, top_k=1, top_p=0.9)[0].tolist(), best[:, 0].tolist())
     yield _equal(aiter.top_k_sampling(logits, 1)[1].flatten().tolist(), best[:, 0].tolist())
+    greedy = {"temperature": 0.0, "penalties": aiter.Penalties()}
+    yield _equal(aiter.sample(logits, **greedy)[0].tolist(), best[:, 0].tolist())
+    yield _equal(aiter.verify(logits[:, None], ids[:, :0], **greedy)[0].tolist(), best[:, :1].tolist())
+    yield _equal(aiter.token_logprobs(logits, ids[:, 0], 4)[0][:, 1:].tolist(), best[:, :4].tolist())
     kept = aiter.mask_logits(logits.clone(), top_k=50).gather(1, best[:, :50])
     yield _equal(kept, logits.gather(1, best[:, :50]))
 

@@ -5,6 +5,8 @@ import os
 import platform
 from collections import Counter
 from collections.abc import Callable
+from importlib import import_module, metadata
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -15,13 +17,15 @@ from aiter_lite.cli import listing, output
 from aiter_lite.core import settings, tuned
 from aiter_lite.core.errors import BuildError
 from aiter_lite.core.target import AMD_ARCHS, target_of
+from aiter_lite.integrations.engine import report, sources
 from aiter_lite.jit import cuda, hip, host
 from aiter_lite.jit.entry import entries_in
 
 T = TypeVar("T")
 
-SUMMARY = "Show the devices, compilers, cache and tuned tables, and what to install."
+SUMMARY = "Show the devices, compilers, cache, tuned tables and engines, and what to install."
 EPILOG = "Exits with 0 whatever is missing, since a serving image needs no compiler."
+ENGINES = ("vllm", "sglang")
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -59,6 +63,7 @@ def run(flags: argparse.Namespace) -> int:
         "tuned": [found for file in tuned.files() if (found := attempt(_tuned, file))],
         "frozen": settings.is_frozen(),
         "record": settings.manifest_file(),
+        "engines": [found for name in ENGINES if find_spec(name) and (found := attempt(_engine, name))],
     }
     advice += [fault for table in facts["tuned"] for fault in tuned.faults(table["path"], tuned.read(table["path"]))]
     facts["advice"] = advice + _advice(facts)
@@ -96,6 +101,18 @@ def _tuned(file: Path) -> dict[str, Any]:
     return {"path": file, "shipped": file == tuned.SHIPPED, "exists": file.exists(), "entries": entries}
 
 
+def _engine(name: str) -> dict[str, Any]:
+    """Whether each step's hooks fit. What a model and its MoE backend then call, the engine says at start-up."""
+    plugin = import_module(f"aiter_lite.integrations.{name}")
+    return {
+        "name": name,
+        "version": next((each.version for each in metadata.distributions(name=name)), "unknown"),
+        "switch": plugin.SWITCH,
+        "on": settings.is_on(plugin.SWITCH),
+        "misfits": sources.misfits(plugin.HOOKS),
+    }
+
+
 def _advice(facts: dict[str, Any]) -> list[str]:
     advice = [
         f"AITER_LITE_PREBUILT names {each['path']}, which does not exist."
@@ -122,8 +139,15 @@ def _as_text(facts: dict[str, Any]) -> str:
     rows += [("tuned", _tuned_text(table)) for table in facts["tuned"]]
     rows += [("on a miss", "fail (AITER_LITE_NO_JIT)" if facts["frozen"] else "compile")]
     rows += [("record to", facts["record"])] if facts["record"] else []
+    rows += [(engine["name"], _engine_text(engine)) for engine in facts["engines"]]
     rows += [("advice", line) for line in facts["advice"]]
     return "\n".join(f"{label:<10} {value}" for label, value in rows)
+
+
+def _engine_text(engine: dict[str, Any]) -> str:
+    state = "the plugin is on, and" if engine["on"] else f"the plugin is off. With {engine['switch']}=1 it"
+    reasons = {step: ", and ".join(found) for step, found in engine["misfits"].items() if found}
+    return f"{engine['version']}: {state} {report.summary(reasons)}"
 
 
 def _tuned_text(table: dict[str, Any]) -> str:

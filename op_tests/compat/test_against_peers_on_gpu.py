@@ -52,7 +52,14 @@ def in_place(routers, logits, k, *arguments):
 @pytest.mark.parametrize("score", ["softmax", "sigmoid"])
 @pytest.mark.parametrize(
     ("experts", "k", "renormalize", "biased"),
-    [(8, 2, True, False), (64, 8, False, False), (192, 8, True, True), (256, 8, True, False), (16, 4, True, True)],
+    [
+        (8, 2, True, False),
+        (64, 8, False, False),
+        (192, 8, True, True),
+        (256, 8, True, False),
+        (16, 4, True, True),
+        (160, 8, True, True),
+    ],
 )
 def test_vllm_topk_softmax_and_sigmoid(real_vllm, experts, k, renormalize, biased, score, padded):
     bias, padding = small_bias(experts, GPU) if biased else None, every_third(TOKENS, GPU) if padded else None
@@ -61,17 +68,6 @@ def test_vllm_topk_softmax_and_sigmoid(real_vllm, experts, k, renormalize, biase
     ours, theirs = in_place(routers, randn(TOKENS, experts, device=GPU), k, renormalize, bias, *scale, padding)
     assert_same_routing(ours, theirs, RTOL)
     assert ours[2].tolist() == theirs[2].tolist()
-
-
-@pytest.mark.parametrize("score", ["softmax", "sigmoid"])
-def test_vllm_repeats_one_weight_in_a_padded_row_of_an_unusual_size(real_vllm, score):
-    logits, padding = randn(1, 160, device=GPU).repeat(2, 1), torch.tensor([False, True], device=GPU)
-    routers = [getattr(library, f"topk_{score}") for library in (vllm, real_vllm)]
-    scale = [1.0] if score == "sigmoid" else []
-    ours, theirs = in_place(routers, logits, 8, True, small_bias(160, GPU), *scale, padding)
-    assert ours[1].tolist() == theirs[1].tolist()
-    torch.testing.assert_close(ours[0], theirs[0][:1].expand(2, 8), rtol=RTOL, atol=0)
-    assert theirs[0][1].tolist() == pytest.approx([1 / 8] * 8)
 
 
 @pytest.mark.parametrize("padded", [False, True])

@@ -1,6 +1,7 @@
 """Whole engines with CUDA graphs: each with the plugin, prebuilt and frozen, beside itself without."""
 
 import json
+from concurrent.futures import ThreadPoolExecutor
 from importlib.util import find_spec
 
 import engine_support as support
@@ -9,11 +10,16 @@ from support import ROOT, needs_gpu, start_python
 
 pytestmark = [pytest.mark.slow, needs_gpu]
 
-ALWAYS = {"gate", "routing", "align", "sum", "sampler", "logprobs"}
 # Triton's attention and vLLM's graphs without its compiler ask the least of the installation.
-VLLM = {"attention_backend": "TRITON_ATTN", "compilation_config": {"mode": 0, "cudagraph_mode": "FULL_DECODE_ONLY"}}
+GRAPHS = {"mode": 0, "cudagraph_mode": "FULL_DECODE_ONLY", "cudagraph_capture_sizes": [1, 4, 32, 128]}
+VLLM = {"attention_backend": "TRITON_ATTN", "compilation_config": GRAPHS}
 NGRAM = {"method": "ngram", "num_speculative_tokens": 3, "prompt_lookup_min": 1, "prompt_lookup_max": 3}
-SGLANG = {"attention_backend": "triton", "cuda_graph_config": {"prefill": {"backend": "disabled"}}}
+SGLANG = {
+    "attention_backend": "triton",
+    "sampling_backend": "flashinfer",
+    "cuda_graph_config": {"decode": {"bs": [1, 4, 32], "max_bs": 32}, "prefill": {"backend": "disabled"}},
+    "mem_fraction_static": 0.99,  # others may take memory meanwhile, and max_total_tokens bounds its own
+}
 
 
 @pytest.fixture(scope="module")
@@ -25,9 +31,9 @@ def model(tmp_path_factory):
 @pytest.mark.parametrize(
     ("engine", "options", "steps"),
     [
-        ("vllm", VLLM, ALWAYS),
-        ("vllm", VLLM | {"speculative_config": NGRAM}, ALWAYS | {"verification"}),
-        ("sglang", SGLANG, ALWAYS),
+        ("vllm", VLLM, support.USUAL_STEPS),
+        ("vllm", VLLM | {"speculative_config": NGRAM}, support.USUAL_STEPS | {"verification"}),
+        ("sglang", SGLANG, support.USUAL_STEPS),
     ],
     ids=["vllm", "vllm-ngram", "sglang"],
 )
@@ -38,9 +44,10 @@ def test_greedy_texts_and_logprobs_are_the_plain_engines(model, engine, options,
         f"AITER_LITE_{engine.upper()}",
         (ROOT / f"op_tests/{engine}_engine.py", model, json.dumps(options)),
     )
-    without = start_python(*command, **{switch: 0})
-    ours, log = support.results_of(start_python(*command, **{switch: 1}, **support.prebuilt(model)))
-    plain, plain_log = support.results_of(without)
+    with ThreadPoolExecutor() as pool:
+        without = pool.submit(support.results_of, start_python(*command, **{switch: 0}))
+        ours, log = support.results_of(start_python(*command, **{switch: 1}, **support.prebuilt(model)))
+        plain, plain_log = without.result()
 
     assert "aiter_lite serves" not in plain_log
     assert support.served_steps(log) == steps

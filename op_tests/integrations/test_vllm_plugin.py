@@ -1,85 +1,44 @@
 """The plugin against a small stand-in for vLLM. test_inside_vllm.py runs it in vLLM itself."""
 
-import inspect
 import logging
 import pickle
 import sys
-import tomllib
 from importlib import import_module
-from importlib.metadata import EntryPoint
 from importlib.util import find_spec
 from types import SimpleNamespace
 
+import numpy as np
 import pytest
 import torch
-from support import ROOT, needs_gpu, output_of, randn, start_python
+from cache_support import command
+from engine_support import edited
+from plugin_support import THEIRS, entry_points, fresh_report, stand_in, warnings_in  # noqa: F401
+from support import output_of, randn, start_python
 
 import aiter_lite
 from aiter_lite.integrations import vllm as plugin
-from aiter_lite.integrations import vllm_adapters
+from aiter_lite.ops.experts import reference as reference_align
 from aiter_lite.ops.routing import reference
-from aiter_lite.ops.sampling.reference import Distribution
 
 OPS, MASK = "vllm._custom_ops", "vllm.v1.sample.ops.topk_topp_sampler"
 SAMPLER, LLAMA4 = "vllm.v1.worker.gpu.sample.sampler", "vllm.model_executor.models.llama4"
-ROUTERS = "vllm.model_executor.layers.fused_moe.router"
-THEIRS = "vLLM's own"
-ROWS, VOCABULARY = 64, 300
-
-
-def source_of(path, replacement):
-    """A function or method with the replacement's signature, which only says that it ran."""
-    parameters = inspect.signature(replacement).parameters.values()
-    signature = inspect.Signature([each.replace(annotation=each.empty) for each in parameters])
-    owner, _, name = path.rpartition(".")
-    function = f"def {name}{signature}: return {THEIRS!r}\n"
-    static = "" if "self" in signature.parameters else "    @staticmethod\n"
-    return f"class {owner}:\n{static}    {function}" if owner else function
-
-
-def loaded():
-    return {name for name in sys.modules if name.split(".")[0] == "vllm"}
+MOE = "vllm.model_executor.layers.fused_moe"
+ROUTERS, ROWS, VOCABULARY = f"{MOE}.router", 32, 300
 
 
 @pytest.fixture
 def write(tmp_path, monkeypatch):
-    """Installs the stand-in, with the switch on. Returns a function that writes one of its modules."""
-
-    def write(module, source):
-        file = tmp_path.joinpath(*module.split(".")).with_suffix(".py")
-        file.parent.mkdir(parents=True, exist_ok=True)
-        for folder in file.relative_to(tmp_path).parents[:-1]:
-            (tmp_path / folder / "__init__.py").touch()
-        file.write_text(source)
-        return file
-
-    for module, replacements in plugin._REPLACEMENTS.items():
-        write(module, "".join(source_of(*each) for each in replacements.items()))
-    write("vllm.envs", "environment_variables = {}")
-    write("vllm.user", f"from {MASK} import apply_top_k_top_p")
-
-    real = {name: sys.modules.pop(name) for name in loaded()}
-    finders = [each for each in sys.meta_path if not type(each).__module__.startswith("aiter_lite")]
-    monkeypatch.setattr(sys, "meta_path", finders)
-    monkeypatch.setattr(logging.getLogger("vllm"), "propagate", True)
-    monkeypatch.setattr(vllm_adapters, "_warm", set())
-    monkeypatch.syspath_prepend(tmp_path)
-    monkeypatch.setenv("AITER_LITE_VLLM", "1")
-    plugin._install.cache_clear()
-    yield write
-    plugin._install.cache_clear()
-    for name in loaded():
-        del sys.modules[name]
-    sys.modules.update(real)
+    with stand_in("vllm", plugin, tmp_path, monkeypatch) as write:
+        write("vllm.envs", "environment_variables = {}\nVLLM_BATCH_INVARIANT = False")
+        write("vllm.user", f"from {MASK} import apply_top_k_top_p")
+        write("vllm._aiter_ops", "class rocm_aiter_ops:\n    is_fused_moe_enabled = lambda: False")
+        write(f"{ROUTERS}.base_router", "get_moe_padding_mask = lambda tokens: None", append=True)
+        yield write
 
 
 @pytest.fixture
 def registered(write):
     plugin.register()
-
-
-def warnings_in(caplog):
-    return [record.getMessage() for record in caplog.records if record.levelno >= logging.WARNING]
 
 
 def masks(apply_top_k_top_p):
@@ -88,8 +47,7 @@ def masks(apply_top_k_top_p):
 
 
 def test_the_entry_point_names_register():
-    group = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["entry-points"]["vllm.general_plugins"]
-    assert [EntryPoint(name, value, "").load() for name, value in group.items()] == [plugin.register]
+    assert entry_points("vllm.general_plugins") == [plugin.register]
 
 
 @pytest.mark.parametrize("switch", [None, "", "0", "false", "OFF"])
@@ -99,7 +57,7 @@ def test_nothing_changes_while_the_switch_is_off(write, monkeypatch, switch):
         monkeypatch.setenv("AITER_LITE_VLLM", switch)
     finders = list(sys.meta_path)
     plugin.register()
-    assert (loaded(), sys.meta_path) == (set(), finders)
+    assert ("vllm" in sys.modules, sys.meta_path) == (False, finders)
     assert import_module(MASK).apply_top_k_top_p(None, None, None) == THEIRS
     assert import_module("vllm.envs").environment_variables == {}
 
@@ -129,12 +87,6 @@ def test_a_function_is_replaced_once_wherever_and_whenever_it_is_imported(write,
     assert warnings_in(caplog) == []
 
 
-def test_the_first_call_is_logged(registered, caplog):
-    caplog.set_level(logging.INFO, "vllm")
-    assert all(masks(import_module(MASK).apply_top_k_top_p) for _ in range(2))
-    assert caplog.messages == [f"aiter_lite serves {MASK}.apply_top_k_top_p"]
-
-
 def test_looking_for_a_module_does_not_use_up_its_hook(registered):
     assert "def apply_top_k_top_p" in find_spec(MASK).loader.get_source(MASK)
     assert masks(import_module(MASK).apply_top_k_top_p)
@@ -152,34 +104,27 @@ def test_a_compile_cache_that_cannot_be_keyed_is_warned_of(write, caplog):
     assert "VLLM_DISABLE_COMPILE_CACHE=1" in warning
 
 
-@pytest.mark.parametrize(
-    "parameters",
-    [
-        "input, output, topk_ids=None, expert_map=None, scale=1.0",
-        "output, input, topk_ids=None, expert_map=None",
-        "input, output, topk_ids=None, expert_map=0",
-        "*args, **kwargs",
-    ],
-)
-def test_an_unknown_signature_leaves_that_operator_in_place(write, caplog, parameters):
-    known = source_of("topk_softmax", aiter_lite.compat.vllm.topk_softmax)
-    write(OPS, f"{known}def moe_sum({parameters}): return {THEIRS!r}")
-    plugin.register()
-    ops = import_module(OPS)
-    assert ops.moe_sum(torch.ones(1, 2, 4), torch.empty(1, 4)) == THEIRS
-    assert hasattr(ops.topk_softmax, "__wrapped__")
-    expected = "it expects (input, output, topk_ids=None, expert_map=None)"
-    assert f"aiter_lite leaves {OPS}.moe_sum in place: {expected}, and found ({parameters})" in warnings_in(caplog)
-
-
-def test_a_missing_module_or_class_is_warned_of(write, caplog):
-    write(MASK, "").unlink()
+def test_a_missing_module_or_class_is_warned_of_and_info_says_so(write, caplog, cache):
+    write(f"{MOE}.runner.moe_runner", "").unlink()
     write(LLAMA4, "")
     plugin.register()
     import_module(LLAMA4)
-    module, method = warnings_in(caplog)
-    assert module.endswith(f"apply_top_k_top_p: vLLM has no {MASK}")
-    assert "Llama4MoE.custom_routing_function in place" in method
+    missing = [f"{MOE}.runner.moe_runner.MoERunner._forward_impl", f"{LLAMA4}.Llama4MoE.custom_routing_function"]
+    assert warnings_in(caplog) == [f"aiter_lite leaves {name} in place: there is no {name}" for name in missing]
+    others = f"Not served: gate (there is no {missing[0]}); routing (there is no {missing[1]})"
+    served = "the plugin is on, and serves placement, align, sum, sampler, logprobs, verification, indexer"
+    assert f"{served}. {others}\n" in command("info").out
+
+
+def test_info_reads_signatures_without_importing_vllm(write, monkeypatch, cache):
+    write(OPS, "def moe_sum(input, output, scale): ...", append=True)
+    monkeypatch.delenv("AITER_LITE_VLLM")
+    (engine,) = (each for each in command("info --json").json["engines"] if each["name"] == "vllm")
+    assert {step: found for step, found in engine["misfits"].items() if found} == {
+        "sum": [f"{OPS}.moe_sum also takes scale"]
+    }
+    assert (engine["on"], "vllm" in sys.modules) == (False, False)
+    assert "With AITER_LITE_VLLM=1 it serves gate, routing" in command("info").out
 
 
 def test_a_refused_option_goes_to_vllm_with_one_warning(registered, caplog):
@@ -220,78 +165,126 @@ def test_the_grouped_router(registered, device):
     assert (weights[4].tolist(), ids[4].tolist()) == ([0] * 8, [-1] * 8)
 
 
-def sampler_of(device, seeded=False, greedy=False, **fields):
-    """Row r belongs to request ROWS - 1 - r. With `greedy`, the odd requests are."""
-    temperature = torch.tensor([0.5, 0.0 if greedy else 2.0], device=device).repeat(ROWS // 2)
-    states = SimpleNamespace(
-        temperature=SimpleNamespace(gpu=temperature),
-        seeds=SimpleNamespace(gpu=(torch.arange(ROWS, device=device) - ROWS // 2) * 2**57),
-        any_explicit_seed=lambda _: seeded,
-        any_greedy=lambda _: greedy,
+def test_a_layer_is_projected_routed_and_aligned(registered, device):
+    class GateLinear(torch.nn.Linear):
+        quant_method, skip_bias_add = type("UnquantizedLinearMethod", (), {})(), False
+
+    class FusedTopKRouter(import_module(f"{ROUTERS}.base_router").BaseRouter):
+        top_k, scoring_func, renormalize, eplb_state, capture_fn = 2, "softmax", True, None, None
+
+    runner = import_module(f"{MOE}.runner.moe_runner").MoERunner()
+    runner.gate, runner.router = GateLinear(64, 8, False, device, torch.bfloat16), FusedTopKRouter()
+    hidden, align = randn(3, 64, dtype=torch.bfloat16, device=device), import_module(f"{MOE}.moe_align_block_size")
+    for _ in range(2):
+        assert runner._forward_impl() == THEIRS
+        weights, ids = runner.router._select_experts(hidden, logits := runner.gate(hidden).detach())
+        reference.check(logits, weights, ids, renormalize=True)
+        for got, expected in zip(
+            align.moe_align_block_size(ids, 4, 8), reference_align.moe_align(ids, 8, 4), strict=True
+        ):
+            assert torch.equal(got, expected[: len(got)])
+    assert align.moe_align_block_size(ids.clone(), 4, 8) == THEIRS
+
+
+def sampler_of(device, requests, **fields):
+    """Each request has seen token 1 in its prompt, and generated token 2 twice."""
+
+    def state(name, default, dtype=torch.float32):
+        values = torch.tensor([each.get(name, default) for each in requests], dtype=dtype)
+        return SimpleNamespace(np=values.numpy(), gpu=values.to(device))
+
+    def processor(name, **attributes):
+        return type(name, (SimpleNamespace,), {})(**attributes)
+
+    none, everyone = state("", 0, torch.int32), np.ones(len(requests), bool)
+    counts = torch.zeros(len(requests), VOCABULARY, dtype=torch.int32, device=device).index_fill(
+        1, torch.tensor([2], device=device), 2
     )
+    penalties = {
+        f"{name}_penalty": state(f"{name}_penalty", name == "repetition")
+        for name in ("repetition", "frequency", "presence")
+    }
+    penalties |= {
+        "output_bin_counts": counts,
+        "prompt_bin_mask": aiter_lite.pack_tokens(counts[:, 2:3] // 2, VOCABULARY),
+    }
+    bias = {"logit_bias_token_ids": state("", [3], torch.int32), "logit_bias": state("bias", [0.0])}
+    bias |= {"num_logit_bias": state("", 1, torch.int32), "num_allowed_token_ids": none, "num_stop_token_ids": none}
     sampler = import_module(SAMPLER).Sampler()
-    defaults = {"use_fp64_gumbel": False, "return_sampling_mask": False, "logprobs_mode": "raw_logprobs"}
-    vars(sampler).update(defaults | fields, sampling_states=states)
+    sampler.logits_processors = [
+        processor("LogitBiasState", use_logit_bias=everyone, **bias),
+        processor("PenaltiesState", use_penalty=everyone, **penalties),
+        processor("BadWordsState", num_bad_words=none),
+    ]
+    sampler.sampling_states = SimpleNamespace(
+        temperature=state("temperature", 1),
+        top_k=state("top_k", VOCABULARY, torch.int32),
+        top_p=state("top_p", 1),
+        min_p=state("min_p", 0),
+        seeds=state("seed", 0, torch.int64),
+        any_explicit_seed=lambda slots: any("seed" in requests[slot] for slot in slots),
+    )
+    usual = {"use_fp64_gumbel": False, "return_sampling_mask": False, "logprobs_mode": "raw_logprobs"}
+    vars(sampler).update(usual | fields, thinking_budget_state=SimpleNamespace(enabled=False))
     return sampler
 
 
-def draw(sampler, logits, position=0, fused=True):
-    def each_row(value, dtype):
-        return torch.full((ROWS,), value, dtype=dtype, device=logits.device)
-
-    requests = torch.arange(ROWS, dtype=torch.int32, device=logits.device).flip(0)
-    filters = (each_row(20, torch.int32), each_row(0.9, torch.float32))
-    return sampler._sample_random(logits, requests, None, each_row(position, torch.int64), *filters, False, fused)
-
-
-def test_tokens_follow_the_requests_seeds_and_positions(registered, device):
-    logits = randn(ROWS, VOCABULARY, device=device)
-    sampler, passed = sampler_of(device, greedy=True), logits.clone()
-    tokens, returned = draw(sampler, passed)
-    assert (tokens.dtype, tokens.shape, returned is passed) == (torch.int64, (ROWS,), True)
-    assert torch.equal(passed, logits)
-    assert torch.equal(tokens[::2], logits.argmax(1)[::2])
-    expected = Distribution(logits, top_k=20, top_p=0.9)
-    assert ((expected.tokens == tokens[:, None]).int().argmax(1, keepdim=True) < expected.most).all()
-    assert torch.equal(draw(sampler, logits)[0], tokens)
-    assert (draw(sampler, logits, position=1)[0] != tokens).sum() > ROWS // 4
+def draw(sampler, logits, slots, position=0):
+    rows, positions = (
+        torch.tensor(slots, device=logits.device),
+        torch.full([len(slots)], position, device=logits.device),
+    )
+    return sampler.sample(logits, rows, rows, np.array(slots), positions, None, None, None)
 
 
-@pytest.mark.parametrize(
-    "fields",
-    [{"logprobs_mode": "processed_logprobs"}, {"logprobs_mode": "processed_logits"}, {"return_sampling_mask": True}],
-)
-def test_the_logits_are_masked_in_place_when_vllm_reads_them(registered, device, fields):
-    logits = randn(ROWS, VOCABULARY, device=device)
-    passed = logits.clone()
-    tokens, returned = draw(sampler_of(device, **fields), passed)
-    assert returned is passed
-    Distribution(logits, top_k=20, top_p=0.9).check_mask(returned)
-    assert torch.equal(tokens, draw(sampler_of(device), logits)[0])
+def test_each_row_gets_the_edits_of_its_slot(registered, device):
+    kinds = [{}, {"repetition_penalty": 9.0}, {"frequency_penalty": 3.0}, {"presence_penalty": 1.0, "bias": [7.0]}]
+    requests, logits = [{"temperature": 0} | kind for kind in kinds], randn(4, VOCABULARY, device=device)
+    logits[:, 1:4] = torch.tensor([8.0, 9.0, 5.0])
+    tokens, returned = draw(sampler_of(device, requests), logits, [3, 1, 0, 2])
+    in_words = [each | {"logit_bias": {3: each.get("bias", [0])[0]}} for each in requests]
+    expected = [
+        int(edited(row, in_words[slot], [1], [2, 2], "vllm").argmax())
+        for row, slot in zip(logits.cpu(), [3, 1, 0, 2], strict=True)
+    ]
+    assert (tokens.dtype, tokens.tolist(), returned is logits) == (torch.int64, expected, True)
+    assert expected == [3, 3, 2, 1]
 
 
-@pytest.mark.parametrize("fields", [{"seeded": True}, {"use_fp64_gumbel": True}])
-def test_seeded_and_float64_draws_stay_with_vllm(registered, caplog, fields):
-    assert draw(sampler_of("cpu", **fields), randn(ROWS, VOCABULARY)) == THEIRS
+def test_tokens_follow_the_requests_seeds_and_positions_in_any_batch(registered, device):
+    requests = [
+        {"seed": (slot - 16) << 58, "top_k": 20 + slot % 3, "temperature": 1 + slot % 2} for slot in range(ROWS)
+    ]
+    sampler, logits, slots = sampler_of(device, requests), randn(1, VOCABULARY, device=device), list(range(ROWS))
+    tokens = draw(sampler, logits.repeat(ROWS, 1), slots)[0]
+    assert set(tokens.tolist()) <= set(logits.topk(22).indices[0].tolist())
+    assert len(set(tokens.tolist())) > 8
+    assert [int(draw(sampler, logits, [slot])[0]) for slot in slots] == tokens.tolist()
+    assert (draw(sampler, logits.repeat(ROWS, 1), slots, position=1)[0] != tokens).sum() > ROWS // 2
+
+
+@pytest.mark.parametrize("fields", [{"num_speculative_tokens": 3}, {"use_fp64_gumbel": True}])
+def test_a_seeded_draw_stays_with_vllm_where_vllm_draws_in_other_batches(registered, caplog, fields):
+    assert draw(sampler_of("cpu", [{"seed": 1}], **fields), randn(1, VOCABULARY), [0]) == THEIRS
     assert warnings_in(caplog) == []
-
-
-def test_a_batch_without_filters_stays_with_vllm(registered, caplog):
-    rows = torch.arange(ROWS)
-    assert sampler_of("cpu")._sample_random(randn(ROWS, 8), rows, None, rows, None, None, False, True) == THEIRS
-    assert warnings_in(caplog) == []
-
-
-def test_the_warm_up_still_reaches_vllms_draw(registered):
-    sampler, logits = sampler_of("cpu"), randn(ROWS, VOCABULARY)
-    assert [draw(sampler, logits, fused=False) == THEIRS for _ in range(2)] == [True, False]
 
 
 def test_a_sampler_with_other_fields_stays_with_vllm(registered, caplog):
-    sampler = sampler_of("cpu")
+    sampler = sampler_of("cpu", [{}])
     del sampler.sampling_states.seeds
-    assert draw(sampler, randn(ROWS, VOCABULARY)) == THEIRS
+    assert draw(sampler, randn(1, VOCABULARY), [0]) == THEIRS
     assert "no attribute 'seeds'" in warnings_in(caplog)[0]
+
+
+def test_the_line_at_start_up_says_what_was_served_and_why_not(registered, caplog):
+    caplog.set_level(logging.INFO, "vllm")
+    import_module(OPS).moe_sum(torch.ones(1, 2, 4), torch.empty(1, 4))
+    worker = import_module("vllm.v1.worker.gpu_worker").Worker()
+    worker.model_runner = SimpleNamespace(sampler=sampler_of("cpu", [{}], use_fp64_gumbel=True))
+    assert [worker.compile_or_warm_up_model() for _ in range(2)] == [THEIRS] * 2
+    (line,) = caplog.messages
+    assert line.startswith("aiter_lite serves sum. Not served: gate (not called")
+    assert "; sampler (use_fp64_gumbel is set); " in line
 
 
 def test_a_traced_graph_has_our_operator_or_falls_back_without_a_break(registered, device):
@@ -301,18 +294,3 @@ def test_a_traced_graph_has_our_operator_or_falls_back_without_a_break(registere
     reference.check(logits, *compiled(logits), score="sigmoid")
     assert compiled(logits.double()) == THEIRS
     assert compiled(logits.to("meta")) == THEIRS
-
-
-@needs_gpu
-def test_routing_and_sampling_replay_in_a_cuda_graph(registered):
-    route = import_module(LLAMA4).Llama4MoE.custom_routing_function
-    sampler = sampler_of("cuda", greedy=True)
-    scores, logits = randn(5, 16, dtype=torch.bfloat16, device="cuda"), randn(ROWS, VOCABULARY, device="cuda")
-    draw(sampler, logits)
-    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
-        routed, (tokens, _) = route(scores, scores, 1, False), draw(sampler, logits)
-    scores.neg_()
-    logits.neg_()
-    graph.replay()
-    reference.check(scores, *routed, score="sigmoid")
-    assert torch.equal(tokens, draw(sampler, logits)[0])

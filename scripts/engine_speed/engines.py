@@ -44,7 +44,7 @@ class Vllm:
 
         usual = {
             "compilation_config": {"cudagraph_capture_sizes": batches},
-            "kv_cache_memory_bytes": 6 << 30,
+            "kv_cache_memory_bytes": max(batches) << 24,
             "gpu_memory_utilization": 0.1,  # with a fixed cache, only the check at start-up reads it
             "enable_prefix_caching": False,
             "max_model_len": CONTEXT,
@@ -108,6 +108,9 @@ class Sglang:
         requests = self.batches.prepare_synthetic_inputs_for_latency_test(len(prompts), PROMPT, prompts)
         for each in requests:
             each.sampling_params = parameters
+        penalties = self.runner.torch_runner.sampling_params_pool.penalty_state_pool  # which the scheduler would fill
+        penalties.alloc(requests)
+        penalties.reset_history(requests)
         tokens, _, batch = self.runner.extend(requests)
         done = torch.cuda.current_stream().record_event()
 
@@ -120,7 +123,7 @@ class Sglang:
         yield step
         torch.cuda.synchronize()
         for each in requests:
-            self.runner.torch_runner.sampling_params_pool.penalty_state_pool.free(each)
+            penalties.free(each)
         self.runner.clear()
 
 

@@ -15,6 +15,7 @@ from torch import Tensor, nn
 import aiter_lite
 from aiter_lite.core.target import target_of
 from aiter_lite.integrations.engine import report
+from aiter_lite.integrations.engine.hooks import DeclinedError
 from aiter_lite.ops.fused import steps
 from aiter_lite.ops.fused.declaration import GateKey
 
@@ -141,6 +142,14 @@ def aligned(ids: Tensor, num_experts: int, block_size: int, expert_map: Tensor |
         if fits and len(ids) <= MAX_ALIGNED_TOKENS:
             ahead.layer._aligns[len(ids)] = align
     return lists[0][: ids.numel() * block_size], lists[1][: ids.numel()], lists[2]
+
+
+@functools.cache
+def constant(value: int, device: torch.device) -> Tensor:
+    """One int32, which every CUDA graph may read."""
+    if device.type == "cuda" and torch.cuda.is_current_stream_capturing():  # only that graph would write it
+        raise DeclinedError("a graph was captured without a run before it")
+    return torch.tensor([value], dtype=torch.int32, device=device)
 
 
 def _is_fusable(logits: torch.dtype, activations: torch.dtype, options: Options) -> bool:

@@ -1,6 +1,5 @@
 """SGLang's MoE layer: the gate's projection, the router with its placement, align and the sum."""
 
-import functools
 from typing import Any
 
 import torch
@@ -146,15 +145,10 @@ def _wants_raw_logits(backend: Any) -> bool:
 def _placement(info: Any, load: Tensor | None) -> Placement:
     if info.ep_dispatch_algorithm == "static":  # one replica for this rank
         replicas = info.partial_logical_to_rank_dispatch_physical_map[:, None]
-        counts = _ones(len(replicas), replicas.device)
+        counts = moe_layer.constant(1, replicas.device).expand(len(replicas))
     elif info.ep_dispatch_algorithm == "dynamic":
         replicas, counts = info.partial_logical_to_all_physical_map, info.partial_logical_to_all_physical_map_num_valid
     else:
         report.declined("placement", f"ep_dispatch_algorithm is {info.ep_dispatch_algorithm}")
         raise DeclinedError("SGLang places the experts")
     return Placement(replicas, counts, info.num_physical_experts, load)
-
-
-@functools.cache
-def _ones(length: int, device: torch.device) -> Tensor:
-    return torch.ones(length, dtype=torch.int32, device=device)

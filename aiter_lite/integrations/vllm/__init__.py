@@ -49,6 +49,7 @@ HOOKS = [
     Hook("gate", f"{_MOE}.runner.moe_runner", "MoERunner._forward_impl", moe.take_gate, observes=True),
     Hook("routing", f"{_ROUTERS}.base_router", "BaseRouter._select_experts", moe.select_experts),
     Hook("align", f"{_MOE}.moe_align_block_size", "moe_align_block_size", moe.align),
+    Hook("align", f"{_MOE}.fused_moe", "_prepare_expert_assignment", moe.skip_align),
     Hook("sampler", f"{_GPU}.sample.sampler", "Sampler.sample", sampler.sample),
     Hook("sampler", "vllm.v1.worker.cpu.sampler", "CPUSampler.sample", sampler.sample),
     Hook("logprobs", f"{_GPU}.sample.logprob", "compute_topk_scores", sampler.logprobs),

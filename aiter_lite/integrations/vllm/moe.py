@@ -87,6 +87,30 @@ def align(
     return moe_layer.aligned(topk_ids, num_experts, block_size, expert_map)
 
 
+def skip_align(
+    topk_ids: Tensor,
+    config: dict[str, Any],
+    num_tokens: int,
+    top_k_num: int,
+    global_num_experts: int,
+    expert_map: Tensor | None,
+    use_int8_w8a16: bool = False,
+    use_int4_w4a16: bool = False,
+    block_shape: list[int] | None = None,
+    ignore_invalid_experts: bool = False,
+    weights_host_resident: bool = False,
+) -> Any:
+    """For a few tokens vLLM gives each pick a block, and spends a launch on writing their total: a constant."""
+    from vllm.platforms import current_platform
+
+    is_sparse = 4 * num_tokens * top_k_num <= global_num_experts
+    if not is_sparse or expert_map is not None or use_int8_w8a16 or use_int4_w4a16 or weights_host_resident:
+        return NotImplemented
+    if num_tokens > 1 and current_platform.is_integrated_gpu(topk_ids.device.index or 0):
+        return NotImplemented
+    return None, topk_ids.view(-1), moe_layer.constant(topk_ids.numel() * config["BLOCK_SIZE_M"], topk_ids.device)
+
+
 def _padding(tokens: int) -> Tensor | None:
     from vllm.model_executor.layers.fused_moe.router.base_router import get_moe_padding_mask
 

@@ -64,7 +64,7 @@ def _guard(names: Names, signature: Values, values: Values) -> Values:
 
 
 def _for_model(model: Model) -> list[RaggedKey]:
-    return [RaggedKey(torch.float32)] * model.sparse_attention  # as every engine's indexer writes its scores
+    return [RaggedKey(dtype) for dtype in model.dtypes] * model.sparse_attention
 
 
 RAGGED_TOPK = Operator(
