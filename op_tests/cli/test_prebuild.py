@@ -123,7 +123,10 @@ def test_a_model_has_fused_modules_where_they_have_kernels(arch, gates, aligns):
 def test_all_models_share_their_samplers():
     every = chosen("--model all")
     assert {options.get("num_experts") for options in every} >= {each.num_experts for each in models.table().values()}
-    assert [options["dtype"] for options in every if options["op"] == "sample"] == ["bf16", "fp32"]
+    assert [options["dtype"] for options in every if options["op"] == "sample"] == [
+        "bf16",
+        "fp32",
+    ] * 2  # and with edits
 
 
 @pytest.mark.parametrize(

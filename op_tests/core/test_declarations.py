@@ -46,7 +46,7 @@ def test_a_declaration_lacks_no_part(operator, monkeypatch):
             assert {row.choice(target) for row in capability.listed(case.key, target)} <= set(choices)
 
     served = [key for model in models.table().values() for key in operator.for_model(model)]
-    called_by_no_plugin = ("gate_and_align", "moe_sorting", "sampling_probs", "token_logprobs", "verify")
+    called_by_no_plugin = ("moe_sorting", "sampling_probs")
     assert bool(served) == (operator.name not in called_by_no_plugin)
     for key in [case.key, *served[:1], *served[-1:]]:
         assert registry.parse(json.loads(json.dumps(key.options()))).options() == key.options()

@@ -110,7 +110,9 @@ def test_a_model_with_an_indexer_gets_ragged_topk(file, config, has_indexer):
 def test_prebuild_says_that_it_took_a_model_for_dense(file):
     file.write_text(json.dumps(LLAMA))
     assert hf_config.read(file) == [Model(str(file), dtype=torch.bfloat16, vocab=32000)]
-    assert chosen("--config", file) == chosen("--op topk,sample,mask_logits --dtype bf16,fp32")
+    plain, edited = "--op topk,sample,mask_logits,token_logprobs", "--op sample,verify --edits"
+    expected = [each for ops in (plain, edited) for each in chosen(ops, "--dtype", "bf16,fp32")]
+    assert sorted(map(str, chosen("--config", file))) == sorted(map(str, expected))
     assert (
         command("prebuild --check --config", file).err == f"{file} has no experts, so only its samplers are chosen.\n"
     )

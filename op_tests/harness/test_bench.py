@@ -7,7 +7,7 @@ import pytest
 import torch
 from cache_support import command
 from safetensors.torch import save_file
-from support import output_of, randn, start_python
+from support import needs_gpu, output_of, randn, start_python
 
 import aiter_lite
 from aiter_lite import cli
@@ -140,3 +140,17 @@ def test_bad_files(tmp_path, content, message):
     error = error_of("--logits", path)
     assert str(path) in error
     assert message in error
+
+
+def test_in_engine_needs_a_gpu():
+    done = command("bench --op moe_sum --in-engine --device cpu")
+    assert (done.code, done.out) == (2, "")
+    assert "--in-engine needs a GPU, got cpu" in done.err
+
+
+@needs_gpu
+@pytest.mark.parametrize("op", ["moe_align", "gate"])
+def test_in_engine_on_a_gpu(op):
+    (result,) = command(f"bench --op {op} --num-tokens 4 --in-engine --quick --json").json["results"]
+    assert (result["in_engine"], result["mismatch"], result["floor"]) == (True, None, None)
+    assert {"aiter_lite", "torch"} <= result["device_us"].keys()

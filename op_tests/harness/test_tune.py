@@ -302,7 +302,7 @@ def test_a_model_is_its_own_shapes_each_once(pretend, tmp_path, table):
     done = command("tune --model deepseek-v4-flash,qwen3 --num-tokens 4 --device cpu --output", tmp_path / "other")
     assert "once AITER_LITE_TUNING names it" in done.out
     assert sorted(entry["measured"].split()[1] for entry in tuned.read(tmp_path / "other")) == [
-        *("moe_align", "moe_sum", "ragged_topk", "route", "route", "route", "sample", "sample")
+        *("moe_align", "moe_sum", "ragged_topk", "ragged_topk", "route", "route", "route", "sample", "sample")
     ]
     assert not table.exists()
 
@@ -387,3 +387,19 @@ def test_on_a_gpu(cache, table):
     assert done.code == 0, done.err
     assert command(f"explain {QWEN} --json").json["modules"][0]["kernels"][0]["tuned"]["file"] == str(table)
     assert not cache.exists()
+
+
+@needs_gpu
+def test_in_engine_on_a_gpu(cache, table):
+    done = command("tune --op moe_sum --dtype bf16 --num-tokens 4 --in-engine")
+    assert done.code == 0, done.err
+    assert tuned.read(table)[0]["measured"].endswith(" --in-engine")
+
+
+def test_in_engine_every_choice_is_timed_that_way_and_may_go_without_overlap(pretend, table, monkeypatch):
+    pretend(lambda choice, *_: 1 + (choice.pdl != "off"))
+    in_loop = timing.device_us
+    monkeypatch.setattr(timing, "engine_us", lambda *timed, are_weights: in_loop(*timed))
+    monkeypatch.delattr(timing, "device_us")
+    assert command(f"tune {QWEN} --num-tokens 1 --in-engine").code == 0
+    assert tuned.read(table)[0]["rows"][0].get("pdl", "off") == "off"

@@ -98,6 +98,14 @@ def test_ids_that_the_engine_changes_are_not_ours(block, edit):
     assert block.run(randn(3, 64, dtype=BF16, device=block.weight.device), edit_ids=edit)[3] is None
 
 
+def test_a_weight_that_the_engine_has_moved_away_is_left_to_it(block):
+    hidden, weight = randn(3, 64, dtype=BF16, device=block.weight.device), block.weight
+    with patch("torch.nn.functional.linear", lambda x, _: x @ weight.T):
+        block.weight = torch.nn.Parameter(weight.new_empty(0), requires_grad=False)
+        for _ in range(3):
+            block.check(*block.run(hidden))
+
+
 def test_a_placement_counts_each_pick_once(device):
     block, hidden = Block(device), randn(3, 64, dtype=BF16, device=device)
     with torch.inference_mode():

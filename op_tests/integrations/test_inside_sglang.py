@@ -103,6 +103,13 @@ def test_placement_with_padded_rows(algorithm):
     assert (ids[7:] == -1).all()
 
 
+def test_a_recorder_keeps_sglangs_router_even_before_it_records(monkeypatch):
+    settings = SimpleNamespace(moe=SimpleNamespace(expert_distribution_recorder_mode="stat"))
+    monkeypatch.setattr(srt("runtime_context"), "get_exec", lambda: settings)
+    with pytest.raises(plugin.hooks.DeclinedError, match="records the load"):
+        plugin.moe.select_experts(logits := randn(TOKENS, EXPERTS), logits, config_of())
+
+
 def test_align_and_sum():
     moe, config = srt("layers.moe.moe_runner.triton_utils.fused_moe"), config_of()
     for seed in range(2):  # the second time in the router's launch
@@ -152,6 +159,7 @@ def test_a_block_of_drafts():
     assert (accepted.dtype, accepted.tolist(), tokens.dtype) == (torch.int32, [3, 1, 0], torch.int64)
     assert tokens[:2].tolist() == [best[0, 3], best[1, 1]]
     assert tokens[2] in logits[2, 0].topk(2).indices
+    assert plugin.sampler.verify(**given) is NotImplemented  # as SGLang calls it to measure its own memory
 
 
 @pytest.mark.parametrize("named", [None, [4, 9]])

@@ -92,6 +92,14 @@ def test_ids_that_may_hold_minus_one_are_aligned_by_sglang(sampler):
     assert align(torch.tensor([[0, -1]], dtype=torch.int32), 4, 8) == THEIRS
 
 
+@pytest.mark.parametrize("state", [{}, {"use_intel_amx_backend": True}, {"skip_bias_add": True}, {"quant_method": 8}])
+def test_only_a_plain_product_is_taken_for_a_gate(write, state):
+    gate = type("ReplicatedLinear", (), {"__module__": "sglang.srt.layers.linear", "forward": lambda: None, **state})()
+    block = SimpleNamespace(gate=gate, topk=SimpleNamespace(topk_config=SimpleNamespace()))
+    plugin.moe.take_gates(SimpleNamespace(model=SimpleNamespace(modules=lambda: [block])))
+    assert ("forward" in vars(gate)) == (not state)
+
+
 def test_deterministic_inference_keeps_sglangs_sampler(write):
     plugin.register()
     import_module("sglang.srt.runtime_context").settings.deterministic.enable_deterministic_inference = True

@@ -27,12 +27,20 @@ _NOTE = "_aiter_lite"
 
 
 class _Ahead(NamedTuple):
-    """Work done ahead for a tensor."""
+    """Work done ahead for a tensor of ours."""
 
     layer: "Layer"
-    version: int | None  # of the tensor. None if the engine made it
-    asked: object
-    results: tuple[Tensor, ...] = ()
+    version: int  # of the tensor
+    asked: Options | None  # the next step's options, by `_identity`
+    results: tuple[Tensor, ...]
+
+
+class _Factors(NamedTuple):
+    """Of logits that the engine's own projection has made."""
+
+    layer: "Layer"
+    hidden: torch.dtype
+    weight: Tensor
 
 
 class _Projection(NamedTuple):
@@ -70,16 +78,16 @@ class Layer:
                 return (logits, None) if is_pair else logits
             result = theirs(*args, **kwargs)
             is_pair = isinstance(result, tuple)
-            setattr(result[0] if is_pair else result, _NOTE, _Ahead(self, None, (args[0].dtype, gate.weight)))
+            setattr(result[0] if is_pair else result, _NOTE, _Factors(self, args[0].dtype, gate.weight))
             return result
 
         gate.forward = forward
 
     def route(self, logits: Tensor, activations: torch.dtype, options: Options) -> tuple[Tensor, Tensor]:
-        ahead: _Ahead | None = vars(logits).pop(_NOTE, None)
-        if ahead and ahead.results:
-            if ahead.version == logits._version and ahead.asked == _identity(options):
-                return ahead.results[0], ahead.results[1]
+        note = vars(logits).pop(_NOTE, None)
+        if isinstance(note, _Ahead):
+            if note.version == logits._version and note.asked == _identity(options):
+                return note.results[0], note.results[1]
             self._projection = None
         fusable = _is_fusable(logits.dtype, activations, options)
         self._aligned_experts = logits.shape[-1] + options.get("num_shared_experts", 0) if fusable else None
@@ -91,20 +99,23 @@ class Layer:
                 weights, ids, *lists = aiter_lite.route(logits, **options)
         if options.get("num_valid") is None and options.get("placement") is None:
             self._note_picks(ids, align, lists)
-        if ahead and ahead.layer is self and not ahead.results:
-            self._learn(logits, activations, options if fusable else None, *ahead.asked)  # type: ignore[misc]
+        if isinstance(note, _Factors) and note.layer is self:
+            self._learn(logits, activations, options if fusable else None, note)
         return weights, ids
 
-    def _learn(
-        self, logits: Tensor, activations: torch.dtype, options: Options | None, hidden: torch.dtype, weight: Tensor
-    ) -> None:
+    def _learn(self, logits: Tensor, activations: torch.dtype, options: Options | None, factors: _Factors) -> None:
         """From the engine's own projection, which has just reached the router."""
+        _, hidden, weight = factors
+        if len(weight) != logits.shape[-1]:
+            return report.declined("gate", "the engine has repacked its weight")
         dtypes = {activations} if options and options.get("num_shared_experts") else {activations, logits.dtype}
         if not options or hidden != activations or weight.dtype not in dtypes:
             return report.declined("gate", "it is not fused for these dtypes, or with a placement or a count of rows")
         router = {name: options[name] for name in ("k", "num_groups", "topk_groups") if name in options}
         key = GateKey(logits.dtype, len(weight), **router, hidden=hidden, weight=weight.dtype).without_idle_groups()
-        self._projection = _Projection(options, hidden, logits.dtype, key.max_rows(target_of(logits.device)))
+        if not (max_rows := key.max_rows(target_of(logits.device))):
+            return report.declined("gate", "the engine's GEMM is as quick for these dtypes on this device")
+        self._projection = _Projection(options, hidden, logits.dtype, max_rows)
         report.served("gate")
 
     def _project(self, hidden: Tensor, gate: Any, padding: Padding) -> Tensor | None:
@@ -112,12 +123,17 @@ class Layer:
         learned = self._projection
         if not learned or hidden.ndim != 2 or hidden.dtype != learned.hidden:
             return None
-        if not (tokens := steps.few_rows(hidden, gate.weight, learned.max_rows)):
+        if gate.weight.ndim != 2 or not (tokens := steps.few_rows(hidden, gate.weight, learned.max_rows)):
             return None
         options, align = {**learned.options, "is_padding": padding(tokens)}, self._aligns.get(tokens)
         own = {"linear_bias": getattr(gate, "bias", None), "logits_dtype": learned.logits, **(align or {})}
-        with torch.inference_mode(False):
-            weights, ids, logits, *lists = aiter_lite.gate(hidden, gate.weight, return_logits=True, **options, **own)
+        try:
+            with torch.inference_mode(False):
+                results = aiter_lite.gate(hidden, gate.weight, return_logits=True, **options, **own)
+        except (TypeError, ValueError) as refusal:
+            report.warn("gate", "aiter_lite passes calls like this one on to the gate", str(refusal))
+            return None
+        weights, ids, logits, *lists = results
         self._note_picks(ids, align, lists)
         setattr(logits, _NOTE, _Ahead(self, logits._version, _identity(options), (weights, ids)))
         return logits

@@ -40,7 +40,7 @@ def take_gates(self: Any) -> None:
         if _is_plain(gate):
             Layer.of(config).take_gate(gate)
         else:
-            report.declined("gate", "it is quantised, or is no plain linear layer")
+            report.declined("gate", "it is quantised or repacked, or is no plain linear layer")
 
 
 def select_experts(
@@ -53,6 +53,7 @@ def select_experts(
 ) -> Any:
     """A call that is declined here may still reach the hook on SGLang's operator."""
     from sglang.srt.layers.moe import route_quant_handoff, topk
+    from sglang.srt.runtime_context import get_exec
 
     if torch.version.hip:
         raise DeclinedError("SGLang has other conventions for padding and scales on ROCm")
@@ -69,7 +70,8 @@ def select_experts(
             report.declined("placement", "shared experts have slots, or routed experts are captured")
             raise DeclinedError("SGLang places the experts")
         placement = _placement(expert_location_dispatch_info, load)
-    elif load is not None:
+    elif get_exec().moe.expert_distribution_recorder_mode is not None:
+        # By the setting: `load` is None until the capture, when SGLang's router could no longer compile.
         raise DeclinedError("SGLang records the load")
 
     options |= {"num_valid": num_token_non_padded, "placement": placement}
@@ -116,7 +118,8 @@ def _is_plain(gate: Any) -> bool:
     method = getattr(gate, "quant_method", None)
     is_unquantised = method is None or type(method).__name__ == "UnquantizedLinearMethod"
     is_known = f"{type(gate).__module__}.{type(gate).__name__}" in _GATES
-    return is_known and is_unquantised and not getattr(gate, "skip_bias_add", False)
+    is_repacked = getattr(gate, "use_intel_amx_backend", False)
+    return is_known and is_unquantised and not is_repacked and not getattr(gate, "skip_bias_add", False)
 
 
 def _options(config: Any) -> dict[str, Any]:

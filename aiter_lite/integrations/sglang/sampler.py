@@ -88,6 +88,7 @@ def sample_with_penalties(
     hooks.require_defaults(info.facts, _KNOWN_FACTS)
     is_read = forward_batch.return_logprob or observer is not None or info.sampling_mask_batch_indices is not None
     ours = penalties._FREQUENCY | penalties._PRESENCE | penalties._REPETITION  # but not min_new_tokens
+    # Only the GPU knows how many biases each request has, so the whole batch must keep to one's limit.
     is_lacking = rows.kinds & ~ours or (bias is not None and len(bias.values) > MAX_BIASES)
     if is_read or is_lacking or graph_token_ids is not None or (tables := rows.pool.live_tables()) is None:
         return NotImplemented
@@ -114,10 +115,12 @@ def verify(
     sampling_info: Any,
     max_top_k: int | None = None,
     uniform_top_k_value: int | None = None,
-) -> tuple[Tensor, Tensor]:
+) -> Any:
     """Returns how many of each request's drafts are accepted, and the token after them. The two k are only hints."""
     from sglang.srt.runtime_context import get_spec
 
+    if max_top_k is None:  # a rehearsal, which reserves the memory for whatever SGLang may still check itself
+        return NotImplemented
     spec = get_spec()
     is_exact = spec.speculative_accept_threshold_single == spec.speculative_accept_threshold_acc == 1
     if not is_exact or sampling_info.sampling_seeds is not None:

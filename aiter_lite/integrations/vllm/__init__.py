@@ -53,6 +53,7 @@ HOOKS = [
     Hook("sampler", f"{_GPU}.sample.sampler", "Sampler.sample", sampler.sample),
     Hook("sampler", "vllm.v1.worker.cpu.sampler", "CPUSampler.sample", sampler.sample),
     Hook("logprobs", f"{_GPU}.sample.logprob", "compute_topk_scores", sampler.logprobs),
+    Hook("logprobs", "vllm.v1.worker.cpu.logprob", "compute_topk_scores", sampler.logprobs),
     Hook("verification", f"{_GPU}.spec_decode.rejection_sampler", "RejectionSampler._verify", sampler.verify),
     Hook("indexer", "vllm.model_executor.layers.indexer_topk", "SparseIndexerTopk.forward", indexer.decode),
     # For the batches that vLLM's own sampler draws.

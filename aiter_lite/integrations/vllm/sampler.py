@@ -97,13 +97,15 @@ def logprobs(
     sampled_token_ids: Tensor,
     cu_num_logits: list[int] | Tensor | None = None,
     logprob_token_ids_state: Any = None,
+    num_per_req_token_ids: Tensor | None = None,
+    per_req_token_ids: Tensor | None = None,
     expanded_idx_mapping: Tensor | None = None,
     max_per_req_token_ids: int = 0,
     logits_mode: bool = False,
 ) -> Any:
     from vllm.v1.outputs import LogprobsTensors
 
-    if max_per_req_token_ids:  # which alone needs the state and the mapping
+    if max_per_req_token_ids:  # which alone needs the four arguments before it
         raise DeclinedError("a request names the tokens")
     ids, scores, ranks = aiter_lite.token_logprobs(logits, sampled_token_ids, num_logprobs)
     starts = "cu_num_generated_tokens_tensor" if isinstance(cu_num_logits, Tensor) else "cu_num_generated_tokens"

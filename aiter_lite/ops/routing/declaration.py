@@ -293,7 +293,10 @@ def _for_model(model: Model) -> list[RouteKey]:
     own, without = with_num_valid[0], []
     with_num_valid.append(own.replace(placed=True))
     if model.bias:
-        without.append(own.replace(bias=model.activations))  # cast with the rest of the model
+        with_num_valid.append(own.replace(bias=model.activations))  # cast with the rest of the model
+        without.append(own.replace(bias=model.activations, placed=True))
+    elif model.score == "sigmoid" and model.num_groups == 1:
+        without.append(own.replace(bias=torch.float32))  # SGLang's operator gives it zeros
     if model.gated_shared:
         with_num_valid.append(own.replace(num_shared=1, dialect="route"))
         without.append(own.replace(num_shared=1, dialect="aiter"))
