@@ -28,6 +28,7 @@ class Worker(CPUWorker):
         import_module(f"{MOE}.router.router_factory").current_platform = SimpleNamespace(is_cpu=lambda: False)
         if os.environ.get("WITH_VLLMS_COMPILER"):  # which the CPU platform has turned into plain torch.compile
             vllm_config.compilation_config.mode = CompilationMode.VLLM_COMPILE
+            vllm_config.compilation_config.compile_sizes = []
             fixes = import_module("vllm.compilation.passes.utility.fix_functionalization")
             fixes.FixFunctionalizationPass.__call__ = lambda self, graph: None  # it looks up vLLM's own kernels
         super().__init__(vllm_config, *args, **kwargs)

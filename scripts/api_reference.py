@@ -16,6 +16,7 @@ MODULES = [
     "aiter_lite.distributed",
     "aiter_lite.integrations.transformers",
     "aiter_lite.integrations.vllm",
+    "aiter_lite.integrations.sglang",
     "aiter_lite.extend",
 ]
 INTRODUCTION = """# API reference

@@ -26,7 +26,7 @@ from vocab_support import FILTERS, checked_sample, hard_rows
 import aiter_lite
 from aiter_lite.compat import sglang, vllm
 from aiter_lite.core import target
-from aiter_lite.integrations import vllm_patching
+from aiter_lite.integrations.engine import hooks
 from aiter_lite.ops.experts import reference as reference_align
 from aiter_lite.ops.fused import reference as reference_gate
 from aiter_lite.ops.routing import reference
@@ -244,7 +244,10 @@ def test_the_largest_vocabulary_of_equal_tokens(monkeypatch):
 
 
 def through_the_plugin(logits):
-    return vllm_patching._with_fallback("topk", aiter_lite.topk, lambda *_: "vLLM's own")(logits, 2)
+    def theirs(logits, k):
+        return "vLLM's own"
+
+    return hooks.bind(hooks.Hook(None, "vllm", "topk", aiter_lite.topk), theirs)(theirs, logits, 2)
 
 
 def test_the_vllm_plugin_leaves_them_to_vllm(on_npu):
