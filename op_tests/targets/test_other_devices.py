@@ -244,7 +244,7 @@ def test_the_largest_vocabulary_of_equal_tokens(monkeypatch):
 
 
 def through_the_plugin(logits):
-    def theirs(logits, k):
+    def theirs(x, k):
         return "vLLM's own"
 
     return hooks.bind(hooks.Hook(None, "vllm", "topk", aiter_lite.topk), theirs)(theirs, logits, 2)
