@@ -10,7 +10,7 @@ from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 import aiter_lite
 from aiter_lite.core.target import target_of
@@ -65,7 +65,7 @@ class Layer:
         layer: Layer = vars(router)[_NOTE]
         return layer
 
-    def take_gate(self, gate: nn.Module, padding: Padding = lambda _: None) -> None:
+    def take_gate(self, gate: Any, padding: Padding = lambda _: None) -> None:
         """The gate must return `x @ weight.T + bias`, alone or first in a pair with None."""
         self.has_gate, theirs, is_pair = True, gate.forward, False
 
