@@ -293,8 +293,7 @@ def _for_model(model: Model) -> list[RouteKey]:
     own, without = with_num_valid[0], []
     with_num_valid.append(own.replace(placed=True))
     if model.bias:
-        with_num_valid.append(own.replace(bias=model.activations))  # cast with the rest of the model
-        without.append(own.replace(bias=model.activations, placed=True))
+        without.append(own.replace(bias=model.activations))  # cast with the rest of the model
     elif model.score == "sigmoid" and model.num_groups == 1:
         without.append(own.replace(bias=torch.float32))  # SGLang's operator gives it zeros
     if model.gated_shared:
