@@ -70,6 +70,9 @@ def _native(model, logits, bias):
             yield _check(logits, routed(logits, model.k, ids, **options, **padding), **options, **padding)
         router = aiter.Router(model.num_experts, model.k, **options)
         yield _check(logits, router(logits, **padding), **options, **padding)
+    if model.score == "sigmoid" and bias is None:  # as SGLang's operator calls it
+        options["bias"] = torch.zeros(model.num_experts, device=logits.device)
+        yield _check(logits, aiter.route(logits, model.k, **options), **options)
 
 
 def _adapters(model, x, bias):

@@ -30,6 +30,8 @@ def test_flags_choose_the_same_modules(flags, tmp_path):
     missing = json_of(f"prebuild {flags} --arch sm_90 --check --cache", tmp_path, code=1)
     for report in (explained, missing):
         options = [module["options"] for module in report["modules"]]
+        if "--model" in flags:  # which also builds what the plugins call. test_frozen.py pins that whole set
+            options = [each for each in options if each in CHOSEN[flags]]
         assert sorted(sorted(each.items()) for each in options) == sorted(
             sorted(each.items()) for each in CHOSEN[flags]
         )
