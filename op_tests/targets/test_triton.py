@@ -100,6 +100,14 @@ def test_topk_and_the_masks_on_hard_rows(here, part):
     (checked_probs if part == 2 else checked_mask)(logits, **FILTERS[[2, 9, 4, 12][part]])
 
 
+@pytest.mark.parametrize("check", [checked_mask, checked_probs])
+def test_a_row_with_no_filter_keeps_all_but_nan_and_minus_infinity(here, check):
+    logits = randn(5, 40, device=here)
+    logits[:, -3:] = torch.tensor([torch.nan, -torch.inf, torch.finfo(torch.float32).min])
+    logits[3], logits[4, 1] = -torch.inf, torch.inf
+    check(logits, top_k=torch.tensor([0, 3], device=here), slots=torch.tensor([0, 1, 7, 0, 0], device=here))
+
+
 def test_edits_and_drafts_draw_with_the_same_kernel(here, launches):
     logits, edits = randn(1, 2, 300, device=here), random_edits(1, 300, here)
     del edits["bitmask"]

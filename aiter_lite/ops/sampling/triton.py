@@ -86,13 +86,13 @@ class Filtered(NamedTuple):
         """With the `given` fractions, or else those of the call's seeds."""
         values = tokens.new_empty(tokens.shape, dtype=torch.float32) if values is None else values
         has_filter, tile = self._has_filter, backend.tiling_of(tokens.device).stream
-        for batch, lists in shortlists(self.logits, 1 if has_filter is False else self._most_k):
+        for batch, lists in shortlists(self.logits, self._most_listed):
             count = len(lists.logits)
             fractions = tokens.new_empty(count, dtype=torch.int64) if given is None else given[batch]
             options = row_options(self.args, self.slots, batch, fractions if given is None else None)
             out = fractions, *_strided(tokens[batch]), *_strided(values[batch]), int(as_probability)
             if has_filter is not False:
-                listed = self._listed(lists, options, skips_unfiltered=True)
+                listed = self._listed(lists, options)
                 backend.launch(draw_from_lists, count, *listed, *out, **self._searching)
             if not has_filter:
                 rows = lists.logits, lists.stride, lists.columns, lists.maxima, lists.maxima_stride, lists.all_chunks
@@ -102,8 +102,9 @@ class Filtered(NamedTuple):
         tile, done = backend.tiling_of(out.device).stream, 0
         tiles = ceil_div(out.shape[1], tile)
         try:
-            for batch, lists in shortlists(self.logits, self._most_k):
-                listed = self._listed(lists, row_options(self.args, self.slots, batch), skips_unfiltered=False)
+            for batch, lists in shortlists(self.logits, self._most_listed):
+                options = row_options(self.args, self.slots, batch)
+                listed = self._listed(lists, options, weighs_unfiltered=as_probabilities)
                 last = per_row(out, count := len(lists.logits), torch.float32, torch.int32, torch.float32)
                 backend.launch(find_last_kept, count, *listed, *last, **self._searching)
                 rows = lists.logits, lists.stride, lists.columns, *_strided(out[batch])
@@ -115,12 +116,12 @@ class Filtered(NamedTuple):
                 raise RuntimeError(f"Only the first {done} rows are written. {error}") from error
             raise
 
-    def _listed(self, lists: Shortlists, options: RowOptions, skips_unfiltered: bool) -> "Listed":
+    def _listed(self, lists: Shortlists, options: RowOptions, weighs_unfiltered: bool = False) -> "Listed":
         count, stream = len(lists.logits), backend.tiling_of(lists.logits.device).stream
         counts, floors, nuclei, half_maxima = found = per_row(
             lists.logits, count, torch.int32, torch.float32, torch.int64, torch.float32
         )
-        given = *lists, *options, *found, self.args.order, int(skips_unfiltered)
+        given = *lists, *options, *found, self.args.order, int(weighs_unfiltered)
         backend.launch(filter_rows, count, *given, STREAM=stream, **self._searching)
         return Listed(
             lists.values, lists.tokens, lists.list_stride, counts, floors, nuclei, half_maxima, options.factors
@@ -145,8 +146,12 @@ class Filtered(NamedTuple):
         return False if are_numbers and _within(top_p, 1, 1) and _within(min_p, 0, 0) else None
 
     @property
+    def _most_listed(self) -> int:
+        return 1 if self._has_filter is False else self._most_k
+
+    @property
     def _searching(self) -> dict[str, int]:
-        return searching(self.logits.device, self._most_k)
+        return searching(self.logits.device, self._most_listed)
 
 
 class Listed(NamedTuple):

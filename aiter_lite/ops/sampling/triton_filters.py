@@ -12,7 +12,7 @@ VLLM, SGLANG = tl.constexpr(ORDERS["vllm"]), tl.constexpr(ORDERS["sglang"])
 
 
 # It takes seconds to compile, so no caller's size or alignment gets a variant.
-@triton.jit(do_not_specialize=["logits", "stride", "columns", "all_chunks", "order", "skips_unfiltered"])
+@triton.jit(do_not_specialize=["logits", "stride", "columns", "all_chunks", "order", "weighs_unfiltered"])
 def filter_rows(
     logits: tl.tensor,
     stride: tl.tensor,
@@ -33,13 +33,14 @@ def filter_rows(
     nuclei: tl.tensor,
     half_maxima: tl.tensor,
     order: tl.tensor,
-    skips_unfiltered: tl.tensor,
+    weighs_unfiltered: tl.tensor,
     TILE: tl.constexpr,
     STREAM: tl.constexpr,
 ) -> None:
     """A program for each row, which lists top-k's tokens, or fewer if the other filters need no more.
 
     It gives their count, min-p's lowest logit, the mass at which top-p ends or else -1, and half the largest logit.
+    A row with no filter lists nothing, and on request gives its whole mass. With no slot, its lowest logit is NaN.
     """
     row = tl.program_id(0).to(tl.int64)
     logits, maxima, chunks = logits + row * stride, maxima + row * maxima_stride, chunks + row * maxima_stride
@@ -48,8 +49,8 @@ def filter_rows(
     _, top = extremes(maxima, all_chunks, -INF, INF, TILE)
     half_max, factor, lowest = finite(top) * 0.5, tl.load(factors + row), tl.full([], -LARGEST, tl.float32)
 
-    count, floor, nucleus = tl.full([], 0, tl.int32), lowest, tl.full([], -1, tl.int64)
-    if (top > -INF) & (k > 0) & (has_filter(k, top_p, min_p, columns) | (skips_unfiltered == 0)):
+    count, floor, nucleus = tl.full([], 0, tl.int32), tl.where(k > 0, lowest, float("nan")), tl.full([], -1, tl.int64)
+    if (top > -INF) & (k > 0) & has_filter(k, top_p, min_p, columns):
         if min_p > 0:
             floor = _lowest_reaching(tl.log(min_p), top, half_max, factor)
 
@@ -63,8 +64,9 @@ def filter_rows(
         least, last_chunk = lowest, all_chunks
         if k < all_chunks:
             least, last_chunk, _count = cutoff(maxima, all_chunks, None, k - 1, half_max, factor, False, TILE)
-        elif (nucleus >= 0) & (nucleus <= total_mass(maxima, all_chunks, lowest, half_max, factor, TILE)):
-            least, last_chunk, _mass = cutoff(maxima, all_chunks, None, nucleus, half_max, factor, True, TILE)
+        elif nucleus >= 0:  # noqa: SIM102, since Triton would evaluate both sides of an `and`
+            if nucleus <= total_mass(maxima, all_chunks, lowest, half_max, factor, TILE):
+                least, last_chunk, _mass = cutoff(maxima, all_chunks, None, nucleus, half_max, factor, True, TILE)
         needed = tl.where((top_p == 1) | is_of_row, floor, counted)
         if least < needed:
             least, last_chunk = needed, all_chunks
@@ -72,6 +74,8 @@ def filter_rows(
         count = keep_best(values, tokens, count, list_stride, k, TILE)
         if (top_p < 1) & ~is_of_row:
             nucleus = share_of(total_mass(values, count, counted, half_max, factor, TILE), share)
+    elif weighs_unfiltered != 0:
+        nucleus = total_mass(logits, columns, lowest, half_max, factor, STREAM)
 
     tl.store(counts + row, count)
     tl.store(floors + row, floor)

@@ -4,8 +4,11 @@ import triton
 import triton.language as tl
 
 from aiter_lite.backends.triton_math import INF, widened
+from aiter_lite.ops.sampling.options import MAX_COLUMNS
 from aiter_lite.ops.sampling.triton_filters import kept_of
 from aiter_lite.ops.sampling.triton_select import exponents, load, stays, weight_of
+
+PAST_ANY_TOKEN = tl.constexpr(MAX_COLUMNS)
 
 
 @triton.jit
@@ -27,10 +30,10 @@ def find_last_kept(
     row = tl.program_id(0).to(tl.int64)
     first, count, floor = row * list_stride, tl.load(counts + row), tl.load(floors + row)
     values, tokens = values + 2 * first, tokens + first
-    token, logit, mass = tl.full([], 0, tl.int32), tl.full([], float("nan"), tl.float32), tl.full([], 0, tl.int64)
+    token, logit, mass = tl.full([], PAST_ANY_TOKEN, tl.int32), floor, tl.load(nuclei + row)  # if there is no list
     if count > 0:
         half_max, factor = tl.load(half_maxima + row), tl.load(factors + row)
-        mass, place = kept_of(values, count, list_stride, floor, tl.load(nuclei + row), half_max, factor, TILE)
+        mass, place = kept_of(values, count, list_stride, floor, mass, half_max, factor, TILE)
         if place < 0:
             place = _worst(values, count, floor, TILE)
         token, logit = tl.load(tokens + place), tl.load(values + place)
