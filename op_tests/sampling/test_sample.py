@@ -39,6 +39,12 @@ def test_extreme_temperatures(device, temperature, filters):
     checked_sample(hard_rows(3001, torch.float32, device), temperature=temperature, **filters)
 
 
+def test_a_temperature_that_rounds_to_0_is_greedy(device):
+    logits = torch.tensor([[0.0, 3.0, 1.0, 3.0], [1.0, 1.0, 5.0, 0.0]], device=device)
+    assert checked_sample(logits, temperature=1e-50, raw_logprobs=True)[0].tolist() == [1, 2]
+    assert mask_logits(logits, temperature=1e-50).isfinite().nonzero().tolist() == [[0, 1], [1, 2]]
+
+
 def test_a_drawn_token_never_has_the_logprob_of_failure(device):
     logits = torch.tensor([[-3e38, 3e38]] * 200, device=device)
     tokens, logprobs = sample(logits, temperature=3e38, seed=1, raw_logprobs=True)

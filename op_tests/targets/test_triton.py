@@ -151,7 +151,10 @@ def test_a_failure_after_rows_are_masked_in_place_is_not_one_to_fall_back_from(h
     [
         ({"temperature": 0.5, "top_k": 40}, ["draw_by_index"]),
         ({"top_p": 1 - 2**-24}, ["draw_from_lists"]),
-        ({"top_p": 1 - 1e-9, "min_p": 1e-50}, ["draw_from_lists", "draw_by_index"]),
+        ({"top_p": 1 - 1e-9, "min_p": 1e-50}, ["draw_by_index"]),
+        ({"temperature": 1e-50}, ["draw_from_lists"]),
+        ({"temperature": 1e-40}, ["draw_from_lists", "draw_by_index"]),
+        ({"min_p": 1e-40}, ["draw_from_lists", "draw_by_index"]),
         ({"top_k": torch.tensor([0, 3, 40]), "slots": torch.tensor([0, 1, 7])}, ["draw_from_lists", "draw_by_index"]),
         ({"slots": torch.tensor([0, -1, 7])}, ["draw_by_index"]),
     ],

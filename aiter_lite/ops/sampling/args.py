@@ -1,6 +1,8 @@
 """The arguments of the vocabulary's native calls. `check` mirrors kernels/sampling/call.h and call_options.h."""
 
+import ctypes
 import dataclasses
+from typing import Any, Self
 
 import torch
 from torch import Tensor
@@ -126,6 +128,11 @@ class SampleArgs(VocabArgs):
     frequency: float | Tensor
     presence: float | Tensor
     penalty_rows: Tensor | None
+
+    @classmethod
+    def of_call(cls, values: tuple[Any, ...]) -> Self:
+        """Numbers are rounded to float32, so that the host agrees with the device on which are 0 or 1."""
+        return super().of_call(tuple(ctypes.c_float(each).value if type(each) is float else each for each in values))
 
     def check(self, key: Key) -> None:
         super().check(key)

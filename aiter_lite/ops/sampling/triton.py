@@ -7,6 +7,7 @@ from torch import Tensor
 
 from aiter_lite.backends import triton as backend
 from aiter_lite.backends.triton import MAX_PROGRAMS, ceil_div, matrix
+from aiter_lite.core.arguments import LARGEST_FLOAT32
 from aiter_lite.core.errors import BuildError
 from aiter_lite.ops.sampling import portable
 from aiter_lite.ops.sampling.args import SampleArgs, TopkArgs, VerifyArgs
@@ -138,12 +139,11 @@ class Filtered(NamedTuple):
     @property
     def _has_filter(self) -> bool | None:
         """None if only the device can tell, for each row."""
-        top_p, min_p = self.args.top_p, self.args.min_p
-        # A number this near its neutral value may round to it in float32.
-        if self._most_k < self.logits.shape[1] or _within(top_p, 0, 1 - 2**-24) or _within(min_p, 2**-126, 1):
+        top_p, min_p, normal = self.args.top_p, self.args.min_p, 2**-126  # a device may take a subnormal for 0
+        if self._most_k < self.logits.shape[1] or _within(top_p, 0, 1 - 2**-24) or _within(min_p, normal, 1):
             return True
-        are_numbers = not isinstance(self.args.temperature, Tensor) and not isinstance(self.args.top_k, Tensor)
-        return False if are_numbers and _within(top_p, 1, 1) and _within(min_p, 0, 0) else None
+        lacks_k = _within(self.args.temperature, normal, LARGEST_FLOAT32) and not isinstance(self.args.top_k, Tensor)
+        return False if lacks_k and _within(top_p, 1, 1) and _within(min_p, 0, 0) else None
 
     @property
     def _most_listed(self) -> int:

@@ -7,7 +7,7 @@ from aiter_lite.backends.triton_math import INF, LARGEST, at_least, finite, wide
 from aiter_lite.ops.sampling.triton_filters import has_filter, kept_of, share_of
 from aiter_lite.ops.sampling.triton_select import cutoff, exponents, extremes, total_mass, walk, weight_of
 
-# No caller's size or alignment gets a variant of a large kernel.
+# No output's layout gets a variant of these large kernels.
 _GIVEN = ["fractions", "out_tokens", "out_tokens_stride", "out", "out_stride", "as_probability"]
 
 
