@@ -18,7 +18,7 @@ from aiter_lite.cli import listing, output
 from aiter_lite.core import settings, tuned
 from aiter_lite.core.errors import BuildError
 from aiter_lite.core.target import AMD_ARCHS, target_of
-from aiter_lite.integrations.engine import report, sources
+from aiter_lite.integrations.engine import report
 from aiter_lite.jit import cuda, hip, host
 from aiter_lite.jit.entry import entries_in
 
@@ -105,6 +105,8 @@ def _tuned(file: Path) -> dict[str, Any]:
 
 def _engine(name: str) -> dict[str, Any]:
     """Whether each step's hooks fit. What a model and its MoE backend then call, the engine says at start-up."""
+    from aiter_lite.integrations.engine import sources  # it imports Dynamo, which would double every command's start
+
     plugin = import_module(f"aiter_lite.integrations.{name}")
     return {
         "name": name,

@@ -195,3 +195,9 @@ def test_explain_names_the_kernel_that_runs():
             torch.cuda.synchronize()
         kernels = command(f"{QWEN} --json --num-tokens {tokens}").json["modules"][0]["kernels"]
         assert [event.name for event in profile.events() if event.name.startswith("topk_")] == [kernels[0]["symbol"]]
+
+
+def test_a_command_starts_without_dynamo():
+    """Importing it takes as long as torch itself."""
+    script = "import sys; from aiter_lite import cli; cli.main(['list']); print('torch._dynamo' in sys.modules)"
+    assert output_of(fork_python("-c", script)).splitlines()[-1] == "False"
