@@ -125,7 +125,7 @@ struct Tensor {
   }
 
  private:
-  void find_span() {
+  NO_INLINE void find_span() {  // a copy for each argument would slow every build
     i64 last = 0;
     for (int dim = 0; dim < dims(); dim++) {
       if (size(dim) == 0) return;

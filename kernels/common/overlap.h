@@ -35,8 +35,8 @@ class Steps {
   }
 
  private:
-  // With the first `usable` steps, which together go as far as `reach`.
-  bool search(int usable, i64 reach, i64 distance) const {
+  // With the first `usable` steps, which together go as far as `reach`. Inlined into itself, it slows every build.
+  NO_INLINE bool search(int usable, i64 reach, i64 distance) const {
     if (usable == 0) return distance == 0;
     const auto [length, max_count] = steps[usable - 1];
     reach -= length * max_count;
