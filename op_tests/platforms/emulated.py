@@ -45,7 +45,7 @@ class Emulator:
     """A backend. Its archs name sets of flags."""
 
     sources: ClassVar = {"device.cpp": "device", "launcher.cpp": "launcher"}
-    intermediates: ClassVar = []
+    intermediates: ClassVar = ["launcher.o"]
     variants: ClassVar = {
         "machine": ["-O3", "-fno-tree-loop-distribute-patterns"],
         "wave64": [*KERNEL_FLAGS, "-DWAVE_SIZE=64", "-D__GFX9__"],
@@ -54,19 +54,15 @@ class Emulator:
 
     def flags(self, arch):
         variant, _, sanitized = arch.partition("-")
-        return [
-            *COMMON_FLAGS,
-            *self.variants[variant],
-            *(SANITIZERS if sanitized else []),
-            "-shared",
-            "-nostdlib",
-            "-lgcc",
-        ]
+        return [*COMMON_FLAGS, *self.variants[variant], *(SANITIZERS if sanitized else []), "-shared", "-nostdlib"]
 
     def compile(self, arch, output):
         includes = [f"-I{folder}" for folder in ffi.include_folders()]
         compiler = ["env", "-u", "LD_PRELOAD", "g++"]  # or the sanitizer would slow the compiler too
-        host.run([*compiler, *includes, *self.sources, *self.flags(arch), "-o", output.name], output.parent)
+        command = [*compiler, *includes, *self.flags(arch)]
+        # Optimising the launcher's checks would take as long as the kernels do.
+        host.run([*command, "-O0", "-c", "launcher.cpp"], output.parent)
+        host.run([*command, "device.cpp", "launcher.o", "-lgcc", "-o", output.name], output.parent)
         return "g++"
 
     def bind(self, run):
