@@ -1,7 +1,5 @@
 // Top-k on a CPU, of WIDTH rows at once: each vector lane holds one row.
 #pragma once
-#include <algorithm>
-
 #include "common/cpu_simd.h"
 #include "common/keys.h"
 #include "common/network.h"
@@ -49,17 +47,9 @@ INLINE void select_by_network(const Ints* keys, Ints* ids) {
   }
 }
 
-// For any k, a row at a time. `scratch` has room for E values.
+// For any k, a row at a time. `scratch` has room for E values. A module that calls it includes cpu_select_sorting.h.
 template <int E, int K>
-void select_by_sorting(const Ints* keys, Ints* ids, int rows, i64* scratch) {
-  for (int rank = 0; rank < K; rank++) ids[rank] = Ints{};
-  for (int row = 0; row < rows; row++) {
-    for (int column = 0; column < E; column++) scratch[column] = ~keys[column][row] * (1ll << 32) + column;
-    std::nth_element(scratch, scratch + K - 1, scratch + E);
-    std::sort(scratch, scratch + K);
-    for (int rank = 0; rank < K; rank++) ids[rank][row] = scratch[rank] & 0xffff;
-  }
-}
+void select_by_sorting(const Ints* keys, Ints* ids, int rows, i64* scratch);
 
 // keys[e] holds column e's key for each row, and ids[r] receives each row's rank r.
 template <int E, int K, bool SHORT, bool BY_NETWORK>

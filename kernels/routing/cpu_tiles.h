@@ -13,7 +13,7 @@
 
 namespace routing {
 
-template <class Op, bool BY_NETWORK>
+template <class Op, bool BY_NETWORK, bool GROUPS_BY_NETWORK>
 struct Tile {
   using Scorer = routing::Scorer<Op>;
   static constexpr int E = Op::EXPERTS, K = Op::K, COLUMNS = E + Op::SHARED_LOGITS;
@@ -24,7 +24,7 @@ struct Tile {
 
   Floats logits[ceil_div(COLUMNS, SQUARE_COLUMNS) * SQUARE_COLUMNS], scores[K];
   std::conditional_t<PAIRED, PairSelection<E, K, Op::LOGITS>, Selection<E, K, Scorer::SHORT_KEYS, BY_NETWORK>> experts;
-  Selection<GROUPS, TOP_GROUPS, false, TOP_GROUPS <= 16> groups;
+  Selection<GROUPS, TOP_GROUPS, false, GROUPS_BY_NETWORK> groups;
 
   INLINE void route(const Batch& batch, const float* bias, u32 first, int rows) {
     // Without groups the best logit is the first pick, and need not be searched for.
@@ -196,9 +196,9 @@ void widen_bias(const Batch& batch, float* bias) {
   }
 }
 
-template <class Op, bool BY_NETWORK, class Args>
+template <class Op, bool BY_NETWORK, bool GROUPS_BY_NETWORK, class Args>
 int route_on_cpu(const Args& args) {
-  using Tile = routing::Tile<Op, BY_NETWORK>;
+  using Tile = routing::Tile<Op, BY_NETWORK, GROUPS_BY_NETWORK>;
   constexpr int TASK_ROWS = ceil_div(VALUES_PER_TASK, Op::EXPERTS * WIDTH) * WIDTH;
   constexpr int BIAS_BYTES = ceil_div(Op::EXPERTS, WIDTH) * sizeof(Floats);
 
