@@ -37,7 +37,7 @@ KERNEL_FLAGS = [
 SANITIZERS = [
     "-fsanitize=address,shift-exponent,alignment,bounds,float-cast-overflow",
     "-fno-sanitize-recover=all",
-    "-g",
+    "-g1",  # line numbers alone, in half the time
 ]
 
 
