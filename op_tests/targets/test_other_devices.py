@@ -32,6 +32,7 @@ from aiter_lite.ops.fused import reference as reference_gate
 from aiter_lite.ops.routing import reference
 from aiter_lite.ops.routing.declaration import RouteArgs
 from aiter_lite.ops.sampling import philox as portable_philox
+from aiter_lite.ops.sampling import portable
 from aiter_lite.ops.sampling.reference import Distribution, check_topk, philox, uniforms
 
 LOGITS, BIAS = hard_logits(64, torch.bfloat16), small_bias(64, "cpu")
@@ -234,6 +235,21 @@ def test_a_seed_draws_the_cpu_kernels_token(monkeypatch):
     OTHER_DEVICE.take_over(monkeypatch)
     tokens = [checked_sample(logits, seed=2**62 + 5, offset=2**40, **filters)[0] for filters in FILTERS]
     assert (torch.stack(tokens) != torch.stack(expected)).sum() <= 1  # a draw may fall on a rounding boundary
+
+
+def test_a_subnormal_temperature_that_the_device_takes_for_0_is_greedy(monkeypatch):
+    def flushing(*arguments):
+        torch.set_flush_denormal(True)
+        try:
+            return filtered(*arguments)
+        finally:
+            torch.set_flush_denormal(False)
+
+    OTHER_DEVICE.take_over(monkeypatch)
+    filtered, logits = portable.Filtered, torch.tensor([[0.0, 3.0, 1.0, 2.0], [1.0, 1.0, 5.0, 0.0]])
+    monkeypatch.setattr(portable, "Filtered", flushing)
+    assert aiter_lite.sample(logits, temperature=1e-40)[0].tolist() == [1, 2]
+    assert aiter_lite.mask_logits(logits, temperature=1e-40).isfinite().nonzero().tolist() == [[0, 1], [1, 2]]
 
 
 @pytest.mark.slow

@@ -12,7 +12,7 @@ from aiter_lite.core.errors import BuildError
 from aiter_lite.ops.sampling import portable
 from aiter_lite.ops.sampling.args import SampleArgs, TopkArgs, VerifyArgs
 from aiter_lite.ops.sampling.declaration import EditableKey, VocabKey
-from aiter_lite.ops.sampling.options import Report
+from aiter_lite.ops.sampling.options import LEAST_NORMAL, Report
 from aiter_lite.ops.sampling.portable_edits import edited
 from aiter_lite.ops.sampling.portable_rows import Rows
 from aiter_lite.ops.sampling.triton_draws import draw_by_index, draw_from_lists, write_raw_logprobs
@@ -139,10 +139,10 @@ class Filtered(NamedTuple):
     @property
     def _has_filter(self) -> bool | None:
         """None if only the device can tell, for each row."""
-        top_p, min_p, normal = self.args.top_p, self.args.min_p, 2**-126  # a device may take a subnormal for 0
-        if self._most_k < self.logits.shape[1] or _within(top_p, 0, 1 - 2**-24) or _within(min_p, normal, 1):
+        temperature, top_p, min_p = self.args.temperature, self.args.top_p, self.args.min_p
+        if self._most_k < self.logits.shape[1] or _within(top_p, 0, 1 - 2**-24) or _within(min_p, LEAST_NORMAL, 1):
             return True
-        lacks_k = _within(self.args.temperature, normal, LARGEST_FLOAT32) and not isinstance(self.args.top_k, Tensor)
+        lacks_k = _within(temperature, LEAST_NORMAL, LARGEST_FLOAT32) and not isinstance(self.args.top_k, Tensor)
         return False if lacks_k and _within(top_p, 1, 1) and _within(min_p, 0, 0) else None
 
     @property
