@@ -10,7 +10,7 @@ from pathlib import Path
 import torch
 
 from aiter_lite.cli import bench_report, output, parsing
-from aiter_lite.core import dispatch, progress, registry
+from aiter_lite.core import progress, registry
 from aiter_lite.core.errors import BuildError
 from aiter_lite.harness import chart, comparison, measure, sweep
 
@@ -48,7 +48,6 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add("--from", dest="saved", type=parsing.path, metavar="FILE.json", help=text)
 
 
-@dispatch.only("triton")
 def run(flags: argparse.Namespace) -> int:
     given = parsing.given_options(flags)
     given |= ({"model": flags.model} if flags.model else {}) | ({"logits": [flags.logits]} if flags.logits else {})

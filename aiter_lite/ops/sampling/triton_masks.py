@@ -1,4 +1,4 @@
-"""`mask_logits` and `sampling_probs` in Triton, once `filter_rows` has listed each row's tokens."""
+"""`mask_logits` and `sampling_probs` in Triton, once `filter_rows` has listed the tokens of each row with a filter."""
 
 import triton
 import triton.language as tl
@@ -26,7 +26,7 @@ def find_last_kept(
     totals: tl.tensor,
     TILE: tl.constexpr,
 ) -> None:
-    """A program for each row. It gives the worst token that stays, its logit or NaN for none, and the weight of all."""
+    """A program for each row. It gives the last logit and token that `stays` lets through, and the weight of all."""
     row = tl.program_id(0).to(tl.int64)
     first, count, floor = row * list_stride, tl.load(counts + row), tl.load(floors + row)
     values, tokens = values + 2 * first, tokens + first
