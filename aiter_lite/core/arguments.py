@@ -21,6 +21,7 @@ FLOAT_DTYPES = (torch.float32, torch.float16, torch.bfloat16)
 INTEGERS = (torch.int32, torch.int64)
 INDEX_DTYPES = (torch.int32, torch.uint32, torch.int64)
 LARGEST_FLOAT32, LARGEST_INT32, LARGEST_INT64 = torch.finfo(torch.float32).max, 2**31 - 1, 2**63 - 1
+SMALLEST_NORMAL = torch.finfo(torch.float32).tiny  # a device may take a smaller float32 for 0
 MAX_EXPERTS = 65536
 ORDINARY = (Tensor, Parameter)
 

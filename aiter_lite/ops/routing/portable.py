@@ -6,11 +6,9 @@ import torch
 from torch import Tensor
 
 from aiter_lite.backends.portable import BELOW_ANY_KEY, flat, keys_of, look_up, without_nan, write
-from aiter_lite.core.arguments import LARGEST_FLOAT32
+from aiter_lite.core.arguments import LARGEST_FLOAT32, SMALLEST_NORMAL
 from aiter_lite.ops.routing.declaration import RouteArgs, RouteKey
 from aiter_lite.ops.routing.placement import Placement
-
-SMALLEST_NORMAL = torch.finfo(torch.float32).tiny
 
 
 def route(key: RouteKey, args: RouteArgs) -> None:

@@ -4,9 +4,9 @@ import triton
 import triton.language as tl
 
 from aiter_lite.backends.triton_math import LARGEST, at_most, finite, without_nan
-from aiter_lite.ops.routing import portable
+from aiter_lite.core import arguments
 
-SMALLEST_NORMAL = tl.constexpr(portable.SMALLEST_NORMAL)
+SMALLEST_NORMAL = tl.constexpr(arguments.SMALLEST_NORMAL)
 UNIT = tl.constexpr(2.0**20)  # 1024 of them fit an int32
 
 

@@ -6,11 +6,10 @@ import torch
 from torch import Tensor
 
 from aiter_lite.core import arguments, cupy_arrays
-from aiter_lite.core.arguments import LARGEST_FLOAT32
+from aiter_lite.core.arguments import LARGEST_FLOAT32, SMALLEST_NORMAL
 from aiter_lite.ops.sampling.options import MAX_COLUMNS, real_option
 
 MAX_BIASES = 1024  # of a row
-SMALLEST_REPETITION = 2.0**-126
 
 
 class LogitBias(NamedTuple):
@@ -126,7 +125,7 @@ def _checked_penalties(penalties: Any) -> tuple[Any, ...]:
     if not isinstance(penalties, Penalties):
         raise TypeError(f"penalties must be a Penalties, got {type(penalties).__name__}")
     repetition = real_option("penalties.repetition", penalties.repetition, LARGEST_FLOAT32, -LARGEST_FLOAT32)
-    if not isinstance(repetition, Tensor) and repetition < SMALLEST_REPETITION:
+    if not isinstance(repetition, Tensor) and repetition < SMALLEST_NORMAL:
         raise ValueError(f"penalties.repetition must be above 0 in float32, got {penalties.repetition}")
     return (
         _optional("penalties.counts", penalties.counts),

@@ -15,7 +15,6 @@ from aiter_lite.core.arguments import LARGEST_FLOAT32, LARGEST_INT64
 MAX_COLUMNS = 2**24
 MAX_DRAFTS = 256
 LARGEST_SEED = 2**64 - 1
-LEAST_NORMAL = 2**-126  # a device may take a smaller float32 for 0, so the host decides nothing on one
 ORDERS = {"transformers": 0, "vllm": 1, "sglang": 2}  # as in kernels/sampling/batch.h
 
 

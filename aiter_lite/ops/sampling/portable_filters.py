@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 
 from aiter_lite.backends.portable import keys_of
-from aiter_lite.core.arguments import LARGEST_FLOAT32
-from aiter_lite.ops.sampling.options import LEAST_NORMAL, ORDERS
+from aiter_lite.core.arguments import LARGEST_FLOAT32, SMALLEST_NORMAL
+from aiter_lite.ops.sampling.options import ORDERS
 from aiter_lite.ops.sampling.portable_rows import Rows, integers
 
 BEST_MASS = 2**39
@@ -99,7 +99,7 @@ def _candidates(x: Tensor, rows: Rows, unfiltered: Tensor) -> Tensor:
     elif not isinstance(args.top_k, Tensor) and 0 < args.top_k < count:
         count = args.top_k
     indices, options = torch.arange(x.shape[1], device=x.device), (args.temperature, args.top_k, args.top_p, args.min_p)
-    is_known = not any(isinstance(each, Tensor) for each in options) and args.temperature >= LEAST_NORMAL
+    is_known = not any(isinstance(each, Tensor) for each in options) and args.temperature >= SMALLEST_NORMAL
     if is_known and (count, args.top_p, args.min_p) == (x.shape[1], 1, 0):
         return indices.expand_as(x)
     return torch.where(unfiltered, -indices, keys_of(x)).topk(count).indices

@@ -7,9 +7,8 @@ import torch
 from torch import Tensor
 
 from aiter_lite.backends.portable import in_range
-from aiter_lite.core.arguments import LARGEST_FLOAT32, LARGEST_INT64
+from aiter_lite.core.arguments import LARGEST_FLOAT32, LARGEST_INT64, SMALLEST_NORMAL
 from aiter_lite.ops.sampling.args import SampleArgs
-from aiter_lite.ops.sampling.edits import SMALLEST_REPETITION
 from aiter_lite.ops.sampling.philox import philox
 
 SIGN_BIT = -(2**63)
@@ -18,7 +17,7 @@ REALS = {
     "temperature": (1.0, 0.0, LARGEST_FLOAT32),
     "top_p": (1.0, 0.0, 1.0),
     "min_p": (0.0, 0.0, 1.0),
-    "repetition": (1.0, SMALLEST_REPETITION, LARGEST_FLOAT32),
+    "repetition": (1.0, SMALLEST_NORMAL, LARGEST_FLOAT32),
     "frequency": (0.0, -LARGEST_FLOAT32, LARGEST_FLOAT32),
     "presence": (0.0, -LARGEST_FLOAT32, LARGEST_FLOAT32),
 }

@@ -7,12 +7,12 @@ from torch import Tensor
 
 from aiter_lite.backends import triton as backend
 from aiter_lite.backends.triton import MAX_PROGRAMS, ceil_div, matrix
-from aiter_lite.core.arguments import LARGEST_FLOAT32
+from aiter_lite.core.arguments import LARGEST_FLOAT32, SMALLEST_NORMAL
 from aiter_lite.core.errors import BuildError
 from aiter_lite.ops.sampling import portable
 from aiter_lite.ops.sampling.args import SampleArgs, TopkArgs, VerifyArgs
 from aiter_lite.ops.sampling.declaration import EditableKey, VocabKey
-from aiter_lite.ops.sampling.options import LEAST_NORMAL, Report
+from aiter_lite.ops.sampling.options import Report
 from aiter_lite.ops.sampling.portable_edits import edited
 from aiter_lite.ops.sampling.portable_rows import Rows
 from aiter_lite.ops.sampling.triton_draws import draw_by_index, draw_from_lists, write_raw_logprobs
@@ -140,9 +140,9 @@ class Filtered(NamedTuple):
     def _has_filter(self) -> bool | None:
         """None if only the device can tell, for each row."""
         temperature, top_p, min_p = self.args.temperature, self.args.top_p, self.args.min_p
-        if self._most_k < self.logits.shape[1] or _within(top_p, 0, 1 - 2**-24) or _within(min_p, LEAST_NORMAL, 1):
+        if self._most_k < self.logits.shape[1] or _within(top_p, 0, 1 - 2**-24) or _within(min_p, SMALLEST_NORMAL, 1):
             return True
-        lacks_k = _within(temperature, LEAST_NORMAL, LARGEST_FLOAT32) and not isinstance(self.args.top_k, Tensor)
+        lacks_k = _within(temperature, SMALLEST_NORMAL, LARGEST_FLOAT32) and not isinstance(self.args.top_k, Tensor)
         return False if lacks_k and _within(top_p, 1, 1) and _within(min_p, 0, 0) else None
 
     @property
